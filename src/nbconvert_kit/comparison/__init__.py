@@ -1,0 +1,1 @@
+"""Runs two models on the same samples and judges the difference."""

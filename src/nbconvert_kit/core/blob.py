@@ -1,0 +1,103 @@
+"""Private, immutable files that back every Model.
+
+Weights are mapped from them and workers open them by path, so nothing large is copied between
+processes, and what the user later does to the original file can't change a Model.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import mmap
+import os
+import shutil
+import tempfile
+import uuid
+import weakref
+from pathlib import Path
+from typing import Any
+
+
+@functools.cache
+def spool() -> Path:
+    """This process's private folder. All blobs lie directly in it."""
+    folder = Path(tempfile.mkdtemp(prefix="nbconvert-kit-", dir=os.environ.get("NBCONVERT_KIT_SPOOL")))
+    atexit.register(_remove, folder, os.getpid())
+    return folder
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() != owner:  # a forked child must not delete its parent's files
+        return
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+class Blob:
+    """A file or folder that is written once, then only read, and deleted with this object."""
+
+    def __init__(self, suffix: str = "", *, name: str | None = None) -> None:
+        """Reserve a path; the caller or a worker then writes it."""
+        self.path = spool() / (name or uuid.uuid4().hex + suffix)
+        weakref.finalize(self, _remove, self.path, os.getpid())
+        _LIVE[self.path.name] = self
+
+    @classmethod
+    def copy_of(cls, source: Path, suffix: str = "") -> Blob:
+        blob = cls(suffix)
+        _copy(source, blob.path)
+        return blob
+
+    @classmethod
+    def holding(cls, content: bytes | memoryview, suffix: str = "") -> Blob:
+        blob = cls(suffix)
+        blob.path.write_bytes(content)
+        return blob
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self._files())
+
+    def view(self) -> memoryview:
+        """The file's bytes, mapped for as long as the view or an array over it lives."""
+        if not self.path.stat().st_size:
+            return memoryview(b"")
+        with self.path.open("rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+    def copy_to(self, path: Path) -> None:
+        _copy(self.path, path)
+
+    def _files(self) -> list[Path]:
+        return (
+            [file for file in self.path.rglob("*") if file.is_file()] if self.path.is_dir() else [self.path]
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        files = {file.relative_to(self.path).as_posix(): file.read_bytes() for file in self._files()}
+        return _restore, (self.path.name, files)
+
+
+_LIVE: weakref.WeakValueDictionary[str, Blob] = weakref.WeakValueDictionary()
+
+
+def _copy(source: Path, destination: Path) -> None:
+    if not source.is_dir():
+        shutil.copyfile(source, destination)
+        return
+    destination.mkdir()  # not copytree, which would carry over read-only modes
+    for entry in source.iterdir():
+        _copy(entry, destination / entry.name)
+
+
+def _restore(name: str, files: dict[str, bytes]) -> Blob:
+    # The name is kept because ONNX graphs refer to their weight blobs by it.
+    if (blob := _LIVE.get(name)) is not None:
+        return blob
+    blob = Blob(name=name)
+    for relative, content in files.items():
+        (blob.path / relative).parent.mkdir(parents=True, exist_ok=True)
+        (blob.path / relative).write_bytes(content)
+    return blob

@@ -1,0 +1,24 @@
+"""Small phrases for messages."""
+
+from collections.abc import Iterable
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """For example "2,019 nodes"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(names: Iterable[object], limit: int = 5) -> str:
+    """For example "a, b and 12 more"."""
+    items = [str(name) for name in names]
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
+
+
+def byte_size(size: float) -> str:
+    """For example "14.2 MB"."""
+    for unit in ("bytes", "kB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} GB"

@@ -1,0 +1,1 @@
+"""Repairs and hand edits for `Model.patch`."""

@@ -1,0 +1,1 @@
+"""ONNX: a format of its own, and the hub that every conversion passes through."""

@@ -1,0 +1,93 @@
+"""ONNX's tensors, types and attributes as Python values."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nbconvert_kit.core.specs import Array, Size, TensorSpec
+from nbconvert_kit.formats.onnx.proto import AttributeProto, GraphProto, TensorProto, ValueInfoProto
+
+PLAIN_DTYPES: dict[int, np.dtype[Any]] = {
+    getattr(TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(name, name.upper())): np.dtype(name)
+    for name in (
+        *("float16", "float32", "float64", "bool", "complex64", "complex128"),
+        *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    )
+}
+ELEMENT_TYPES = {dtype: code for code, dtype in PLAIN_DTYPES.items()}
+
+
+def dtype_of(element_type: int) -> np.dtype[Any] | None:
+    if element_type in PLAIN_DTYPES or not element_type:
+        return PLAIN_DTYPES.get(element_type)
+    from onnx import helper
+
+    known = element_type in helper.get_all_tensor_dtypes()
+    return helper.tensor_dtype_to_np_dtype(element_type) if known else None
+
+
+def spec_of(info: ValueInfoProto) -> TensorSpec:
+    tensor = info.type.tensor_type
+    sizes: list[Size] = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    ]
+    return TensorSpec(
+        info.name, dtype_of(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None
+    )
+
+
+def inline_array(tensor: TensorProto) -> Array:
+    """The value of a tensor that holds its own data."""
+    dtype = PLAIN_DTYPES.get(tensor.data_type)
+    if dtype is not None and tensor.HasField("raw_data"):
+        return np.frombuffer(tensor.raw_data, dtype).reshape(tensor.dims)
+    if dtype in (np.float32, np.int32, np.int64):
+        return np.array(tensor.float_data or tensor.int32_data or tensor.int64_data, dtype).reshape(
+            tensor.dims
+        )
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(tensor)
+
+
+def attribute_value(attribute: AttributeProto, read: Callable[[TensorProto], Any]) -> Any:
+    """Numbers, text and lists as themselves, tensors through `read`, and the rest as protos."""
+    match attribute.type:
+        case AttributeProto.INT:
+            return attribute.i
+        case AttributeProto.FLOAT:
+            return attribute.f
+        case AttributeProto.STRING:
+            return attribute.s.decode(errors="replace")
+        case AttributeProto.INTS:
+            return list(attribute.ints)
+        case AttributeProto.FLOATS:
+            return list(attribute.floats)
+        case AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in attribute.strings]
+        case AttributeProto.TENSOR:
+            return read(attribute.t)
+        case AttributeProto.GRAPH:
+            return attribute.g
+    return attribute
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """The graph, then every branch and loop body inside it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                yield from all_graphs(attribute.g)
+
+
+def all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    """Initializers and tensor attributes, at any depth."""
+    for part in all_graphs(graph):
+        yield from part.initializer
+        for node in part.node:
+            yield from (
+                attribute.t for attribute in node.attribute if attribute.type == AttributeProto.TENSOR
+            )

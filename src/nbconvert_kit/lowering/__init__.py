@@ -1,0 +1,1 @@
+"""Rewrites an ONNX graph into the operators, ranks and layouts that a target has."""

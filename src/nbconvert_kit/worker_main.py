@@ -1,0 +1,50 @@
+"""The program that a Worker runs."""
+
+import os
+import pickle
+import queue
+import shutil
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from nbconvert_kit.core.errors import ModelError
+
+
+def _listen(requests: queue.SimpleQueue[bytes]) -> None:
+    with suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    # The pipe closes only when the user's process is gone, perhaps without cleaning up.
+    shutil.rmtree(os.environ["NBCONVERT_KIT_SPOOL"], ignore_errors=True)
+    os._exit(0)
+
+
+def _answer(request: bytes) -> tuple[bool, Any]:
+    try:
+        function, args, kwargs = pickle.loads(request)
+        module, name = function.split(":")
+        return True, getattr(import_module(f"nbconvert_kit.{module}"), name)(*args, **kwargs)
+    except ModelError as error:
+        return False, error
+    except Exception as error:
+        return False, (str(error).strip() or type(error).__name__, traceback.format_exc())
+
+
+def main(preload: str) -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a runtime prints goes to the log
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    with suppress(ImportError):  # the first call reports it
+        import_module(f"nbconvert_kit.{preload}")
+    while True:
+        pickle.dump(_answer(requests.get()), replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
