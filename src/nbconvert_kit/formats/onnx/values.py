@@ -91,3 +91,53 @@ def all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
             yield from (
                 attribute.t for attribute in node.attribute if attribute.type == AttributeProto.TENSOR
             )
+
+
+def element_type(dtype: Any) -> int:
+    """ONNX's code for a numpy dtype, as in Cast's `to`."""
+    dtype = np.dtype(dtype)
+    if dtype in ELEMENT_TYPES:
+        return ELEMENT_TYPES[dtype]
+    if dtype.kind in "OSU":
+        return TensorProto.STRING
+    from onnx import helper
+
+    return helper.np_dtype_to_tensor_dtype(dtype)
+
+
+def info_of(spec: TensorSpec) -> ValueInfoProto:
+    info = ValueInfoProto(name=spec.name)
+    if spec.dtype is not None:
+        info.type.tensor_type.elem_type = element_type(spec.dtype)
+    if spec.shape is not None:
+        shape = info.type.tensor_type.shape
+        shape.SetInParent()
+        for size in spec.shape:
+            if isinstance(size, str):
+                shape.dim.add(dim_param=size)
+            else:
+                shape.dim.add(dim_value=size)
+    return info
+
+
+def attribute_of(name: str, value: Any) -> AttributeProto:
+    """Typed by the Python value, so write `1.0` for a float. An empty list is one of ints."""
+    match value:
+        case np.dtype() | type():
+            return AttributeProto(name=name, type=AttributeProto.INT, i=element_type(value))
+        case int() | np.integer() | np.bool_():
+            return AttributeProto(name=name, type=AttributeProto.INT, i=int(value))
+        case float() | np.floating():
+            return AttributeProto(name=name, type=AttributeProto.FLOAT, f=float(value))
+        case str():
+            return AttributeProto(name=name, type=AttributeProto.STRING, s=value.encode())
+        case TensorProto():
+            return AttributeProto(name=name, type=AttributeProto.TENSOR, t=value)
+        case GraphProto():
+            return AttributeProto(name=name, type=AttributeProto.GRAPH, g=value)
+    items = list(value)
+    if all(isinstance(item, int | np.integer) for item in items):
+        return AttributeProto(name=name, type=AttributeProto.INTS, ints=map(int, items))
+    if all(isinstance(item, str) for item in items):
+        return AttributeProto(name=name, type=AttributeProto.STRINGS, strings=map(str.encode, items))
+    return AttributeProto(name=name, type=AttributeProto.FLOATS, floats=map(float, items))

@@ -53,7 +53,7 @@ class WeightWriter:
         if value.dtype not in ELEMENT_TYPES:
             from onnx import numpy_helper
 
-            return numpy_helper.from_array(value, name)
+            return numpy_helper.from_array(value.astype(object) if value.dtype.kind == "S" else value, name)
         tensor = TensorProto(name=name, dims=value.shape, data_type=ELEMENT_TYPES[value.dtype])
         if value.nbytes < LARGE_BYTES:
             tensor.raw_data = value.tobytes()
