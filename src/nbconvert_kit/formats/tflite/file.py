@@ -1,0 +1,172 @@
+"""A TFLite model."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nbconvert_kit.core.artifact import Artifact, Translation
+from nbconvert_kit.core.blob import Blob
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.outline import Outline
+from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
+from nbconvert_kit.core.text import listed
+from nbconvert_kit.formats.tflite.graph import Subgraph, Tensor, link, operator_name, unpack
+from nbconvert_kit.formats.tflite.interface import (
+    Interface,
+    Port,
+    Quantization,
+    read_interface,
+    signatures,
+    text_of,
+)
+from nbconvert_kit.formats.tflite.outline import outline_of
+from nbconvert_kit.formats.tflite.schema import fb
+from nbconvert_kit.worker import Worker
+
+WORKER = Worker("LiteRT", "formats.tflite.runtime")
+
+_OUTPUTS_FIELD = 8  # SubGraph.outputs, as an offset into its vtable
+
+
+@contextmanager
+def reporting_damage() -> Iterator[None]:
+    """A flatbuffer is read on trust, so damage shows as whichever of these errors comes first."""
+    try:
+        yield
+    except (struct.error, LookupError, ValueError, TypeError, AttributeError, OverflowError) as error:
+        raise ModelError(
+            f"This TFLite file is truncated or damaged ({error}). Download or export it again."
+        ) from error
+
+
+class TfliteFile(Artifact):
+    """The flatbuffer in `blob`, seen through one of its signatures."""
+
+    format = "tflite"
+
+    def __init__(self, blob: Blob, signature: str | None = None) -> None:
+        self.blob = blob
+        self.signature = signature
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TfliteFile, (self.blob, self.signature)
+
+    @cached_property
+    def _root(self) -> Any:
+        return fb.Model.GetRootAs(self.blob.view())
+
+    @cached_property
+    def interface(self) -> Interface:
+        with reporting_damage():
+            return read_interface(self._root, self.signature)
+
+    @cached_property
+    def subgraphs(self) -> tuple[Subgraph, ...]:
+        with reporting_damage():
+            return link(unpack(self.blob.view()), self.interface)
+
+    @property
+    def main(self) -> Subgraph:
+        return self.subgraphs[self.interface.subgraph]
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for graph in self.subgraphs for tensor in graph.tensors}
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(port.spec for port in self.interface.inputs)
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(port.spec for port in self.interface.outputs)
+
+    @property
+    def quantization(self) -> dict[str, Quantization]:
+        """How the integer inputs and outputs that stand for real numbers do so."""
+        ports = self.interface.inputs + self.interface.outputs
+        return {port.spec.name: port.quantization for port in ports if port.quantization}
+
+    @property
+    def size(self) -> int:
+        return self.blob.size
+
+    @cached_property
+    def outline(self) -> Outline:
+        with reporting_damage():
+            facts = {
+                "producer": text_of(self._root.Description()),
+                "signature": self.interface.signature,
+                "other signatures": listed(
+                    k for k in signatures(self._root) if k != self.interface.signature
+                ),
+            }
+            return outline_of(self.subgraphs, self.interface, {k: text for k, text in facts.items() if text})
+
+    def weight(self, name: str) -> Array:
+        """Quantized weights come as the real numbers that they stand for."""
+        tensor = self._tensors[name]
+        with reporting_damage():
+            return tensor.value()
+
+    def native(self) -> Any:
+        from ai_edge_litert.interpreter import Interpreter
+
+        return Interpreter(model_content=self.blob.path.read_bytes())
+
+    def warm_up(self) -> None:
+        WORKER.start()
+
+    def run(self, samples: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[dict[str, Array]]:
+        """Outputs come as they are stored; quantized inner tensors come as real numbers."""
+        outputs = {port.spec.name: port for port in self.interface.outputs}
+        fetched = [outputs.get(name) or self._inner_port(name) for name in tensors or outputs]
+        inner = [port.index for port in fetched if port.spec.name not in outputs]
+        blob = self._exposing(inner) if inner else self.blob
+        return WORKER.call(
+            "formats.tflite.runtime:run", blob.path, self.interface, samples, fetched, self._remembers
+        )
+
+    def latency(self, sample: Feeds) -> float:
+        return WORKER.call("formats.tflite.runtime:latency", self.blob.path, self.interface, sample)
+
+    @cached_property
+    def _remembers(self) -> bool:
+        """Whether one run leaves resource variables changed for the next."""
+        with reporting_damage():
+            codes = map(self._root.OperatorCodes, range(self._root.OperatorCodesLength()))
+            return any(
+                operator_name(fb.OperatorCodeT.InitFromObj(code)) == "ASSIGN_VARIABLE" for code in codes
+            )
+
+    def _inner_port(self, name: str) -> Port:
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor not in self.main.tensors[tensor.index : tensor.index + 1]:
+            raise ModelError(f"The main graph has no tensor named {name!r}. `model.find()` lists its layers.")
+        return Port(tensor.spec, tensor.index, tensor.quantization)
+
+    def _exposing(self, inner: Sequence[int]) -> Blob:
+        """A copy with more outputs, so that inner tensors come from the kernels that users run."""
+        indices = list(dict.fromkeys([*(port.index for port in self.interface.outputs), *inner]))
+        table = self._root.Subgraphs(self.interface.subgraph)._tab
+        field = table.Pos + table.Offset(_OUTPUTS_FIELD)
+        copy = Blob.copy_of(self.blob.path)
+        with copy.path.open("r+b") as file:
+            end = file.seek(self.size + -self.size % 4)
+            file.write(struct.pack(f"<I{len(indices)}i", len(indices), *indices))
+            file.seek(field)
+            file.write(struct.pack("<I", end - field))
+        return copy
+
+    def to_onnx(self) -> Translation[Any]:
+        from nbconvert_kit.formats.tflite.to_onnx import translate
+
+        return translate(self)
+
+    def save(self, path: Path) -> None:
+        self.blob.copy_to(path)

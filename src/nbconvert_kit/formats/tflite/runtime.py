@@ -1,0 +1,58 @@
+"""Runs TFLite models as users do: in LiteRT, with XNNPACK. Imported in a worker only."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from nbconvert_kit.core.specs import Array, Feeds
+from nbconvert_kit.core.timing import median_seconds
+from nbconvert_kit.formats.tflite.interface import Interface, Port
+
+
+def run(
+    path: Path, interface: Interface, samples: Sequence[Feeds], fetched: Sequence[Port], remembers: bool
+) -> list[dict[str, Array]]:
+    """Every sample starts from the model's initial state."""
+    interpreter, results = Interpreter(path), []
+    for number, feeds in enumerate(samples):
+        if remembers and number:
+            interpreter = Interpreter(path)
+        _prepare(interpreter, interface, feeds)()
+        results.append({port.spec.name: _fetch(interpreter, interface, port) for port in fetched})
+    return results
+
+
+def latency(path: Path, interface: Interface, sample: Feeds) -> float:
+    return median_seconds(_prepare(Interpreter(path), interface, sample))
+
+
+def _prepare(interpreter: Interpreter, interface: Interface, feeds: Feeds) -> Callable[[], object]:
+    values = [(port, _stored(port, feeds[port.spec.name])) for port in interface.inputs]
+    if interface.subgraph:  # only a signature runner reaches the other subgraphs
+        runner = interpreter.get_signature_runner(interface.signature)
+        return lambda: runner(**{str(port.key): value for port, value in values})
+    for port, value in values:
+        interpreter.resize_tensor_input(port.index, value.shape)
+    interpreter.allocate_tensors()
+    interpreter.reset_all_variables()
+
+    def invoke() -> None:
+        for port, value in values:
+            interpreter.set_tensor(port.index, value)
+        interpreter.invoke()
+
+    return invoke
+
+
+def _stored(port: Port, value: Array) -> Array:
+    if port.quantization and port.spec.dtype and value.dtype.kind == "f":
+        return port.quantization.quantize(value, port.spec.dtype)
+    return value
+
+
+def _fetch(interpreter: Interpreter, interface: Interface, port: Port) -> Array:
+    value = np.asarray(interpreter.get_tensor(port.index, interface.subgraph))
+    is_output = any(port.spec.name == output.spec.name for output in interface.outputs)
+    return port.quantization.dequantize(value) if port.quantization and not is_output else value
