@@ -1,0 +1,43 @@
+"""TensorFlow's protobuf classes, without the seconds that `import tensorflow` takes.
+
+They are built from the descriptors in its installed `_pb2` files. Protobuf makes one class for each
+message, so they are the very classes that TensorFlow exports.
+"""
+
+import ast
+import functools
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import any_pb2, descriptor_pool, message_factory, wrappers_pb2  # noqa: F401
+
+_IMPORT = re.compile(r"^from tensorflow\.([\w.]+) import (\w+_pb2) ", re.MULTILINE)
+_DESCRIPTOR = re.compile(r"AddSerializedFile\((b'.*')\)$", re.MULTILINE)
+
+
+@functools.cache
+def _register(module: str) -> None:
+    package = find_spec("tensorflow")
+    assert package and package.origin, "TensorFlow is a dependency"
+    source = Path(package.origin).parent.joinpath(*module.split(".")).with_suffix(".py").read_text()
+    for folder, name in _IMPORT.findall(source):
+        _register(f"{folder}.{name}")
+    descriptor_pool.Default().AddSerializedFile(ast.literal_eval(_DESCRIPTOR.findall(source)[0]))
+
+
+def _message(module: str, name: str) -> Any:
+    _register(module)
+    descriptor = descriptor_pool.Default().FindMessageTypeByName(f"tensorflow.{name}")
+    return message_factory.GetMessageClass(descriptor)
+
+
+AttrValue = _message("core.framework.attr_value_pb2", "AttrValue")
+BundleEntryProto = _message("core.protobuf.tensor_bundle_pb2", "BundleEntryProto")
+BundleHeaderProto = _message("core.protobuf.tensor_bundle_pb2", "BundleHeaderProto")
+GraphDef = _message("core.framework.graph_pb2", "GraphDef")
+MetaGraphDef = _message("core.protobuf.meta_graph_pb2", "MetaGraphDef")
+NodeDef = _message("core.framework.node_def_pb2", "NodeDef")
+SavedModel = _message("core.protobuf.saved_model_pb2", "SavedModel")
+TensorProto = _message("core.framework.tensor_pb2", "TensorProto")
