@@ -45,6 +45,16 @@ class Artifact(ABC):
     def outline(self) -> Outline:
         """Works however broken the graph is, and reads no weights."""
 
+    @property
+    def detailed_outline(self) -> Outline:
+        """The outline with the shapes and multiply-adds that take longer to work out."""
+        return self.outline
+
+    @property
+    def editor(self) -> Any:
+        """What carries out fixes: it has a function for each that applies, under its name in `nk.fixes`."""
+        return None
+
     @abstractmethod
     def weight(self, name: str) -> Array:
         """The value of one of `outline.weights`."""

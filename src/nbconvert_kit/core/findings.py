@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
@@ -12,7 +12,7 @@ from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.specs import Feeds
 
 if TYPE_CHECKING:
-    from nbconvert_kit.core.artifact import Artifact
+    from nbconvert_kit.core.artifact import Artifact, Origin
 
 Severity = Literal["error", "warning", "info"]
 
@@ -39,6 +39,10 @@ class Fix(ABC):
 
     def bound_inputs(self, artifact: Artifact) -> Feeds:
         """What `artifact`, the model before this fix, must be fed to compute what the fixed one does."""
+        return {}
+
+    def origins(self, artifact: Artifact) -> Mapping[str, Origin]:
+        """The tensors of `artifact` that this fix renames, by their new names."""
         return {}
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """A read-only picture of a model's own graph, the same for every format."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -45,3 +45,7 @@ class Outline:
             for name in dict.fromkeys(node.inputs):
                 found[name].append(node)
         return dict(found)
+
+    def specs(self, names: Iterable[str]) -> tuple[TensorSpec, ...]:
+        """What is known of these tensors, without the omitted ones."""
+        return tuple(self.tensors.get(name) or TensorSpec(name, None, None) for name in names if name)

@@ -1,6 +1,6 @@
 """Small phrases for messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
@@ -22,3 +22,16 @@ def byte_size(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} GB"
+
+
+def table(rows: Iterable[Sequence[object]], indent: int = 0) -> str:
+    """Rows of equal length, in columns."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(" " * indent + line for line in lines)
+
+
+def printable(text: str) -> str:
+    """With line breaks and terminal controls escaped, since a model's names can hold anything."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,28 @@
+"""Finds what a user means by a name."""
+
+import difflib
+from collections.abc import Collection
+from itertools import islice
+
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.text import listed
+
+NAMES_SEARCHED = 5_000
+
+
+def spelling(name: str, known: Collection[str]) -> str | None:
+    """`name` as the model spells it: with or without TensorFlow's `:0`."""
+    return next((form for form in (name, name.removesuffix(":0"), f"{name}:0") if form in known), None)
+
+
+def resolve(name: object, known: Collection[str], kind: str) -> str:
+    """Like `spelling`, but an unknown name is an error that offers the nearest ones."""
+    if not isinstance(name, str):
+        raise ModelError(f"Expected the name of the {kind} as a string, not {name!r}.")
+    if (found := spelling(name, known)) is not None:
+        return found
+    if close := difflib.get_close_matches(name, list(islice(known, NAMES_SEARCHED)), n=3):
+        hint = f"Did you mean {' or '.join(map(repr, close))}?"
+    else:
+        hint = f"It has {listed(map(repr, known)) or 'none'}."
+    raise ModelError(f"The model has no {kind} named {name!r}. {hint}")
