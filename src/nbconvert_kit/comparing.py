@@ -1,0 +1,120 @@
+"""`nk.compare`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nbconvert_kit.comparison.check import Check
+from nbconvert_kit.comparison.pairing import Pairing, UnpairedError, pair
+from nbconvert_kit.comparison.result import Comparison
+from nbconvert_kit.comparison.runner import Runner
+from nbconvert_kit.comparison.samples import Layout, Samples
+from nbconvert_kit.core import progress
+from nbconvert_kit.core.artifact import Origin
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.specs import Array, Feeds
+from nbconvert_kit.display.progress import shown
+from nbconvert_kit.model import Model
+
+
+def compare(reference: Model, candidate: Model, samples: Any = None, *, layers: bool = False) -> Comparison:
+    """Run two models, of any formats, on the same samples and judge the difference.
+
+    `samples` is one `{input name: array}`, an iterable of them, or a folder of images or of `.npy` or
+    `.npz` files. Left out, seeded inputs are generated. `layers=True` also matches the inner layers,
+    and looks for the first that differs.
+    """
+    for model in (reference, candidate):
+        if not isinstance(model, Model):
+            raise ModelError(
+                f"`compare` takes two Models, not a {type(model).__name__}. Use `nk.load` first."
+            )
+        model.artifact.warm_up()
+    with shown("Comparing"):
+        progress.stage("running both models", 0.05)
+        origins, bound = _descent(reference, candidate)
+        try:
+            pairing = pair(runner_of(reference, bound), runner_of(candidate), origins)
+        except UnpairedError as error:
+            return Comparison("unchecked", f"{error}.", reference=reference, candidate=candidate)
+        comparison = replace(_compare_outputs(pairing, samples), reference=reference, candidate=candidate)
+        return with_layers(comparison, origins) if layers else comparison
+
+
+def _compare_outputs(pairing: Pairing, samples: Any) -> Comparison:
+    with Check([pairing.reference]) as check:
+        if samples is None:
+            check.start_generated([link.narrowed for link in pairing.inputs])
+            return check.against(pairing)
+        check.start_on(given := Samples(samples, layouts_of(pairing)))
+        comparison = check.against(pairing)
+        return replace(comparison, notes=(*comparison.notes, *given.notes))
+
+
+def with_layers(comparison: Comparison, origins: Mapping[str, Origin]) -> Comparison:
+    from nbconvert_kit.comparison.layers import compare_layers
+
+    return compare_layers(comparison, origins)
+
+
+def layouts_of(pairing: Pairing) -> list[Layout]:
+    """Samples may be made for the reference or, failing that, in the candidate's names and layout."""
+
+    def to_reference(sample: Feeds) -> Feeds:
+        return {
+            link.reference.name: np.ascontiguousarray(link.backward(sample[link.candidate.name]))
+            for link in pairing.inputs
+        }
+
+    own: Layout = [link.narrowed for link in pairing.inputs], dict
+    if all(not link.permutation and link.reference.name == link.candidate.name for link in pairing.inputs):
+        return [own]
+    return [own, ([replace(k.candidate, dtype=k.reference.dtype) for k in pairing.inputs], to_reference)]
+
+
+def runner_of(model: Model, bound: Feeds | None = None) -> Runner:
+    """The model with its training flags at their inference values."""
+    artifact, flags = model.artifact, dict(bound or {})
+    if len(artifact.inputs) > 1:
+        for fix in (finding.fixes[0] for finding in artifact.findings() if finding.fixes):
+            flags = {**fix.bound_inputs(artifact), **flags} if fix.keeps_results else flags
+    return Runner(artifact, artifact, flags)
+
+
+def equivalents(model: Model) -> list[tuple[Model, Runner]]:
+    """The model and those that it came from by repairs that keep results, oldest first."""
+    found, bound = [(model, Runner(model.artifact, model.artifact))], dict[str, Array]()
+    for later, earlier in _steps_back(model):
+        fix = later.change.fix
+        if fix is None or not fix.keeps_results or later.change.origins:
+            break
+        bound = {**bound, **fix.bound_inputs(earlier.artifact)}
+        found.append((earlier, Runner(earlier.artifact, model.artifact, bound)))
+    return found[::-1]
+
+
+def followed(later: Mapping[str, Origin], earlier: Mapping[str, Origin]) -> Mapping[str, Origin]:
+    """The provenance of two steps in one. A tensor that a step doesn't list has kept its name."""
+    traced = {name: o.after(earlier[o.tensor]) if o.tensor in earlier else o for name, o in later.items()}
+    return {**earlier, **traced}
+
+
+def _steps_back(model: Model) -> Iterator[tuple[Model, Model]]:
+    while (before := model.change.before) is not None:
+        yield model, before
+        model = before
+
+
+def _descent(reference: Model, candidate: Model) -> tuple[Mapping[str, Origin], Feeds]:
+    """If the candidate was made from the reference: its provenance, and the inputs bound on the way."""
+    origins: Mapping[str, Origin] = {}
+    bound: dict[str, Array] = {}
+    for later, earlier in _steps_back(candidate):
+        origins = followed(origins, later.change.origins)
+        if later.change.fix:
+            bound.update(later.change.fix.bound_inputs(earlier.artifact))
+        if earlier.artifact is reference.artifact:
+            return origins, bound
+    return {}, {}

@@ -1,0 +1,135 @@
+"""Turns one sample, as a user has it, into the arrays that a model takes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.specs import Array, Feeds, Size, TensorSpec
+from nbconvert_kit.core.text import counted, listed
+
+
+class SampleError(ModelError):
+    """The user's samples are at fault, not a model."""
+
+
+def fit(specs: Sequence[TensorSpec], sample: Any) -> Feeds:
+    """A dict by input name, a sequence in input order, or a bare array for the only input."""
+    values = _by_name(specs, sample)
+    if unknown := values.keys() - {spec.name for spec in specs}:
+        raise SampleError(
+            f"The model has no input named {listed(map(repr, sorted(unknown)))}. {_takes(specs)}"
+        )
+    return {spec.name: _shaped(spec, _typed(spec, values[spec.name])) for spec in specs}
+
+
+def fit_batch(specs: Sequence[TensorSpec], sample: Any) -> Iterator[Feeds]:
+    """As `fit`, but labels beside the inputs are ignored, and a stack of samples is taken apart."""
+    if isinstance(sample, tuple | list) and len(sample) > 1 and _is_labelled(specs, sample):
+        sample = sample[0]
+    values = _by_name(specs, sample)
+    arrays = {spec.name: _typed(spec, values[spec.name]) for spec in specs}
+    pieces = {spec.name: _unstacked(spec, arrays[spec.name]) for spec in specs}
+    if len(counts := {len(parts) for parts in pieces.values()} - {1}) > 1:
+        raise SampleError(f"The inputs hold different numbers of samples: {listed(sorted(counts))}.")
+    for index in range(max(counts, default=1)):
+        yield {s.name: _shaped(s, pieces[s.name][min(index, len(pieces[s.name]) - 1)]) for s in specs}
+
+
+def matches(declared: tuple[Size, ...] | None, shape: tuple[Size, ...] | None) -> bool:
+    """Whether one tensor could have both shapes."""
+    if declared is None or shape is None:
+        return True
+    return len(declared) == len(shape) and all(
+        a == b or not isinstance(a, int) or not isinstance(b, int)
+        for a, b in zip(declared, shape, strict=True)
+    )
+
+
+def _is_labelled(specs: Sequence[TensorSpec], sample: Sequence[Any]) -> bool:
+    if len(specs) == 1:
+        return hasattr(sample[0], "shape") or isinstance(sample[0], Mapping)
+    return isinstance(sample[0], Mapping | tuple) and len(sample[0]) >= len(specs)
+
+
+def _by_name(specs: Sequence[TensorSpec], sample: Any) -> dict[str, Any]:
+    names = [spec.name for spec in specs]
+    if isinstance(sample, Mapping):
+        values = {str(k) if k in names else str(k).removesuffix(":0"): v for k, v in sample.items()}
+        if missing := [name for name in names if name not in values]:
+            given = f"; it has {listed(map(repr, values))}" if values else ""
+            raise SampleError(f"The sample lacks {listed(map(repr, missing))}{given}. {_takes(specs)}")
+        return values
+    if len(names) == 1:
+        is_wrapped = isinstance(sample, tuple | list) and len(sample) == 1 and hasattr(sample[0], "shape")
+        return {names[0]: sample[0] if is_wrapped else sample}
+    if isinstance(sample, tuple | list) and len(sample) in (len(names), len(names) + 1):
+        return dict(zip(names, sample, strict=False))
+    raise SampleError(f"Give a dict with {counted(len(names), 'array')}, by input name. {_takes(specs)}")
+
+
+def _takes(specs: Sequence[TensorSpec]) -> str:
+    return f"It takes {listed(specs, 12)}." if specs else "It takes no inputs."
+
+
+def _typed(spec: TensorSpec, value: Any) -> Array:
+    try:
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError) as error:
+        raise SampleError(f"The value for {spec.name!r} is no array ({error}). Expected {spec}.") from error
+    if spec.dtype is None or array.dtype == spec.dtype:
+        return array
+    if spec.dtype.kind in "OSU":
+        return array.astype(object)
+    if array.dtype.kind not in "biuf" + spec.dtype.kind:
+        raise SampleError(f"The value for {spec.name!r} holds no real numbers. Expected {spec}.")
+    with np.errstate(all="ignore"):
+        converted = array.astype(spec.dtype)
+    if spec.dtype.kind in "biu" and not np.array_equal(converted, array):
+        raise SampleError(
+            f"The values for {spec.name!r} ({array.dtype}, from {array.min():g} to {array.max():g}) "
+            f"can't be held in {spec.dtype}. Expected {spec}."
+        )
+    return converted
+
+
+def _unstacked(spec: TensorSpec, array: Array) -> Sequence[Array]:
+    if not spec.shape or matches(spec.shape, array.shape) or not array.size:
+        return [array]
+    if array.ndim and matches(spec.shape, array.shape[1:]):
+        return list(array)
+    batch = spec.shape[0]
+    if isinstance(batch, int) and array.ndim and matches(spec.shape[1:], array.shape[1:]):
+        starts = range(0, len(array), batch)  # the last batch is filled up from the start
+        return [array.take(range(start, start + batch), 0, mode="wrap") for start in starts]
+    return [array]
+
+
+def _shaped(spec: TensorSpec, array: Array) -> Array:
+    if spec.shape is None or matches(spec.shape, array.shape):
+        return array
+    if array.size == 1 and spec.shape in ((), (1,)):
+        return array.reshape((1,) * len(spec.shape))
+    if matches(spec.shape, (1, *array.shape)):
+        return array[None]
+    raise SampleError(
+        f"{spec.name!r} has shape {list(array.shape)}, but the model takes {spec.type_text}."
+        + _layout_advice(spec.shape, array)
+    )
+
+
+def _layout_advice(declared: tuple[Size, ...], array: Array) -> str:
+    skipped = len(declared) - array.ndim  # 1 if the batch axis is missing too
+    if skipped not in (0, 1) or len(declared) < 3:
+        return ""
+    shape, channel = (1,) * skipped + array.shape, 1 - skipped
+    if matches(declared[1:], (shape[-1], *shape[1:-1])):
+        return (
+            f" It looks channels-last, and the model is channels-first: pass np.moveaxis(x, -1, {channel})."
+        )
+    if matches(declared[1:], (*shape[2:], shape[1])):
+        return (
+            f" It looks channels-first, and the model is channels-last: pass np.moveaxis(x, {channel}, -1)."
+        )
+    return ""

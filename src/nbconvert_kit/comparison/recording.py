@@ -1,0 +1,160 @@
+"""Runs the reference: on the user's samples, or on generated ones that it accepts."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from nbconvert_kit.comparison.generating import Generator, Style
+from nbconvert_kit.comparison.roles import role_of
+from nbconvert_kit.comparison.runner import Outputs, Runner, attempt, is_environment_fault
+from nbconvert_kit.comparison.sizes import Guess, Shapes, first_sizes, second_sizes
+from nbconvert_kit.comparison.traits import readers
+from nbconvert_kit.core.artifact import Artifact
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.specs import Feeds, TensorSpec
+
+MAX_GUESSES = 24
+BATCH_SAMPLES = 16
+BATCH_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Samples, and what the reference made of them."""
+
+    samples: tuple[Feeds, ...]
+    outputs: tuple[Outputs, ...]
+    runner: int = 0
+    """Which of the runners on offer was the oldest that ran."""
+    notes: tuple[str, ...] = ()
+
+    def best(self) -> "Recording":
+        """With the liveliest sample first."""
+        order = sorted(range(len(self.samples)), key=lambda index: -_worth(self.outputs[index]))
+        return self.pick(order)
+
+    def pick(self, indices: Sequence[int]) -> "Recording":
+        samples, outputs = (tuple(part[index] for index in indices) for part in (self.samples, self.outputs))
+        return replace(self, samples=samples, outputs=outputs)
+
+
+def record(runners: Sequence[Runner], samples: Sequence[Feeds]) -> Recording:
+    """Run the first of `runners` that can. They compute the same; the last is the most repaired."""
+    for index, runner in enumerate(runners[:-1]):
+        with attempt():
+            return Recording(tuple(samples), tuple(runner.run(samples)), index)
+    return Recording(tuple(samples), tuple(runners[-1].run(samples)), len(runners) - 1)
+
+
+def batches(samples: Iterable[Feeds]) -> Iterator[list[Feeds]]:
+    """A few samples at a time, so that memory doesn't grow with their number."""
+    remaining = iter(samples)
+    for first in remaining:
+        room = BATCH_BYTES // max(sum(value.nbytes for value in first.values()), 1)
+        yield [first, *islice(remaining, max(min(room, BATCH_SAMPLES) - 1, 0))]
+
+
+def record_generated(
+    runners: Sequence[Runner],
+    specs: Sequence[TensorSpec],
+    ranges: Mapping[str, tuple[float, float]],
+    prepare: Callable[[Feeds], Feeds] = dict,
+    count: int = 2,
+) -> Recording:
+    """Samples, of two sizes if any is free, that give finite and lively outputs if any do."""
+    newest = runners[-1].artifact
+    generator = Generator(specs, {spec.name: role_of(newest, spec) for spec in specs}, ranges)
+
+    def draw(shapes: Shapes, style: Style, seed: int) -> Feeds:
+        return prepare(generator.sample(shapes, style, seed))
+
+    guess, first = next(first_sizes(specs))
+    second = next(second_sizes(specs, guess, first))
+
+    def record_all(shapes: tuple[Shapes, Shapes], styles: tuple[Style, Style]) -> Recording:
+        return record(runners, [draw(shapes[n == 1], styles[n % 2], n) for n in range(count)])
+
+    try:
+        recording = record_all((first, second), ("signed", "unit"))
+    except ModelError as error:
+        if is_environment_fault(error):
+            raise
+        guess, first, styles = _search(runners[-1], specs, draw)
+        second = _accepted(runners[-1], second_sizes(specs, guess, first), draw, styles[1]) or first
+        recording = record_all((first, second), styles)
+    recording = _improved(recording, runners[recording.runner], (first, second), draw)
+    return replace(recording, notes=_size_notes(specs, first, second))
+
+
+Draw = Callable[[Shapes, Style, int], Feeds]
+
+
+def _search(
+    runner: Runner, specs: Sequence[TensorSpec], draw: Draw
+) -> tuple[Guess, Shapes, tuple[Style, Style]]:
+    failures: list[ModelError] = []
+    has_integers = any(spec.dtype is not None and spec.dtype.kind in "iu" for spec in specs)
+    for guess, shapes in islice(first_sizes(specs, _nearby_widths(runner.artifact, specs)), MAX_GUESSES):
+        if _accepted(runner, [shapes], draw, "cautious", failures):
+            bold = not has_integers or _accepted(runner, [shapes], draw, "signed")
+            return guess, shapes, ("signed", "unit") if bold else ("cautious", "cautious")
+    raise failures[0]
+
+
+def _accepted(
+    runner: Runner,
+    options: Iterable[Shapes],
+    draw: Draw,
+    style: Style,
+    failures: list[ModelError] | None = None,
+) -> Shapes | None:
+    for shapes in options:
+        with attempt(failures):
+            runner.run([draw(shapes, style, 1)])
+            return shapes
+    return None
+
+
+def _nearby_widths(artifact: Artifact, specs: Sequence[TensorSpec]) -> list[int]:
+    """The sizes of the first weights that each input meets, one of which its features must have."""
+    outline, widths = artifact.outline, []
+    for spec in specs:
+        nodes = (node for node, _ in islice(readers(outline, spec.name, lambda _: True), 50))
+        shapes = (outline.tensors[n].shape for node in nodes for n in node.inputs if n in outline.weights)
+        shape = next((shape for shape in shapes if shape and len(shape) > 1), ())
+        widths += [size for size in shape if isinstance(size, int)]
+    return list(dict.fromkeys(widths))
+
+
+def _improved(recording: Recording, runner: Runner, shapes: tuple[Shapes, Shapes], draw: Draw) -> Recording:
+    """Replace samples on which the model gives NaN or sleeps, such as a detector that sees nothing."""
+    samples, outputs = list(recording.samples), list(recording.outputs)
+    for index in range(len(samples)):
+        is_spare = any(_worth(result) == 2 for result in outputs)
+        styles: tuple[Style, ...] = ("unit", "cautious", "pixels") if index == 0 else ("cautious",)
+        for style in styles:
+            if _worth(outputs[index]) >= (2 if style == "pixels" and not is_spare else 1):
+                continue
+            with attempt():
+                result = runner.run([sample := draw(shapes[index == 1], style, index + len(samples))])[0]
+                if _worth(result) > _worth(outputs[index]):
+                    samples[index], outputs[index] = sample, result
+    return replace(recording, samples=tuple(samples), outputs=tuple(outputs))
+
+
+def _worth(outputs: Outputs) -> int:
+    """0 for NaN, 1 for outputs that are all but zero, 2 for useful ones."""
+    peaks = [np.abs(v).max(initial=0) for v in outputs.values() if np.asarray(v).dtype.kind == "f"]
+    return 0 if np.isnan(peaks).any() else 2 if max(peaks, default=1) > 1e-4 else 1
+
+
+def _size_notes(specs: Sequence[TensorSpec], first: Shapes, second: Shapes) -> tuple[str, ...]:
+    free = [spec.name for spec in specs if not spec.is_static]
+    if not free:
+        return ()
+    sizes = ["; ".join(f"{name} {list(shapes[name])}" for name in free) for shapes in (first, second)]
+    if first == second:
+        return (f"Checked at one size only ({sizes[0]}): the source took no other that was tried.",)
+    return (f"Checked at two sizes: {sizes[0]}, and {sizes[1]}.",)

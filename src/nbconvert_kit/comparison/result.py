@@ -1,0 +1,152 @@
+"""What a comparison found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal
+
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.shown import Shown
+from nbconvert_kit.core.specs import Array, Feeds
+from nbconvert_kit.core.text import counted
+
+if TYPE_CHECKING:
+    import pandas
+
+    from nbconvert_kit.comparison.pairing import Pairing
+
+Verdict = Literal["agrees", "differs", "unchecked"]
+
+
+@dataclass(frozen=True)
+class Output:
+    """One output of both models, over all samples."""
+
+    name: str
+    candidate_name: str
+    shape: tuple[int, ...]
+    error: float
+    """The largest difference over the reference's largest magnitude."""
+    rms_error: float
+    """The root mean square of the difference over that of the reference."""
+    max_difference: float
+    cosine: float
+    top1: float | None
+    """The share of rows whose largest value is in the same place; None if the output is no list of scores."""
+    problem: str = ""
+    """Why it doesn't agree; empty if it does."""
+    broken: bool = False
+    """True for NaN, another shape or a collapse, which no precision excuses."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer of the reference and its match in the candidate, on the sample that differs most."""
+
+    name: str
+    op: str
+    tensor: str
+    candidate_name: str
+    candidate_op: str
+    candidate_tensor: str
+    shape: tuple[int, ...]
+    error: float
+    rms_error: float
+    incoming_error: float
+    """The largest `rms_error` among the matched layers that feed it."""
+    matched_by: Literal["provenance", "name", "values", "structure"]
+    permutation: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Details:
+    """A layer as its own model describes it."""
+
+    name: str
+    op: str
+    attributes: Mapping[str, Any]
+    weights: Mapping[str, Array]
+
+
+@dataclass(frozen=True, repr=False)
+class Divergence(Shown):
+    """The first layer that makes an error of its own."""
+
+    name: str
+    op: str
+    cause: str
+    """The likely cause, as a phrase; empty if the error shows no known pattern."""
+    layer: Layer
+    """Where it was measured: at this layer or, if the candidate fused it with later ones, after those."""
+    reference: Details
+    candidate: Details
+
+    def __repr__(self) -> str:
+        cause = f" Likely cause: {self.cause}." if self.cause else ""
+        return f"First layer that differs: {self.name} ({self.op}), by {self.layer.error:.1e}.{cause}"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The sample that differs most, and what it takes to run both models on it again."""
+
+    pairing: Pairing
+    sample: Feeds
+    outputs: Mapping[str, tuple[Array, Array]]
+    ranks: Mapping[str, Array]
+    """For each list of scores: how often the reference's best was the candidate's first, second, ..."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Shown):
+    """The result of `nk.compare`, and of the check inside `convert`."""
+
+    verdict: Verdict
+    reason: str
+    """One sentence: why the verdict is what it is."""
+    outputs: tuple[Output, ...] = ()
+    samples: int = 0
+    precision: str = "float32"
+    """The coarser of the two models' precisions, which sets the tolerance."""
+    simulated: bool = False
+    notes: tuple[str, ...] = ()
+    layers: tuple[Layer, ...] = ()
+    layer_count: int = 0
+    """The reference's layers that could have been matched; 0 if layers were not compared."""
+    first_divergence: Divergence | None = None
+    reference: Any = None
+    candidate: Any = None
+    evidence: Evidence | None = field(default=None)
+
+    @property
+    def error(self) -> float | None:
+        """The largest error of any output; infinite for NaN, None if nothing was measured."""
+        return max((output.error for output in self.outputs), default=None)
+
+    @property
+    def broken(self) -> bool:
+        """Whether the candidate doesn't run, gives NaN or other shapes, or has collapsed."""
+        return self.verdict == "differs" and (not self.outputs or any(o.broken for o in self.outputs))
+
+    @property
+    def headline(self) -> str:
+        return f"{self.verdict}{' (simulated)' if self.simulated else ''}: {self.reason}"
+
+    def __repr__(self) -> str:
+        lines = [self.headline]
+        if self.layer_count:
+            lines.append(f"Matched {len(self.layers):,} of {counted(self.layer_count, 'layer')}.")
+        if self.first_divergence:
+            lines.append(repr(self.first_divergence))
+        return "\n".join([*lines, *self.notes])
+
+    def to_pandas(self, table: Literal["layers", "outputs"] | None = None) -> pandas.DataFrame:
+        """A row for each matched layer or, if layers were not compared, for each output."""
+        import pandas
+
+        if table not in (None, "layers", "outputs"):
+            raise ModelError(f"There is no table {table!r}. Choose 'layers' or 'outputs'.")
+        use_layers = table == "layers" if table else bool(self.layers)
+        columns = [column.name for column in fields(Layer if use_layers else Output)]
+        return pandas.DataFrame(map(vars, self.layers if use_layers else self.outputs), columns=columns)

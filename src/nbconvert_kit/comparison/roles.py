@@ -1,0 +1,83 @@
+"""Reads from a graph what each input is for, so that generated values suit it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from nbconvert_kit.comparison.traits import MOVES_VALUES, kind, readers, source_of
+from nbconvert_kit.core.artifact import Artifact
+from nbconvert_kit.core.outline import Node, Outline
+from nbconvert_kit.core.specs import TensorSpec
+
+_LOOKUPS = frozenset({"gather", "resourcegather", "embeddinglookup", "gatherelements", "gatheralongaxis"})
+_KEEPS_IDS = MOVES_VALUES | {"where", "select", "add"}
+_WRAPS_TABLE = frozenset({"identity", "cast", "readvariableop", "dequantize", "dequantizelinear"})
+
+
+@dataclass(frozen=True)
+class Role:
+    kind: Literal["signal", "ids", "mask", "length", "choice"] = "signal"
+    values: tuple[Any, ...] = ()
+    """For ids, the number of rows; for a choice, the constants that the graph compares it with."""
+
+
+def role_of(artifact: Artifact, spec: TensorSpec) -> Role:
+    dtype = spec.dtype or np.dtype("float32")
+    is_scalar = spec.shape in ((), (1,))
+    if dtype.kind == "f" and len(spec.shape or ()) > 2 and "mask" not in spec.name.lower():
+        return Role()  # the usual case needs no look at the graph
+    if is_scalar and dtype.kind != "b" and (constants := _compared_with(artifact, spec.name)):
+        return Role("choice", constants)
+    if not is_scalar and (dtype.kind == "b" or "mask" in spec.name.lower()):
+        return Role("mask")
+    if rows := _table_rows(artifact.outline, spec.name):
+        return Role("ids", (rows,))
+    if dtype.kind in "iu" and "len" in spec.name.lower() and len(spec.shape or ()) < 2:
+        return Role("length")
+    return Role()
+
+
+def _compared_with(artifact: Artifact, name: str) -> tuple[Any, ...]:
+    outline = artifact.outline
+    found = [
+        _scalar(artifact, other)
+        for node, read in readers(outline, name, lambda node: kind(node) in MOVES_VALUES)
+        if kind(node) in ("equal", "notequal")
+        for other in node.inputs
+        if other != read
+    ]
+    return tuple(dict.fromkeys(value for value in found if value is not None))
+
+
+def _scalar(artifact: Artifact, name: str) -> Any:
+    outline = artifact.outline
+    name = source_of(outline, name)
+    if name in outline.weights:
+        value = artifact.weight(name)
+    else:
+        node = outline.producers.get(name)
+        value = np.asarray(next(iter(node.attributes.values()), None) if node and not node.inputs else None)
+    return value.item() if value.size == 1 and value.dtype.kind in "iuf" else None
+
+
+def _table_rows(outline: Outline, name: str) -> int | None:
+    """The rows of the smallest table that this input indexes."""
+    found = (
+        _rows(outline, node, read) for node, read in readers(outline, name, lambda n: kind(n) in _KEEPS_IDS)
+    )
+    return min(filter(None, found), default=None)
+
+
+def _rows(outline: Outline, node: Node, ids: str) -> int | None:
+    if kind(node) == "embedding":
+        return node.attributes.get("input_dim")
+    ids_first = kind(node) == "embeddinglookup"
+    if kind(node) not in _LOOKUPS or len(node.inputs) < 2 or node.inputs[not ids_first] != ids:
+        return None
+    table = node.inputs[ids_first]
+    for name in (table, source_of(outline, table, _WRAPS_TABLE)):
+        spec, axis = outline.tensors.get(name), node.attributes.get("axis", 0)
+        if spec and spec.shape and -len(spec.shape) <= axis < len(spec.shape):
+            return rows if isinstance(rows := spec.shape[axis], int) else None
+    return None

@@ -1,0 +1,54 @@
+"""A model as a comparison runs it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from nbconvert_kit.core.artifact import Artifact
+from nbconvert_kit.core.errors import CancelledError, ModelError
+from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
+
+Outputs = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Runner:
+    """`bound` holds inputs that always get one value, such as a training flag.
+
+    `interface` is the model whose inputs and outputs are used: `artifact`, or a repair of it.
+    """
+
+    artifact: Artifact
+    interface: Artifact
+    bound: Feeds = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(spec for spec in self.interface.inputs if spec.name not in self.bound)
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self.interface.outputs
+
+    def run(self, samples: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[Outputs]:
+        if tensors is None and self.interface is not self.artifact:
+            names = [spec.name for spec in self.outputs]
+            tensors = None if names == [spec.name for spec in self.artifact.outputs] else names
+        return self.artifact.run([{**self.bound, **sample} for sample in samples], tensors)
+
+
+@contextmanager
+def attempt(failures: list[ModelError] | None = None) -> Iterator[None]:
+    """Carry on if a model doesn't run, but not if the user has cancelled."""
+    try:
+        yield
+    except CancelledError:
+        raise
+    except ModelError as error:
+        if failures is not None:
+            failures.append(error)
+
+
+def is_environment_fault(error: ModelError) -> bool:
+    """Whether the machine is at fault, so that other inputs won't help and the model is not to blame."""
+    return any(sign in str(error) for sign in ("No module named", "lack of memory", "trust=True"))

@@ -1,0 +1,106 @@
+"""Guesses sizes for the axes that a model leaves free. The model's own runtime tells which are right."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from nbconvert_kit.core.specs import Size, TensorSpec
+
+Shapes = dict[str, tuple[int, ...]]
+
+_UNKNOWN_RANKS: tuple[tuple[Size, ...], ...] = ((None, None, None, 3), (None, None), (None,) * 3, (None,), ())
+
+
+@dataclass(frozen=True)
+class Guess:
+    """One size for each kind of free axis."""
+
+    length: int
+    height: int
+    width: int
+    batch: int = 1
+    channels: int = 3
+
+
+# Small first, since they run fast; then the sizes that models with hidden fixed sizes usually have.
+_GUESSES = (
+    Guess(16, 64, 128),
+    Guess(512, 224, 224),
+    Guess(256, 256, 256),
+    Guess(16000, 384, 384),
+    Guess(64, 32, 32, channels=1),
+    Guess(3000, 512, 512),
+    Guess(77, 28, 28, channels=1),
+    Guess(128, 640, 640),
+    Guess(1, 299, 299),
+    Guess(3, 32, 32),
+    Guess(4, 4, 4, batch=4, channels=4),
+    Guess(2, 2, 2, batch=2, channels=2),
+)
+
+
+def first_sizes(specs: Sequence[TensorSpec], widths: Sequence[int] = ()) -> Iterator[tuple[Guess, Shapes]]:
+    """Distinct shapes to try, likeliest first. `widths` are sizes that nearby weights suggest."""
+    guesses = [*_GUESSES[:4], *(Guess(n, 64, 128, channels=n) for n in widths), *_GUESSES[4:]]
+    ranks = _UNKNOWN_RANKS if any(spec.shape is None for spec in specs) else _UNKNOWN_RANKS[:1]
+    tried = []
+    for guess in guesses:
+        for unknown in ranks:
+            shapes = _resolve([replace(s, shape=unknown) if s.shape is None else s for s in specs], guess)
+            if shapes not in tried:
+                tried.append(shapes)
+                yield guess, shapes
+
+
+def second_sizes(specs: Sequence[TensorSpec], guess: Guess, first: Shapes) -> Iterator[Shapes]:
+    """Shapes unlike `first` in every free axis, then in some, and at last `first` itself."""
+    ranked = [
+        replace(s, shape=(None, *first[s.name][1:])[: len(first[s.name])]) if s.shape is None else s
+        for s in specs
+    ]
+    length = guess.length + max(guess.length // 2, 1)
+    grown = replace(guess, length=length, height=guess.height + 64, width=guess.width + 64)
+    tried = [first]
+    for other in (replace(grown, batch=guess.batch + 1), replace(guess, batch=guess.batch + 1), grown):
+        if (shapes := _resolve(ranked, other)) not in tried:
+            tried.append(shapes)
+            yield shapes
+    yield first
+
+
+def _resolve(specs: Sequence[TensorSpec], guess: Guess) -> Shapes:
+    named: dict[str, int] = {}
+    has_batch = any(
+        spec.shape and len(spec.shape) > 1 and not isinstance(spec.shape[0], int) for spec in specs
+    )
+    shapes = {}
+    for spec in specs:
+        sizes = []
+        for axis, size in enumerate(shape := spec.shape or ()):
+            if not isinstance(size, int):
+                wanted = _free_size(shape, axis, guess, has_batch)
+                size = named.setdefault(size, wanted) if size and size != "?" else wanted
+            sizes.append(size)
+        shapes[spec.name] = tuple(sizes)
+    return shapes
+
+
+def _free_size(shape: tuple[Size, ...], axis: int, guess: Guess, has_batch: bool) -> int:
+    name = str(shape[axis] or "").lower()
+    if "batch" in name:
+        return guess.batch
+    if "+" in name or "total" in name:  # a decoder's mask spans its cache and its new tokens
+        return 2 * guess.length
+    if "seq" in name or "len" in name:
+        return guess.length
+    if "chan" in name:
+        return guess.channels
+    if axis == 0:
+        is_image = len(shape) == 3 and shape[1] is None and shape[2] in (1, 3)
+        return guess.height if is_image else guess.batch if len(shape) > 1 or has_batch else guess.length
+    if len(shape) >= 4:
+        channel_axis = len(shape) - 1 if isinstance(shape[-1], int) else 1
+        is_last_side = axis == len(shape) - 1 - (channel_axis != 1)
+        side = guess.width if is_last_side else guess.height
+        return guess.channels if axis == channel_axis else side if len(shape) == 4 else max(side // 4, 2)
+    is_recurrent_state = axis == 1 and len(shape) == 3 and has_batch and isinstance(shape[0], int)
+    return guess.batch if is_recurrent_state else guess.length

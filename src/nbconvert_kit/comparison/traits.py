@@ -1,0 +1,79 @@
+"""What kind of work a node does, whatever its format calls it."""
+
+import functools
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from nbconvert_kit.core.artifact import Artifact
+from nbconvert_kit.core.outline import Node, Outline
+
+PRECISIONS = ("float32", "float16", "int8")
+"""From fine to coarse. Anything stored in 8 bits or fewer counts as the last."""
+
+MOVES_VALUES = frozenset(
+    {
+        *("identity", "identityn", "cast", "reshape", "squeeze", "unsqueeze", "expanddims", "flatten"),
+        *("transpose", "permute", "slice", "stridedslice", "slicebyindex", "split", "unpack", "expand"),
+        *("tile", "concat", "concatenate", "concatenation", "pad", "readvariableop", "inputlayer"),
+    }
+)
+SQUASHES = frozenset({"sigmoid", "logistic", "softmax", "tanh", "erf"})
+PICKS_INDICES = frozenset({"argmax", "argmin", "topk", "reduceargmax", "reduceargmin"})
+RANKS = frozenset({"topk", "nonmaxsuppression", "nonmaximumsuppression", "argsort"})
+
+
+@functools.cache
+def _plain(op: str) -> str:
+    return re.sub(r"v\d$", "", op.rpartition(".")[2].replace("_", "").lower())
+
+
+def kind(node: Node) -> str:
+    """`GatherV2`, `GATHER` and `gather` are all "gather"."""
+    return _plain(node.op)
+
+
+def has_any(outline: Outline, kinds: frozenset[str]) -> bool:
+    return any(
+        kind(node) in kinds or str(node.attributes.get("activation")) in kinds for node in outline.nodes
+    )
+
+
+def readers(outline: Outline, tensor: str, through: Callable[[Node], bool]) -> Iterator[tuple[Node, str]]:
+    """Each node that reads `tensor`, or what nodes that pass `through` make of it, and the name it reads."""
+    pending, seen = deque([tensor]), {tensor}
+    while pending:
+        name = pending.popleft()
+        for node in outline.consumers.get(name, ()):
+            yield node, name
+            if through(node):
+                pending.extend(fresh := [output for output in node.outputs if output not in seen])
+                seen.update(fresh)
+
+
+def source_of(outline: Outline, tensor: str, through: frozenset[str] = MOVES_VALUES) -> str:
+    """The tensor whose values `tensor` merely passes on."""
+    seen = set()
+    while tensor not in outline.weights and tensor not in seen:
+        seen.add(tensor)
+        node = outline.producers.get(tensor)
+        if node is None or not node.inputs or kind(node) not in through:
+            break
+        tensor = node.inputs[0]
+    return tensor
+
+
+def precision_of(artifact: Artifact) -> str:
+    """The coarsest arithmetic or storage in the model."""
+    outline = artifact.outline
+    rounds = any("quant" in (name := kind(node)) or name.startswith("qlinear") for node in outline.nodes)
+    weights = (outline.tensors[name] for name in outline.weights if name in outline.tensors)
+    stored = {str(spec.dtype) for spec in weights if spec.shape and len(spec.shape) > 1}
+    if stored & {"int8", "int4", "uint4"} or (rounds and "float16" not in stored):
+        return "int8"
+    halves = any(str(spec.dtype) in ("float16", "bfloat16") for spec in outline.tensors.values())
+    return coarsest(artifact.precision, "float16" if halves else "float32")
+
+
+def coarsest(*precisions: str) -> str:
+    return max((name if name in PRECISIONS else PRECISIONS[-1] for name in precisions), key=PRECISIONS.index)
