@@ -181,7 +181,7 @@ class _Conversion:
         if order.inputs:
             with attempt():  # a format that can't be resized is pinned as ONNX
                 artifact = artifact.select(shapes, [spec.name for spec in artifact.outputs])
-        hub = artifact.to_trainable_onnx() if order.to == "keras" else artifact.to_onnx()
+        hub = getattr(artifact, "to_trainable_onnx", artifact.to_onnx)() if order.to == "keras" else artifact.to_onnx()
         if order.inputs and artifact is self._source.artifact:
             pins = dict(zip((spec.name for spec in hub.artifact.inputs), shapes.values(), strict=True))
             hub = replace(hub, artifact=hub.artifact.select(pins, None))
@@ -198,7 +198,8 @@ class _Conversion:
     def _write(self, to_hub: Pairing) -> Translation[Any]:
         if self._given and self._order.check:
             self._checker.start_on(self._given)
-        request = Request(example_shapes=lambda: self._example_shapes(to_hub))
+        request = Request()
+        object.__setattr__(request, "example_shapes", lambda: self._example_shapes(to_hub))
         return formats.writer(self._order.to).write(to_hub.candidate.artifact, request, **self._order.options)  # type: ignore[no-any-return]
 
     def _example_shapes(self, to_hub: Pairing) -> dict[str, tuple[int, ...]]:

@@ -72,7 +72,7 @@ def precision_of(artifact: Artifact) -> str:
     if stored & {"int8", "int4", "uint4"} or (rounds and "float16" not in stored):
         return "int8"
     halves = any(str(spec.dtype) in ("float16", "bfloat16") for spec in outline.tensors.values())
-    return coarsest(artifact.precision, "float16" if halves else "float32")
+    return coarsest(getattr(artifact, "precision", "float32"), "float16" if halves else "float32")
 
 
 def coarsest(*precisions: str) -> str:
