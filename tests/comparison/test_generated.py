@@ -41,7 +41,9 @@ def test_samples_are_seeded():
 
 def test_free_sizes_are_checked_twice():
     model = unary(lambda g, x: g.add("Relu", x), ("n", 3, "h", "w"))
-    assert nk.compare(model, model).notes == ("Checked at two sizes: x [1, 3, 64, 128], and x [2, 3, 128, 192].",)
+    assert nk.compare(model, model).notes == (
+        "Checked at two sizes: x [1, 3, 64, 128], and x [2, 3, 128, 192].",
+    )
 
 
 @pytest.mark.parametrize(

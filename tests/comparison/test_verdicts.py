@@ -117,10 +117,14 @@ def test_a_random_model_is_unchecked():
 
 def test_float16_is_judged_as_float16():
     def half(gain):
-        return unary(lambda g, x: g.add("Cast", g.add("Cast", g.add("Mul", x, gain), to=np.float16), to=np.float32))
+        return unary(
+            lambda g, x: g.add("Cast", g.add("Cast", g.add("Mul", x, gain), to=np.float16), to=np.float32)
+        )
 
     def annotated(gain):
-        return unary(lambda g, x: g.add("Mul", x, g.add("Cast", np.full((1, 64), gain, np.float16), to=np.float32)))
+        return unary(
+            lambda g, x: g.add("Mul", x, g.add("Cast", np.full((1, 64), gain, np.float16), to=np.float32))
+        )
 
     for lower in (half, annotated):
         comparison = nk.compare(scaled(1.1), lower(1.1))

@@ -24,6 +24,7 @@ JITTERS = (1e-6, 1e-6, 1e-5)
 NOISE_FACTOR = 10
 JUMP = 1e-2
 """A move of this share of the largest magnitude is a flipped decision, not rounding."""
+MAX_FLIPPED = 0.01
 SQUASH_ERROR = 5e-7
 """Runtimes approximate sigmoid and its kin to this absolute error, however small the result."""
 _THICK_SLICE = 16
@@ -91,14 +92,17 @@ class Referee:
         top = peak(expected)
         moves = [self._move(expected, np.asarray(outputs[name])) for outputs in self._probes]
         jumps = [move > (0 if exact else JUMP * top) for move in moves]
-        if jumps and min(jump.mean() for jump in jumps) > 0.25:
+        flips = max((int(jump.sum()) for jump in jumps), default=0)
+        if flips > expected.size / 4:
             return UNSTABLE
         smooth = [np.where(jump, 0, move) for move, jump in zip(moves[:2], jumps, strict=False)]
         noise = slice_peaks(np.maximum.reduce(smooth), thick_only=True) if smooth else np.zeros(())
         if not exact and not noise.any():  # inputs that are all integers can't be moved a little
             noise = np.asarray(2e-6 * top)
         wrong = difference > np.maximum(allowed, NOISE_FACTOR * noise)
-        if wrong.sum() <= max((jump.sum() for jump in jumps), default=0):
+        if wrong.sum() <= flips:
+            if (difference > 2 * JUMP * top).mean() > MAX_FLIPPED:
+                return UNSTABLE
             if peak(difference) > TOLERANCE * top:
                 self.excuses.append(
                     f"{name!r} is sensitive to rounding: the reference itself moves by "
