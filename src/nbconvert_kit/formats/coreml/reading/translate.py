@@ -1,0 +1,89 @@
+"""A whole Core ML model as ONNX."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nbconvert_kit.core.blob import Blob
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.specs import TensorSpec
+from nbconvert_kit.formats.coreml import values
+from nbconvert_kit.formats.coreml.proto import Message, block_of, function_of, network_of
+from nbconvert_kit.formats.coreml.reading.graph import Graph, Unsupported, Value, widened
+from nbconvert_kit.formats.coreml.reading.program import ProgramReader
+from nbconvert_kit.formats.onnx.file import OnnxFile
+from nbconvert_kit.formats.onnx.values import info_of
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`known` holds what each tensor of the model's main graph has become in `graph`."""
+
+    graph: Graph
+    known: Mapping[str, Value]
+
+    def finish(self, outputs: Sequence[TensorSpec]) -> OnnxFile:
+        g = self.graph
+        g.refuse_if_blocked()
+        for spec in outputs:
+            if spec.name not in self.known:
+                raise ModelError(f"Nothing in this Core ML model's main graph computes {spec.name!r}.")
+            x = self.known[spec.name]
+            same = spec.dtype is None or spec.dtype == g.spec(x).dtype
+            g.output(x if same else g.add("Cast", x, to=spec.dtype, output=spec.name), spec)
+        return g.finish()
+
+    def simulation(self, outputs: Sequence[TensorSpec]) -> tuple[OnnxFile, dict[str, str]]:
+        """The model with every layer kept, and its name for each tensor."""
+        g = self.graph
+        g.refuse_if_blocked()
+        constants = {name: x for name, x in self.known.items() if not isinstance(x, str)}
+        names = {name: x for name, x in self.known.items() if name not in constants}
+        names |= {name: g.add("Identity", constants[name]) for name in g.folded & constants.keys()}
+        g.graph.output.extend(info_of(TensorSpec(x, None, None)) for x in set(names.values()))
+        inner = len(g.graph.output)
+        file = self.finish(outputs)
+        del file.proto.graph.output[:inner]
+        return file, names | {spec.name: spec.name for spec in outputs}
+
+
+def read(
+    model: Message,
+    files: Mapping[str, Blob],
+    inputs: Sequence[TensorSpec],
+    outputs: frozenset[str],
+    *,
+    rounding: bool = False,
+) -> Reading:
+    views = {name: blob.view() for name, blob in files.items()}
+    g = Graph(_tensor_names(model), zip(files.values(), views.values(), strict=True))
+    known = {}
+    for spec in inputs:
+        with g.layer(spec.name, "An input"):
+            if spec.dtype is None:
+                raise Unsupported("that is neither an array nor an image can't be read")
+            g.specs[g.input(spec)] = spec
+            known[spec.name] = spec.name
+            if widened(spec.dtype) != spec.dtype:
+                known[spec.name] = g.cast(spec.name, np.float32)
+                g.specs[known[spec.name]] = replace(spec, dtype=np.dtype(np.float32))
+    if network_of(model) is not None:
+        from nbconvert_kit.formats.coreml.reading.network import read_network
+
+        return Reading(g, read_network(g, model, known, outputs))
+    with g.layer("the whole model", str(model.WhichOneof("Type"))):
+        if (function := function_of(model)) is None:
+            raise Unsupported("is neither a neural network nor an ML Program, so it can't be read")
+        for declared in function.inputs:
+            known.setdefault(declared.name, declared.name)  # a state, which its first use reports
+        ProgramReader(g, views, rounding, outputs, known).read(block_of(function))
+    return Reading(g, known)
+
+
+def _tensor_names(model: Message) -> list[str]:
+    if (network := network_of(model)) is not None:
+        return [name for layer in network.layers for name in layer.output]
+    function = function_of(model)
+    operations = values.all_operations(block_of(function)) if function else ()
+    return [value.name for operation in operations for value in operation.outputs]
