@@ -9,7 +9,14 @@ from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.coreml import features, values
 from nbconvert_kit.formats.coreml.package import CoreMLPackage
-from nbconvert_kit.formats.coreml.proto import Message, block_of, copied, function_of, interface_of, network_of
+from nbconvert_kit.formats.coreml.proto import (
+    Message,
+    block_of,
+    copied,
+    function_of,
+    interface_of,
+    network_of,
+)
 from nbconvert_kit.formats.onnx.topology import refill
 
 
@@ -24,7 +31,9 @@ def select(package: CoreMLPackage, inputs: InputChoice, outputs: Sequence[str] |
             features.pin(feature, pinned.shape or ())
             for declared in function.inputs if function else ():
                 if declared.name == name:
-                    values.set_type(declared.type, values.spec_of(name, declared.type).dtype, pinned.shape or ())
+                    values.set_type(
+                        declared.type, values.spec_of(name, declared.type).dtype, pinned.shape or ()
+                    )
     if outputs is not None and list(outputs) != [spec.name for spec in package.outputs]:
         _set_outputs(model, [_found(package, name) for name in outputs])
     _prune(model)
@@ -42,7 +51,9 @@ def _pinned(spec: TensorSpec, shape: tuple[Size, ...] | None) -> TensorSpec:
     if shape is None or spec.shape is None:
         return replace(spec, shape=shape or spec.shape)
     pairs = list(zip(spec.shape, shape, strict=False))
-    if len(shape) != len(spec.shape) or any(isinstance(old, int) and new not in (old, None) for old, new in pairs):
+    if len(shape) != len(spec.shape) or any(
+        isinstance(old, int) and new not in (old, None) for old, new in pairs
+    ):
         raise ModelError(f"{spec} can't be given the shape {list(shape)}: only its free sizes can be pinned.")
     return replace(spec, shape=tuple(new if isinstance(new, int) else old for old, new in pairs))
 

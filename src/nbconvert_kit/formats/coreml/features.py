@@ -11,10 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.formats.coreml import values
-from nbconvert_kit.formats.coreml.proto import ArrayType, ImageType, Message, block_of, function_of, interface_of
+from nbconvert_kit.formats.coreml.proto import (
+    ArrayType,
+    ImageType,
+    Message,
+    block_of,
+    function_of,
+    interface_of,
+)
 
 SIZE_NAMES_KEY = "nbconvert_kit.size_names"
 """Metadata that keeps the names of free sizes, for which the format has no place."""
@@ -85,7 +92,9 @@ def relative_path(file_name: str) -> str:
     """Where a weight file lies, from the folder of the specification. It never leads upward."""
     relative = file_name.removeprefix("@model_path/").replace("\\", "/")
     if PureWindowsPath(relative).anchor or ".." in relative.split("/"):
-        raise ModelError(f"The model refers to {file_name!r}, which lies outside its package and so is not read.")
+        raise ModelError(
+            f"The model refers to {file_name!r}, which lies outside its package and so is not read."
+        )
     return relative
 
 

@@ -26,7 +26,9 @@ def weight(stored: Message, *shape: int, channel_axis: int = 0) -> Array:
     if stored.int8RawValue:
         codes = np.frombuffer(stored.int8RawValue, np.int8)
     else:
-        codes = unpacked(np.frombuffer(stored.rawValue, np.uint8), scheme.numberOfBits, math.prod(shape), "big")
+        codes = unpacked(
+            np.frombuffer(stored.rawValue, np.uint8), scheme.numberOfBits, math.prod(shape), "big"
+        )
     if scheme.HasField("lookupTableQuantization"):
         return np.array(scheme.lookupTableQuantization.floatValue, np.float32)[codes].reshape(shape)
     along = [-1 if axis == channel_axis else 1 for axis in range(len(shape))]

@@ -21,8 +21,7 @@ from nbconvert_kit.formats.coreml.proto import (
     network_of,
 )
 
-WEIGHT_PARAMETERS = {"weight", "bias", "gamma", "mean", "variance"}
-OPERAND_PARAMETERS = ("x", "input", "data", "cond", "a", "b", "y", "values", "indices", "weight", "bias")
+PARAMETER_ORDER = ("x", "input", "data", "cond", "a", "b", "y", "values", "indices", "weight", "bias")
 """The format keeps an operation's inputs in no order; this is the one in which people write them."""
 
 
@@ -79,21 +78,25 @@ def _operations(
             weights.update(results)
             continue
         title, inputs, attributes = values.title_of(operation), [], {}
-        for key in sorted(operation.inputs, key=lambda k: ((*OPERAND_PARAMETERS, k).index(k), k)):
-            for name in filter(None, (binding.name for binding in operation.inputs[key].arguments)):
-                if name in settings and (value := values.array_of(settings[name], {})).dtype.kind == "f":
-                    if value.ndim or key in WEIGHT_PARAMETERS:
-                        tensors[name] = TensorSpec(name, value.dtype, value.shape)
-                        weights.add(name)
-                if name in settings and name not in weights:
-                    attributes[key] = value.tolist()
-                else:
-                    inputs.append(name)
+        for key, name in _operands(operation):
+            value = values.array_of(settings[name], {}) if name in settings else None
+            if value is not None and not (value.dtype.kind == "f" and value.ndim):
+                attributes[key] = value.tolist()
+                continue
+            inputs.append(name)
+            if value is not None:
+                tensors[name] = TensorSpec(name, value.dtype, value.shape)
+                weights.add(name)
         node = Node(title, operation.type, tuple(inputs), tuple(results), attributes, inside=inside)
         yield replace(node, multiply_adds=work) if (work := _multiply_adds(node, tensors)) else node
         for index, inner in enumerate(operation.blocks):
             tensors.update({value.name: values.spec_of(value.name, value.type) for value in inner.inputs})
             yield from _operations(inner, f"{title}/{index}", tensors, weights, settings, depth + 1)
+
+
+def _operands(operation: Message) -> Iterator[tuple[str, str]]:
+    for key in sorted(operation.inputs, key=lambda key: ((*PARAMETER_ORDER, key).index(key), key)):
+        yield from ((key, binding.name) for binding in operation.inputs[key].arguments if binding.name)
 
 
 def _multiply_adds(node: Node, tensors: Mapping[str, TensorSpec]) -> int | None:
@@ -122,7 +125,9 @@ def _layers(
                 inputs.append(name := f"{layer.name}/{key}")
                 tensors[name] = TensorSpec(name, np.dtype(np.float32), (count,))
                 weights.add(name)
-        yield Node(layer.name, kind or "unknown", tuple(inputs), tuple(layer.output), attributes, inside=inside)
+        yield Node(
+            layer.name, kind or "unknown", tuple(inputs), tuple(layer.output), attributes, inside=inside
+        )
         for field, inner in getattr(layer, kind).ListFields() if kind in ("branch", "loop") else ():
             if hasattr(inner, "layers"):
                 yield from _layers(inner, f"{layer.name}/{field.name}", tensors, weights, depth + 1)
@@ -133,7 +138,9 @@ def _stages(model: Message) -> Iterator[Node]:
     body = getattr(model, model.WhichOneof("Type"))
     for index, stage in enumerate(getattr(getattr(body, "pipeline", body), "models", [model])):
         kind = str(stage.WhichOneof("Type"))
-        inputs, outputs = (tuple(f.name for f in side) for side in (stage.description.input, stage.description.output))
+        inputs, outputs = (
+            tuple(f.name for f in side) for side in (stage.description.input, stage.description.output)
+        )
         yield Node(f"{kind}_{index}", kind, inputs, outputs)
 
 
@@ -144,10 +151,17 @@ def _facts(model: Message) -> Iterator[tuple[str, str]]:
         yield "needs", f"iOS {SYSTEMS[model.specificationVersion]}"
     for feature in interface.input:
         if feature.type.HasField("imageType"):
-            yield f"image {feature.name}", f"{enum_name(feature.type.imageType, 'colorSpace')} pixels, 0 to 255"
+            yield (
+                f"image {feature.name}",
+                f"{enum_name(feature.type.imageType, 'colorSpace')} pixels, 0 to 255",
+            )
         if shapes := features.allowed_shapes(feature):
             yield f"shapes of {feature.name}", shapes
     if interface.predictedFeatureName:
         yield "predicted label", interface.predictedFeatureName
-    written = {"description": metadata.shortDescription, "author": metadata.author, "licence": metadata.license}
+    written = {
+        "description": metadata.shortDescription,
+        "author": metadata.author,
+        "licence": metadata.license,
+    }
     yield from ((key, text) for key, text in (written | {"version": metadata.versionString}).items() if text)

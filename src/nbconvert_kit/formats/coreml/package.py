@@ -112,13 +112,17 @@ class CoreMLPackage(Artifact):
             return np.asarray(self._constants[name])
         title, _, key = name.rpartition("/")
         layer = next(layer for layer in network.layers if layer.name == title)
-        return network_weights.weight(dict(network_weights.fields(getattr(layer, layer.WhichOneof("layer"))))[key])
+        return network_weights.weight(
+            dict(network_weights.fields(getattr(layer, layer.WhichOneof("layer"))))[key]
+        )
 
     @cached_property
     def _constants(self) -> Any:
         from nbconvert_kit.formats.coreml.reading.program import Constants
 
-        return Constants(block_of(function_of(self.proto)), {n: blob.view() for n, blob in self.files.items()})
+        return Constants(
+            block_of(function_of(self.proto)), {n: blob.view() for n, blob in self.files.items()}
+        )
 
     def native(self) -> Any:
         import coremltools
@@ -151,7 +155,11 @@ class CoreMLPackage(Artifact):
         origins = {x: Origin(name) for name, x in reversed(list(reading.known.items())) if isinstance(x, str)}
         origins |= {spec.name: Origin(spec.name) for spec in self.inputs + self.outputs}
         label = interface_of(self.proto).predictedFeatureName
-        notes = [f"The probabilities are kept, in the order of the labels; {label!r} is left out."] if label else []
+        notes = (
+            [f"The probabilities are kept, in the order of the labels; {label!r} is left out."]
+            if label
+            else []
+        )
         return Translation(reading.finish(self.outputs), origins, tuple(notes))
 
     def _read(self, outputs: frozenset[str], rounding: bool = False) -> Reading:
@@ -194,7 +202,9 @@ class CoreMLPackage(Artifact):
         """Core ML goes by the suffix: a package is a folder, and `.mlmodel` one file without weight files."""
         is_program = self.proto.HasField("mlProgram")
         if path.suffix.lower() == ".mlmodel" and (is_program or self.files):
-            raise ModelError(f"An ML Program is a package. Save it as {path.with_suffix('.mlpackage').name!r}.")
+            raise ModelError(
+                f"An ML Program is a package. Save it as {path.with_suffix('.mlpackage').name!r}."
+            )
         content = self.proto.SerializeToString(deterministic=True)
         if path.suffix.lower() != ".mlpackage" and not (is_program or self.files):
             path.write_bytes(content)

@@ -73,17 +73,23 @@ def _located(path: Path) -> tuple[Path, Path]:
     if not path.is_dir():
         return path.parent, path
     if (path / COMPILED_MARK).is_file():
-        raise ModelError(f"{path.name} is a compiled Core ML model. Load the .mlpackage or .mlmodel it came from.")
+        raise ModelError(
+            f"{path.name} is a compiled Core ML model. Load the .mlpackage or .mlmodel it came from."
+        )
     relative = "com.apple.CoreML/model.mlmodel"
     if (path / MANIFEST).exists():
         try:
             manifest = json.loads(inside(path, MANIFEST).read_bytes())
             relative = manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]["path"]
         except (ValueError, LookupError, TypeError) as error:
-            raise ModelError(f"The {MANIFEST} of {path.name} is damaged. Copy the whole package again.") from error
+            raise ModelError(
+                f"The {MANIFEST} of {path.name} is damaged. Copy the whole package again."
+            ) from error
     if not (found := inside(path, f"Data/{relative}")).is_file():
-        raise ModelError(f"{path.name} lacks its specification, Data/{relative}. Copy the whole package again.")
-    return path, found
+        raise ModelError(
+            f"{path.name} lacks its specification, Data/{relative}. Copy the whole package again."
+        )
+    return path.resolve(), found
 
 
 def _weight_files(model: Any, root: Path | None, folder: Path | None) -> Iterator[tuple[str, Blob]]:
@@ -104,5 +110,7 @@ def _weight_files(model: Any, root: Path | None, folder: Path | None) -> Iterato
                     storage.check(file, value.blobFileValue.offset, values.stored_length(value))
             except ValueError as error:
                 cause = "is a Git LFS pointer" if blob.view()[:20] == b"version https://git-" else error
-                raise ModelError(f"The weight file {relative} {cause}. Fetch the whole package again.") from error
+                raise ModelError(
+                    f"The weight file {relative} {cause}. Fetch the whole package again."
+                ) from error
         yield name, blob

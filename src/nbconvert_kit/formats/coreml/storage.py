@@ -54,7 +54,9 @@ class WeightFile:
             file.write(HEADER.pack(self.count, VERSION))
             file.write(bytes(-file.seek(0, os.SEEK_END) % ALIGNMENT))
             offset = file.tell()
-            file.write(RECORD.pack(SENTINEL, TYPE_CODES[value.dtype.name], value.nbytes, offset + RECORD.size))
+            file.write(
+                RECORD.pack(SENTINEL, TYPE_CODES[value.dtype.name], value.nbytes, offset + RECORD.size)
+            )
             rows = max(1, CHUNK_BYTES // value[:1].nbytes)
             for start in range(0, len(value), rows):
                 file.write(np.ascontiguousarray(value[start : start + rows]).data)

@@ -202,7 +202,9 @@ def batch_norm(
 
 
 @reads("instance_norm")
-def instance_norm(g: Graph, x: Value, gamma: Value = None, beta: Value = None, *, epsilon: float = 1e-5) -> Value:
+def instance_norm(
+    g: Graph, x: Value, gamma: Value = None, beta: Value = None, *, epsilon: float = 1e-5
+) -> Value:
     if gamma is None or beta is None:
         gamma, beta = _scale_and_shift(gamma, beta, g.sizes(x, 1, 2))
     return g.add("InstanceNormalization", x, gamma, beta, epsilon=epsilon)
@@ -248,12 +250,20 @@ def local_response_norm(
 
 @reads("quantize")
 def quantize(
-    g: Graph, input: Value, scale: Array, zero_point: Value = None, *, output_dtype: str, axis: int | None = None
+    g: Graph,
+    input: Value,
+    scale: Array,
+    zero_point: Value = None,
+    *,
+    output_dtype: str,
+    axis: int | None = None,
 ) -> Value:
     zero = np.zeros(scale.shape, DTYPE_NAMES[output_dtype]) if zero_point is None else zero_point
     return g.add("QuantizeLinear", input, scale, zero, axis=axis)
 
 
 @reads("dequantize")
-def dequantize(g: Graph, input: Value, scale: Array, zero_point: Value = None, *, axis: int | None = None) -> Value:
+def dequantize(
+    g: Graph, input: Value, scale: Array, zero_point: Value = None, *, axis: int | None = None
+) -> Value:
     return g.add("DequantizeLinear", input, scale, zero_point, axis=axis)

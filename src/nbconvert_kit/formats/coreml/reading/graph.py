@@ -26,8 +26,14 @@ Value = Any
 WIDER = {np.dtype(np.float16): np.float32, np.dtype(np.int16): np.int32, np.dtype(np.uint16): np.int32}
 """Types that onnxruntime and most targets barely compute in."""
 FOLDED: dict[str, Callable[..., Any]] = {
-    **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Equal": np.equal, "Less": np.less},
-    **{"Where": np.where, "Gather": np.take, "Concat": lambda *parts, axis: np.concatenate(parts, axis)},
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Equal": np.equal,
+    "Less": np.less,
+    "Where": np.where,
+    "Gather": np.take,
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
 }
 DAMAGE = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 """What parameters that contradict each other lead to."""
@@ -122,7 +128,7 @@ class Graph(Builder):
         return self.constant(value.astype(widened(value.dtype), copy=False))
 
     def named(self, value: str, name: str, since: int) -> str:
-        """Give `value` the name that Core ML has for it, if the last node made it and is not before `since`."""
+        """Give `value` Core ML's name for it, if the last node made it and is no older than `since`."""
         if len(self.graph.node) <= since or list((last := self.graph.node[-1]).output) != [value]:
             return value
         last.output[0] = self._tensor_names.claim(name)

@@ -11,14 +11,19 @@ import numpy as np
 
 from nbconvert_kit.formats.coreml.network_weights import weight
 from nbconvert_kit.formats.coreml.proto import Message, enum_name
-from nbconvert_kit.formats.coreml.reading import elementwise, recurrent, spatial, tensors
-from nbconvert_kit.formats.coreml.reading.graph import Graph, Unsupported, Value
+from nbconvert_kit.formats.coreml.reading import elementwise, spatial, tensors
+from nbconvert_kit.formats.coreml.reading.graph import Graph, Value
 from nbconvert_kit.formats.coreml.reading.table import LAYERS, OPERATORS, Reader, layer
 
 CHANNELS, HEIGHT, WIDTH = -3, -2, -1
 ACTIVATIONS = {
-    **{"linear": "linear_activation", "ReLU": "relu", "leakyReLU": "leaky_relu", "ELU": "elu"},
-    **{"thresholdedReLU": "thresholded_relu", "scaledTanh": "scaled_tanh", "sigmoidHard": "sigmoid_hard"},
+    "linear": "linear_activation",
+    "ReLU": "relu",
+    "leakyReLU": "leaky_relu",
+    "ELU": "elu",
+    "thresholdedReLU": "thresholded_relu",
+    "scaledTanh": "scaled_tanh",
+    "sigmoidHard": "sigmoid_hard",
 }
 SAMPLING_MODES = ("STRICT_ALIGN_CORNERS", "ALIGN_CORNERS", "DEFAULT", "OFFSET_CORNERS")
 
@@ -41,7 +46,9 @@ def bias_of(p: Message) -> Value:
 
 
 def _edges(border: Message) -> list[int]:
-    return [size for edge in border.borderAmounts for size in (edge.startEdgeSize, edge.endEdgeSize)] or [0] * 4
+    return [size for edge in border.borderAmounts for size in (edge.startEdgeSize, edge.endEdgeSize)] or [
+        0
+    ] * 4
 
 
 def _window(p: Message) -> dict[str, Any]:
@@ -83,7 +90,9 @@ def activation(g: Graph, p: Message, x: Value) -> Value:
     if kind not in ("PReLU", "parametricSoftplus"):
         return OPERATORS[ACTIVATIONS.get(kind, kind)](g, x, **numbers)
     alpha, *beta = (weight(part).reshape(-1, 1, 1) for part in numbers.values())
-    return g.add("Mul", g.add("Softplus", g.add("Mul", x, *beta)), alpha) if beta else g.add("PRelu", x, alpha)
+    return (
+        g.add("Mul", g.add("Softplus", g.add("Mul", x, *beta)), alpha) if beta else g.add("PRelu", x, alpha)
+    )
 
 
 @layer("innerProduct")
@@ -143,7 +152,9 @@ def crop(g: Graph, p: Message, x: Value, like: Value = None) -> Value:
 
 @layer("padding")
 def padding(g: Graph, p: Message, x: Value) -> Value:
-    mode = {"constant": "constant", "reflection": "reflect", "replication": "replicate"}[p.WhichOneof("PaddingType")]
+    mode = {"constant": "constant", "reflection": "reflect", "replication": "replicate"}[
+        p.WhichOneof("PaddingType")
+    ]
     return tensors.pad(g, x, np.array(_edges(p.paddingAmounts)), mode=mode, constant_val=p.constant.value)
 
 
@@ -163,17 +174,24 @@ def upsample(g: Graph, p: Message, x: Value) -> Value:
 @planar
 def resize_bilinear(g: Graph, p: Message, x: Value) -> Value:
     (height, width), mode = p.targetSize or (1, 1), SAMPLING_MODES[p.mode.samplingMethod]
-    return spatial.resize_bilinear(g, x, target_size_height=height, target_size_width=width, sampling_mode=mode)
+    return spatial.resize_bilinear(
+        g, x, target_size_height=height, target_size_width=width, sampling_mode=mode
+    )
 
 
 @layer("unary")
 def unary(g: Graph, p: Message, x: Value) -> Value:
-    x, kind = elementwise.linear_activation(g, x, alpha=p.scale or 1.0, beta=p.shift), enum_name(p, "type").lower()
+    x, kind = (
+        elementwise.linear_activation(g, x, alpha=p.scale or 1.0, beta=p.shift),
+        enum_name(p, "type").lower(),
+    )
     if kind == "power":
         return g.add("Pow", x, p.alpha)
     if kind == "threshold":
         return elementwise.threshold(g, x, alpha=p.alpha)
-    return OPERATORS[kind](g, x, **({"epsilon": p.epsilon or 1e-6} if kind in ("rsqrt", "inverse", "log") else {}))
+    return OPERATORS[kind](
+        g, x, **({"epsilon": p.epsilon or 1e-6} if kind in ("rsqrt", "inverse", "log") else {})
+    )
 
 
 def _combined(op: str, g: Graph, p: Message, *inputs: Value) -> Value:

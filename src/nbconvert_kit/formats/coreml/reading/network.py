@@ -14,7 +14,9 @@ from nbconvert_kit.formats.coreml.reading.graph import Graph, Unsupported, Value
 from nbconvert_kit.formats.coreml.reading.table import LAYERS
 
 
-def read_network(g: Graph, model: Message, inputs: Mapping[str, Value], outputs: frozenset[str]) -> dict[str, Value]:
+def read_network(
+    g: Graph, model: Message, inputs: Mapping[str, Value], outputs: frozenset[str]
+) -> dict[str, Value]:
     """What each of the network's tensors has become."""
     network = network_of(model)
     assert network is not None
@@ -28,9 +30,13 @@ def read_network(g: Graph, model: Message, inputs: Mapping[str, Value], outputs:
             if kind not in LAYERS:
                 raise Unsupported("can't be read")
             result = LAYERS[kind](g, getattr(layer, kind), *(known[name] for name in layer.input))
-            for name, value in zip(layer.output, result if isinstance(result, list) else [result], strict=False):
+            for name, value in zip(
+                layer.output, result if isinstance(result, list) else [result], strict=False
+            ):
                 g.folded.update(() if isinstance(value, str) else [name])
-                value = value if name in outputs or not isinstance(value, str) else g.named(value, name, start)
+                value = (
+                    value if name in outputs or not isinstance(value, str) else g.named(value, name, start)
+                )
                 known[name] = g.reshape(value, [1]) if g.spec(value).shape == () else value
     with g.layer("outputs", "The output"):
         _leave(g, model, known)
@@ -66,7 +72,9 @@ def _leave(g: Graph, model: Message, known: dict[str, Value]) -> None:
     assert network is not None
     if model.HasField("neuralNetworkClassifier"):
         scores = known[network.labelProbabilityLayerName or network.layers[-1].output[0]]
-        known[description.predictedProbabilitiesName or description.predictedFeatureName] = g.reshape(scores, [-1])
+        known[description.predictedProbabilitiesName or description.predictedFeatureName] = g.reshape(
+            scores, [-1]
+        )
     for feature in () if network.arrayInputShapeMapping else description.output:
         if feature.type.HasField("multiArrayType"):
             rank = len(feature.type.multiArrayType.shape) or 3

@@ -22,7 +22,17 @@ from nbconvert_kit.formats.coreml.reading.table import OPERATORS
 SEVERAL = {"values", "loop_vars", "elem_shape", "ref_tensors", "begins", "ends", "end_masks"}
 """Parameters that take any number of tensors."""
 IGNORED = {"validate_indices", "output_indices_dtype"}
-EXACT = {"reshape", "transpose", "expand_dims", "squeeze", "slice_by_index", "split", "concat", "relu", "max_pool"}
+EXACT = {
+    "reshape",
+    "transpose",
+    "expand_dims",
+    "squeeze",
+    "slice_by_index",
+    "split",
+    "concat",
+    "relu",
+    "max_pool",
+}
 """Common operators whose results are already float16 numbers."""
 
 
@@ -138,7 +148,9 @@ class ProgramReader:
         for branch, block in zip(branches, operation.blocks, strict=True):
             for result in self._within(branch).read(block):
                 branch.output(result)
-        return self.g.add_many("If", pred, outputs=len(operation.outputs), then_branch=then, else_branch=otherwise)
+        return self.g.add_many(
+            "If", pred, outputs=len(operation.outputs), then_branch=then, else_branch=otherwise
+        )
 
     def _while_loop(self, operation: Message, loop_vars: list[Value]) -> list[Value]:
         test, step = operation.blocks
@@ -157,4 +169,6 @@ class ProgramReader:
         (again,) = self._within(body).read(test, results)
         for result in (body.reshape(again, []), *results):
             body.output(result)
-        return self.g.add_many("Loop", None, self.g.reshape(first, []), *loop_vars, outputs=len(carried), body=body)
+        return self.g.add_many(
+            "Loop", None, self.g.reshape(first, []), *loop_vars, outputs=len(carried), body=body
+        )

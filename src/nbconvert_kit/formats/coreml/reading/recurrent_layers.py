@@ -27,7 +27,9 @@ def _unfolded(g: Graph, x: Value, results: Sequence[Value]) -> list[Value]:
 
 def _gates(stored: Message, p: Message, gates: Sequence[str], part: str) -> Value:
     columns = {"WeightMatrix": [p.inputVectorSize], "RecursionMatrix": [p.outputVectorSize]}.get(part, [])
-    return np.concatenate([weight(getattr(stored, gate + part), p.outputVectorSize, *columns) for gate in gates])
+    return np.concatenate(
+        [weight(getattr(stored, gate + part), p.outputVectorSize, *columns) for gate in gates]
+    )
 
 
 def _gate_activation(p: Message) -> str:
@@ -37,7 +39,9 @@ def _gate_activation(p: Message) -> str:
     return str(ACTIVATIONS.get(kind, kind))
 
 
-def _lstm(g: Graph, p: Message, x: Value, states: Sequence[Value], stored: Message, kinds: Any, back: bool) -> Value:
+def _lstm(
+    g: Graph, p: Message, x: Value, states: Sequence[Value], stored: Message, kinds: Any, back: bool
+) -> Value:
     if p.params.coupledInputAndForgetGate:
         raise Unsupported("with coupled gates can't be read")
     gates = ("inputGate", "forgetGate", "outputGate", "blockInput")
@@ -51,7 +55,13 @@ def _lstm(g: Graph, p: Message, x: Value, states: Sequence[Value], stored: Messa
         direction="reverse" if back else "forward",
         output_sequence=p.params.sequenceOutput,
         clip=p.params.cellClipThreshold or None,
-        **dict(zip(("recurrent_activation", "cell_activation", "activation"), map(_gate_activation, kinds), strict=True)),
+        **dict(
+            zip(
+                ("recurrent_activation", "cell_activation", "activation"),
+                map(_gate_activation, kinds),
+                strict=True,
+            )
+        ),
     )
     return _unfolded(g, x, results)
 

@@ -80,7 +80,9 @@ def conv_transpose(
         starts.append(max(cropped, 0) // 2 if pad_type == "same" else start)
         ends.append(cropped - starts[-1])
     options = {"pads": starts + [max(e, 0) for e in ends], "output_padding": [max(-e, 0) for e in ends]}
-    return g.add("ConvTranspose", x, weight, bias, strides=strides, dilations=dilations, group=groups, **options)
+    return g.add(
+        "ConvTranspose", x, weight, bias, strides=strides, dilations=dilations, group=groups, **options
+    )
 
 
 def pool(
@@ -130,7 +132,9 @@ def _scaled(g: Graph, x: Value, factors: Sequence[float], **sampling: str) -> Va
 
 
 @reads("upsample_nearest_neighbor")
-def upsample_nearest(g: Graph, x: Value, *, scale_factor_height: float = 1, scale_factor_width: float = 1) -> Value:
+def upsample_nearest(
+    g: Graph, x: Value, *, scale_factor_height: float = 1, scale_factor_width: float = 1
+) -> Value:
     return _scaled(g, x, (scale_factor_height, scale_factor_width), **_sampling("nearest", "asymmetric"))
 
 
@@ -156,7 +160,12 @@ def resize_nearest(g: Graph, x: Value, *, target_size_height: int, target_size_w
 
 @reads("resize_bilinear")
 def resize_bilinear(
-    g: Graph, x: Value, *, target_size_height: int = 1, target_size_width: int = 1, sampling_mode: str = "DEFAULT"
+    g: Graph,
+    x: Value,
+    *,
+    target_size_height: int = 1,
+    target_size_width: int = 1,
+    sampling_mode: str = "DEFAULT",
 ) -> Value:
     sizes = np.array([target_size_height, target_size_width])
     if sampling_mode != "OFFSET_CORNERS" and (sampling_mode != "ALIGN_CORNERS" or 1 not in sizes):
@@ -179,7 +188,9 @@ def resize(
     nearest = interpolation_mode == "NEAREST_NEIGHBOR"
     if sampling_mode not in (("DEFAULT",) if nearest else COORDINATES):
         raise Unsupported(f"with {interpolation_mode} and {sampling_mode} can't be read")
-    sampling = _sampling("nearest", "half_pixel") if nearest else _sampling("linear", COORDINATES[sampling_mode])
+    sampling = (
+        _sampling("nearest", "half_pixel") if nearest else _sampling("linear", COORDINATES[sampling_mode])
+    )
     sizes = g.fold("Gather", g.cast(shape, np.int64), np.arange(-resized_dims, 0))
     sizes = g.fold("Where", g.fold("Equal", sizes, 0), g.sizes(x, -resized_dims), sizes)
     return _resized(g, x, sizes, resized_dims, **sampling)

@@ -20,13 +20,21 @@ PLAIN = {
     **{name: name for name in ("ceil", "floor", "sign", "round", "exp2", "erf", "atanh")},
     **{name: name for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")},
     **{f"{name}Broadcastable": name for name in ("add", "mod", "pow")},
-    **{"minBroadcastable": "minimum", "maxBroadcastable": "maximum", "subtractBroadcastable": "sub"},
-    **{"multiplyBroadcastable": "mul", "divideBroadcastable": "real_div", "floorDivBroadcastable": "floor_div"},
+    "minBroadcastable": "minimum",
+    "maxBroadcastable": "maximum",
+    "subtractBroadcastable": "sub",
+    "multiplyBroadcastable": "mul",
+    "divideBroadcastable": "real_div",
+    "floorDivBroadcastable": "floor_div",
     "copy": "identity",
 }
 COMPARISONS = {
-    **{"equal": "equal", "notEqual": "not_equal", "lessThan": "less", "lessEqual": "less_equal"},
-    **{"greaterThan": "greater", "greaterEqual": "greater_equal"},
+    "equal": "equal",
+    "notEqual": "not_equal",
+    "lessThan": "less",
+    "lessEqual": "less_equal",
+    "greaterThan": "greater",
+    "greaterEqual": "greater_equal",
 }
 SCATTERS = {"scatter": "scatter", "scatterND": "scatter_nd", "scatterAlongAxis": "scatter_along_axis"}
 
@@ -84,7 +92,9 @@ LAYERS.update(
     clampedReLU=lambda g, p, x: elementwise.clamped_relu(g, x, alpha=p.alpha, beta=p.beta),
     clip=lambda g, p, x: g.add("Clip", x, p.minVal, p.maxVal),
     concatND=lambda g, p, *xs: tensors.concat(g, xs, axis=p.axis, interleave=p.interleave),
-    cumSum=lambda g, p, x: elementwise.cumsum(g, x, axis=p.axis, exclusive=p.excludeFinalSum, reverse=p.reverse),
+    cumSum=lambda g, p, x: elementwise.cumsum(
+        g, x, axis=p.axis, exclusive=p.excludeFinalSum, reverse=p.reverse
+    ),
     embeddingND=lambda g, p, x: embedded(g, p, g.add("Squeeze", x, [-1]), p.embeddingSize, p.vocabSize),
     expandDims=lambda g, p, x: g.add("Unsqueeze", x, list(p.axes)),
     fillDynamic=lambda g, p, shape: g.full(shape, np.float32([p.value])),
@@ -105,8 +115,12 @@ LAYERS.update(
     reshapeLike=lambda g, p, x, like: g.reshape(x, g.sizes(like)),
     reshapeStatic=lambda g, p, x: g.reshape(x, list(p.targetShape)),
     reverse=lambda g, p, x: tensors.reverse(g, x, axes=np.flatnonzero(p.reverseDim).tolist()),
-    reverseSeq=lambda g, p, x, n: tensors.reverse_sequence(g, x, n, seq_axis=p.sequenceAxis, batch_axis=p.batchAxis),
-    slidingWindows=lambda g, p, x: tensors.sliding_windows(g, x, axis=p.axis, size=p.windowSize, stride=p.step),
+    reverseSeq=lambda g, p, x, n: tensors.reverse_sequence(
+        g, x, n, seq_axis=p.sequenceAxis, batch_axis=p.batchAxis
+    ),
+    slidingWindows=lambda g, p, x: tensors.sliding_windows(
+        g, x, axis=p.axis, size=p.windowSize, stride=p.step
+    ),
     softmaxND=lambda g, p, x: g.add("Softmax", x, axis=p.axis),
     squeeze=lambda g, p, x: tensors.squeeze(g, x, axes=None if p.squeezeAll else list(p.axes)),
     stack=lambda g, p, *xs: tensors.stack(g, xs, axis=p.axis),
@@ -141,7 +155,9 @@ def constant_pad(g: Graph, p: Message, x: Value, amounts: Value = None) -> Value
 
 @layer("splitND")
 def split(g: Graph, p: Message, x: Value) -> Value:
-    return tensors.split(g, x, np.array(p.splitSizes) if p.splitSizes else None, axis=p.axis, num_splits=p.numSplits)
+    return tensors.split(
+        g, x, np.array(p.splitSizes) if p.splitSizes else None, axis=p.axis, num_splits=p.numSplits
+    )
 
 
 @layer("sliceStatic")
@@ -174,7 +190,9 @@ def top_k(g: Graph, p: Message, x: Value, k: Value = None) -> Value:
 
 @layer("oneHot")
 def one_hot(g: Graph, p: Message, indices: Value, size: Value = None) -> Value:
-    return tensors.one_hot(g, indices, p.oneHotVectorSize if size is None else size, p.onValue, p.offValue, axis=p.axis)
+    return tensors.one_hot(
+        g, indices, p.oneHotVectorSize if size is None else size, p.onValue, p.offValue, axis=p.axis
+    )
 
 
 def _cube(p: Message, field: str) -> list[int]:
@@ -199,4 +217,6 @@ def convolution3d(g: Graph, p: Message, x: Value) -> Value:
 @layer("pooling3d")
 def pooling3d(g: Graph, p: Message, x: Value) -> Value:
     options = _cube_window(p) | {"exclude_padding_from_average": p.countExcludePadding}
-    return spatial.pool("AveragePool" if p.type else "MaxPool", g, x, kernel_sizes=_cube(p, "kernel"), **options)
+    return spatial.pool(
+        "AveragePool" if p.type else "MaxPool", g, x, kernel_sizes=_cube(p, "kernel"), **options
+    )

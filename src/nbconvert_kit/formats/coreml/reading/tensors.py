@@ -50,7 +50,9 @@ def reshape_like(
     g: Graph, x: Value, ref_tensors: Sequence[Value], begins: Ints, ends: Ints, end_masks: Mask
 ) -> Value:
     parts = zip(ref_tensors, begins, ends, end_masks, strict=True)
-    return g.reshape(x, *(g.sizes(t, int(begin), None if mask else int(end)) for t, begin, end, mask in parts))
+    return g.reshape(
+        x, *(g.sizes(t, int(begin), None if mask else int(end)) for t, begin, end, mask in parts)
+    )
 
 
 @reads("flatten2d")
@@ -100,7 +102,9 @@ def concat(g: Graph, values: Sequence[Value], *, axis: int, interleave: bool = F
 def split(g: Graph, x: Value, split_sizes: Value = None, *, axis: int, num_splits: int = 0) -> list[str]:
     if split_sizes is None:
         return g.add_many("Split", x, outputs=num_splits, axis=axis, num_outputs=num_splits)
-    return g.add_many("Split", x, g.cast(split_sizes, np.int64), outputs=g.sizes(split_sizes)[0].item(), axis=axis)
+    return g.add_many(
+        "Split", x, g.cast(split_sizes, np.int64), outputs=g.sizes(split_sizes)[0].item(), axis=axis
+    )
 
 
 def _sliced(g: Graph, x: Value, starts: Value, ends: Value, steps: Array) -> Value:
@@ -123,7 +127,9 @@ def slice_by_index(
     squeeze_mask: Mask = (),
 ) -> Value:
     rank = g.rank(x)
-    from_start, to_end, dropped = (np.array(m or [False] * rank) for m in (begin_mask, end_mask, squeeze_mask))
+    from_start, to_end, dropped = (
+        np.array(m or [False] * rank) for m in (begin_mask, end_mask, squeeze_mask)
+    )
     steps = np.where(dropped, 1, stride or 1).astype(np.int64)
     starts = g.fold("Where", from_start, np.where(steps > 0, 0, -1), g.cast(begin, np.int64))
     ends = g.fold("Where", to_end, np.where(steps > 0, FAR, -FAR), g.cast(end, np.int64))
@@ -148,7 +154,9 @@ def slice_update(g: Graph, x: Value, update: Value, begin: Value, end: Value, **
     places = g.reshape(g.add("Range", 0, g.add("Size", x), 1), g.sizes(x))
     g.specs[places] = g.spec(x)
     chosen = g.reshape(slice_by_index(g, places, begin, end, **masks), [-1])
-    return g.reshape(g.add("ScatterElements", g.reshape(x, [-1]), chosen, g.reshape(update, [-1])), g.sizes(x))
+    return g.reshape(
+        g.add("ScatterElements", g.reshape(x, [-1]), chosen, g.reshape(update, [-1])), g.sizes(x)
+    )
 
 
 @reads("reverse")
@@ -192,7 +200,9 @@ def band_part(g: Graph, x: Value, *, lower: int = -1, upper: int = -1) -> Value:
 @reads("gather")
 def gather(g: Graph, x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
     if not batch_dims:
-        return g.add("Gather", x, indices if g.spec(indices).dtype == np.int32 else g.cast(indices, int), axis=axis)
+        return g.add(
+            "Gather", x, indices if g.spec(indices).dtype == np.int32 else g.cast(indices, int), axis=axis
+        )
     if axis % g.rank(x) != batch_dims:
         raise Unsupported("with axes between the batch axes and its own can't be read")
     return g.add("GatherND", x, g.add("Unsqueeze", g.cast(indices, np.int64), [-1]), batch_dims=batch_dims)
@@ -208,7 +218,9 @@ def gather_nd(g: Graph, x: Value, indices: Value, *, batch_dims: int = 0) -> Val
     return g.add("GatherND", x, g.cast(indices, np.int64), batch_dims=batch_dims)
 
 
-def _scattered(g: Graph, op: str, data: Value, indices: Value, updates: Value, mode: str, **axis: int) -> Value:
+def _scattered(
+    g: Graph, op: str, data: Value, indices: Value, updates: Value, mode: str, **axis: int
+) -> Value:
     if mode in ("sub", "div"):
         updates = g.add("Neg" if mode == "sub" else "Reciprocal", updates)
     reduction = {"update": "none", "sub": "add", "div": "mul"}.get(mode, mode)
@@ -228,7 +240,9 @@ def scatter_along_axis(
 
 
 @reads("scatter")
-def scatter(g: Graph, data: Value, indices: Value, updates: Value, *, axis: int = 0, mode: str = "add") -> Value:
+def scatter(
+    g: Graph, data: Value, indices: Value, updates: Value, *, axis: int = 0, mode: str = "add"
+) -> Value:
     rank = g.rank(data)
     axis %= rank
     rows = g.reshape(updates, g.sizes(data, 0, axis), [-1], g.sizes(data, axis + 1))
@@ -238,8 +252,13 @@ def scatter(g: Graph, data: Value, indices: Value, updates: Value, *, axis: int 
 
 @reads("one_hot")
 def one_hot(
-    g: Graph, indices: Value, one_hot_vector_size: Value, on_value: Value = None, off_value: Value = None,
-    *, axis: int = -1,
+    g: Graph,
+    indices: Value,
+    one_hot_vector_size: Value,
+    on_value: Value = None,
+    off_value: Value = None,
+    *,
+    axis: int = -1,
 ) -> Value:
     rank = g.rank(indices) + 1
     classes = g.add("Range", 0, g.reshape(g.cast(one_hot_vector_size, np.int64), []), 1)
@@ -255,7 +274,13 @@ def non_zero(g: Graph, x: Value) -> Value:
 
 @reads("topk")
 def topk(
-    g: Graph, x: Value, k: Value = 1, *, axis: int = -1, ascending: bool = False, sort: bool = True,
+    g: Graph,
+    x: Value,
+    k: Value = 1,
+    *,
+    axis: int = -1,
+    ascending: bool = False,
+    sort: bool = True,
     return_indices: bool = True,
 ) -> list[Value]:
     count = g.reshape(g.cast(k, np.int64), [1]) if isinstance(k, str) else np.array(k, np.int64).reshape(1)
@@ -279,7 +304,11 @@ def classify(g: Graph, probabilities: Value, classes: Array) -> list[Value]:
 
 @reads("make_list")
 def make_list(
-    g: Graph, elem_shape: Sequence[Array], init_length: Value = 1, *, dynamic_length: bool = True,
+    g: Graph,
+    elem_shape: Sequence[Array],
+    init_length: Value = 1,
+    *,
+    dynamic_length: bool = True,
     dtype: str = "fp32",
 ) -> Value:
     sizes = [int(size) if size.dtype.kind == "i" else 1 for size in elem_shape]
