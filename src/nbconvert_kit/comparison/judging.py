@@ -72,8 +72,10 @@ class Judge:
     @cached_property
     def _precision(self) -> str:
         """Looked up only when outputs are not plainly equal, because it reads both graphs."""
-        found = (precision_of(side.artifact) for side in (self._pairing.reference, self._pairing.candidate))
-        return coarsest(self._requested, *found)
+        reference, candidate = self._pairing.reference.artifact, self._pairing.candidate.artifact
+        if self._pairing.is_conversion:  # rounded weights convert exactly, and the result gets no say
+            return coarsest(self._requested, precision_of(reference, count_storage=False))
+        return coarsest(self._requested, precision_of(reference), precision_of(candidate))
 
     def _settle_rivals(self, expected: Outputs, actual: Outputs) -> None:
         """Converters rename and shuffle outputs; among those of one shape, pair the closest."""

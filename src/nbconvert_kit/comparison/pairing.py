@@ -60,6 +60,7 @@ class Pairing:
     inputs: tuple[Link, ...]
     outputs: tuple[Link, ...]
     notes: tuple[str, ...] = ()
+    is_conversion: bool = False
 
     def feeds(self, sample: Feeds) -> Feeds:
         """The candidate's version of a sample for the reference."""
@@ -138,7 +139,7 @@ def pair_converted(reference: Runner, candidate: Runner, origins: Mapping[str, O
         )
 
     inputs, outputs = links(reference.inputs, candidate.inputs), links(reference.outputs, candidate.outputs)
-    return Pairing(reference, candidate, inputs, outputs)
+    return Pairing(reference, candidate, inputs, outputs, is_conversion=True)
 
 
 def pair(reference: Runner, candidate: Runner, origins: Mapping[str, Origin]) -> Pairing:

@@ -18,6 +18,7 @@ MOVES_VALUES = frozenset(
         *("tile", "concat", "concatenate", "concatenation", "pad", "readvariableop", "inputlayer"),
     }
 )
+_HALF_TYPES = frozenset({"float16", "bfloat16", "fp16", "10", "16"})  # the numbers are ONNX's
 SQUASHES = frozenset({"sigmoid", "logistic", "softmax", "tanh", "erf"})
 PICKS_INDICES = frozenset({"argmax", "argmin", "topk", "reduceargmax", "reduceargmin"})
 RANKS = frozenset({"topk", "nonmaxsuppression", "nonmaximumsuppression", "argsort"})
@@ -63,16 +64,22 @@ def source_of(outline: Outline, tensor: str, through: frozenset[str] = MOVES_VAL
     return tensor
 
 
-def precision_of(artifact: Artifact) -> str:
-    """The coarsest arithmetic or storage in the model."""
+def precision_of(artifact: Artifact, *, count_storage: bool = True) -> str:
+    """The coarsest arithmetic in the model and, with `count_storage`, the coarsest weights."""
     outline = artifact.outline
-    rounds = any("quant" in (name := kind(node)) or name.startswith("qlinear") for node in outline.nodes)
     weights = (outline.tensors[name] for name in outline.weights if name in outline.tensors)
     stored = {str(spec.dtype) for spec in weights if spec.shape and len(spec.shape) > 1}
-    if stored & {"int8", "int4", "uint4"} or (rounds and "float16" not in stored):
+    if stored & {"int8", "int4", "uint4"} or any(map(_rounds_to_integers, outline.nodes)):
         return "int8"
-    halves = any(str(spec.dtype) in ("float16", "bfloat16") for spec in outline.tensors.values())
+    types = {str(spec.dtype) for name, spec in outline.tensors.items() if name not in outline.weights}
+    types |= {str(value) for node in outline.nodes if kind(node) == "cast" for value in node.attributes.values()}
+    halves = _HALF_TYPES & (types | stored if count_storage else types)
     return coarsest(getattr(artifact, "precision", "float32"), "float16" if halves else "float32")
+
+
+def _rounds_to_integers(node: Node) -> bool:
+    """TFLite's bare DEQUANTIZE doesn't count: it also widens float16 weights."""
+    return kind(node) != "dequantize" and any(word in kind(node) for word in ("quant", "qlinear"))
 
 
 def coarsest(*precisions: str) -> str:
