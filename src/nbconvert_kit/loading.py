@@ -1,42 +1,128 @@
 """`nk.load`."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from os import PathLike, fspath
+import inspect
+import io
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nbconvert_kit import formats
-from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.core.specs import Size
+from nbconvert_kit.core.artifact import Artifact
+from nbconvert_kit.core.code import literal, variable_name
+from nbconvert_kit.core.errors import ModelError, reading
+from nbconvert_kit.core.selection import select
+from nbconvert_kit.core.text import printable
 from nbconvert_kit.model import Change, Model
+from nbconvert_kit.sources import remote
+from nbconvert_kit.sources.intake import Intake
+from nbconvert_kit.sources.locate import format_of, locate
+from nbconvert_kit.sources.misfits import WHAT_IS_READ
 
 
 def load(
     source: Any,
     *,
-    inputs: Sequence[str] | Mapping[str, Sequence[Size]] | None = None,
-    outputs: Sequence[str] | None = None,
+    inputs: Any = None,
+    outputs: Any = None,
+    trust: bool = False,
+    member: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Model:
-    """Open a model from a file, a folder or a live object."""
-    code = (
-        f"model = nk.load({fspath(source)!r})"
-        if isinstance(source, str | PathLike)
-        else "model = nk.load(source)"
+    """Open a model from a file, folder, archive, URL, bytes, file object or live object.
+
+    `inputs` is a list of names, or `{name: shape}` to pin sizes, and `outputs` a list of names. An inner
+    tensor in either cuts the graph there. `trust` lets the file's own code run. `member` chooses one of
+    several models in a folder or an archive. `storage_options` go to fsspec, other options to the format.
+    """
+    if isinstance(source, Model):
+        from nbconvert_kit.core.edits import Cut
+
+        return source.patch(Cut(inputs, outputs)) if inputs or outputs else source
+    given = {"inputs": inputs, "outputs": outputs, "trust": trust or None, "member": member, **options}
+    code = _code(source, given, storage_options)
+    label = _label(source)
+    with reading(label):
+        if _is_stored(source):
+            intake = Intake(label)
+            found = locate(_on_disk(source, intake, storage_options or {}), label, member)
+            name, content = found.format, found.path
+        else:
+            name, content = _live_format(source), source
+        if name == "torch":  # a module has no graph until it is traced on example inputs
+            options["inputs"], inputs = inputs, None
+        artifact = select(_read(name, content, trust, options), inputs, outputs)
+        _ = artifact.inputs, artifact.outputs  # damage here must not wait for the first look at the model
+    return Model(artifact, Change("Load", code, files=_own_files(source, name, content)))
+
+
+def _is_stored(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | io.IOBase) or (
+        hasattr(source, "read") and hasattr(source, "close")
     )
-    if isinstance(source, str | PathLike):
-        source = Path(source).expanduser()
-    for name in formats.SOURCES:
-        with suppress(ModuleNotFoundError):
-            if formats.reader(name).recognises(source):
-                break
+
+
+def _on_disk(source: Any, intake: Intake, storage_options: Mapping[str, Any]) -> Path:
+    if remote.is_url(source):
+        return remote.download(source, storage_options, intake)
+    if isinstance(source, str | os.PathLike):
+        if not os.fspath(source):
+            raise ModelError("The path is empty. Give a model's file or folder.")
+        return Path(os.path.expanduser(os.fsdecode(source)))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return intake.add("model", io.BytesIO(source))
+    if isinstance(source, io.TextIOBase) or getattr(source, "closed", False):
+        raise ModelError('The file object is closed or in text mode. Open it with open(path, "rb").')
+    if not getattr(source, "seekable", bool)():
+        return intake.add("model", source)
+    position = source.tell()  # a buffer that was just written stands at its end
+    source.seek(0)
+    try:
+        return intake.add("model", source)
+    finally:
+        source.seek(position)
+
+
+def _live_format(source: object) -> str:
+    if (name := format_of(source)) is None:
+        raise ModelError(f"A {type(source).__name__} is no model, path or file. {WHAT_IS_READ}")
+    return name
+
+
+def _read(name: str, content: Any, trust: bool, options: dict[str, Any]) -> Artifact:
+    read = formats.reader(name).read
+    accepted = list(inspect.signature(read).parameters)[1:]
+    if unknown := [option for option in options if option not in accepted]:
+        others = ", ".join(dict.fromkeys(["inputs", "outputs", *accepted]))
+        raise ModelError(f"{unknown[0]}= is no option for this {name} model. It takes {others}.")
+    return read(content, **options, **({"trust": trust} if "trust" in accepted else {}))
+
+
+def _own_files(source: Any, name: str, content: Any) -> tuple[Path, ...]:
+    """What `save` must never replace."""
+    given = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+    if not _is_stored(source) or not isinstance(given, str | os.PathLike):
+        return ()
+    path = Path(os.path.expanduser(os.fsdecode(given).removeprefix("file://")))
+    paths = [path] if os.path.isfile(path) else []
+    return tuple(path.resolve() for path in (*paths, content))
+
+
+def _label(source: Any) -> str:
+    if remote.is_url(source):
+        return printable(remote.without_secrets(source))
+    if isinstance(source, str | os.PathLike):
+        return printable(os.fsdecode(source))
+    return "the data" if _is_stored(source) else f"the {type(source).__name__}"
+
+
+def _code(source: Any, options: Mapping[str, Any], storage_options: Mapping[str, Any] | None) -> str:
+    if remote.is_url(source) and (public := remote.without_secrets(source)) != source:
+        first = variable_name(source, repr(public))
     else:
-        raise ModelError(f"{source} is not a model that can be read.")
-    if name == "torch":  # a module has no graph until it is traced on example inputs
-        options["inputs"], inputs = inputs, None
-    artifact = formats.reader(name).read(source, **options)
-    if inputs or outputs:
-        shapes = {n: tuple(inputs[n]) if isinstance(inputs, Mapping) else None for n in inputs or ()}
-        artifact = artifact.select(shapes or None, outputs)
-    return Model(artifact, Change("Load", code))
+        first = literal(source) if isinstance(source, str | os.PathLike) else variable_name(source, "source")
+    rest = [f"{key}={literal(value, key)}" for key, value in options.items() if value is not None]
+    if storage_options:
+        rest.append(f"storage_options={variable_name(storage_options, 'storage_options')}")
+    return f"model = nk.load({', '.join([first, *rest])})"

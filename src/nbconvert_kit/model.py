@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbconvert_kit.core.artifact import Artifact, Origin
+from nbconvert_kit.core.errors import ModelError, reading
 from nbconvert_kit.core.findings import Findings, Fix
 from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.specs import Array, TensorSpec
+from nbconvert_kit.core.text import printable
+from nbconvert_kit.core.text import table
 
 if TYPE_CHECKING:
     from nbconvert_kit.comparison.result import Comparison
+    from nbconvert_kit.diagnosis.search import Matches
+    from nbconvert_kit.diagnosis.summary import Summary
 
 
 @dataclass(frozen=True)
@@ -27,9 +33,11 @@ class Change:
     before: Model | None = None
     fix: Fix | None = None
     origins: Mapping[str, Origin] = field(default_factory=dict)
+    files: tuple[Path, ...] = ()
+    """What a loaded model was read from."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Step(Shown):
     """What was done, the Model after it, and the Python line that repeats it."""
 
@@ -38,9 +46,20 @@ class Step(Shown):
     code: str
     notes: tuple[str, ...] = ()
 
+    def __repr__(self) -> str:
+        return "\n   ".join([printable(self.title), *self.notes, self.code])
+
 
 class History(tuple[Step, ...], Shown):
     """The steps that led to a Model, oldest first."""
+
+    @property
+    def code(self) -> str:
+        """A cell that makes the Model again."""
+        return "\n".join(["import nbconvert_kit as nk", "", *(step.code for step in self)])
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{number}. {step!r}" for number, step in enumerate(self, start=1))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,26 +90,67 @@ class Model(Shown):
 
     @property
     def history(self) -> History:
-        earlier = self.change.before.history if self.change.before else ()
-        return History((*earlier, Step(self.change.title, self, self.change.code, self.change.notes)))
+        steps = []
+        model: Model | None = self
+        while model:
+            steps.append(Step(model.change.title, model, model.change.code, model.change.notes))
+            model = model.change.before
+        return History(reversed(steps))
+
+    def summary(self) -> Summary:
+        """Operator counts, parameters, size, and each layer's shapes and multiply-adds."""
+        from nbconvert_kit.diagnosis.summary import Summary
+
+        with reading("this model"):
+            return Summary(self.artifact)
+
+    def find(self, op: str | Iterable[str] | None = None, name: str | None = None) -> Matches:
+        """The nodes of this operator whose name holds `name`, with what feeds them and what they feed."""
+        from nbconvert_kit.diagnosis.search import find
+
+        with reading("this model"):
+            outline = self.artifact.detailed_outline
+        return find(outline, op, name)
 
     def diagnose(self, target: str | None = None) -> Findings:
         """What is wrong with the model and, given a target, what blocks the way to it."""
-        return Findings(self.artifact.findings(target))
+        from nbconvert_kit.diagnosing import diagnose
 
-    def patch(self, *fixes: Fix) -> Model:
-        """A new Model with these fixes applied or, with none given, every recommended one."""
+        return diagnose(self, target)
+
+    def patch(self, *fixes: Fix, check: bool = True) -> Model:
+        """A new Model with these fixes applied or, with none given, every recommended one.
+
+        Where they may change results, its `comparison` shows by how much, unless `check` is False.
+        """
+        from nbconvert_kit.display.progress import shown
         from nbconvert_kit.patching import patch
 
-        return patch(self, fixes)
+        with shown("Patching"):
+            return patch(self, fixes, check=check)
 
-    def convert(self, to: str, **options: Any) -> Model:
-        """Convert, run the result, and compare it with this model."""
+    def convert(
+        self,
+        to: str,
+        *,
+        precision: str = "float32",
+        samples: Any = None,
+        layout: str | Mapping[str, str] | None = None,
+        check: bool = True,
+        max_error: float | None = None,
+        **options: Any,
+    ) -> Model:
+        """Convert, run the result on `samples`, and compare it with this model.
+
+        `to` is "onnx", "tflite", "coreml", "keras", "tensorflow" or "tensorrt". `options` are the target's.
+        """
         from nbconvert_kit.converting import convert
 
+        options.update(precision=precision, samples=samples, layout=layout, check=check, max_error=max_error)
         return convert(self, to, **options)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs for one `{input name: array}`."""
         return self.artifact.run([feeds])[0]
 
     def view(self, **options: Any) -> Any:
@@ -100,5 +160,27 @@ class Model(Shown):
         return view(self, **options)
 
     def save(self, path: str | PathLike[str]) -> Path:
-        self.artifact.save(Path(path))
-        return Path(path)
+        """Write the whole model or nothing. Never replaces the source, or a folder that is not a model."""
+        from nbconvert_kit.saving import save
+
+        saved = save(self.artifact, path, self.history[0].model.change.files)
+        if (check := self.conversion_check) and check.verdict != "agrees":
+            warnings.warn(f"{saved} is saved, but its conversion is not confirmed. {check}", stacklevel=2)
+        return saved
+
+    @property
+    def conversion_check(self) -> Comparison | None:
+        """The worst check among the conversions that led here; None if there was no conversion."""
+        checks = [step.model.comparison for step in self.history if step.model.change.fix is None]
+        made = [check for check in reversed(checks) if check is not None]
+        return next((check for check in made if check.verdict != "agrees"), made[0] if made else None)
+
+    def __repr__(self) -> str:
+        ends = [*(("input", spec) for spec in self.inputs), *(("output", spec) for spec in self.outputs)]
+        try:
+            headline, findings = self.summary().headline, self.diagnose()
+        except ModelError as error:
+            return f"{self.format} model\n{table(ends, indent=2)}\n{error}"
+        checks = dict.fromkeys(str(check) for check in (self.conversion_check, self.comparison) if check is not None)
+        parts = [headline, table(ends, indent=2), repr(findings) if findings else "", *checks]
+        return "\n".join(filter(None, [*parts, *self.change.notes]))

@@ -1,18 +1,27 @@
 """Applies fixes, one Step each."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from nbconvert_kit.core import progress
+from nbconvert_kit.core.errors import CancelledError, ModelError
 from nbconvert_kit.core.findings import Fix
 from nbconvert_kit.model import Change, Model
 
 
-def patch(model: Model, fixes: Sequence[Fix]) -> Model:
+def patch(model: Model, fixes: Sequence[Fix], *, check: bool = True) -> Model:
     if not fixes:
-        return repair(model, may_change_results=True)
-    for fix in fixes:
-        change = Change(fix.description, f"model = model.patch({fix.code})", before=model, fix=fix)
-        model = Model(fix.apply(model.artifact), change)
-    return model
+        patched = repair(model, may_change_results=True)
+    else:
+        patched = model
+        for index, fix in enumerate(fixes):
+            progress.stage(_checked(fix).description, index / (len(fixes) + 1))
+            # One edit may only make sense together with the next, so the last one is checked for all.
+            patched = _apply(patched, fix, check=check and index == len(fixes) - 1)
+    applied = [step.model.change.fix for step in patched.history[len(model.history) :]]
+    if check and any(fix and not fix.keeps_results for fix in applied):
+        return _measured(model, patched)
+    return patched
 
 
 def repair(model: Model, *, may_change_results: bool) -> Model:
@@ -23,5 +32,36 @@ def repair(model: Model, *, may_change_results: bool) -> Model:
         fix = next((f for f in offers if f not in applied and (f.keeps_results or may_change_results)), None)
         if fix is None:
             return model
+        progress.checkpoint()
         applied.append(fix)
-        model = patch(model, [fix])
+        model = _apply(model, fix, check=True)
+
+
+def _checked(fix: object) -> Fix:
+    if isinstance(fix, Fix):
+        return fix
+    hint = "Call it to make one." if isinstance(fix, type) else "Take them from nk.fixes or a finding's `fixes`."
+    raise ModelError(f"patch() takes fixes, and {fix!r} is none. {hint}")
+
+
+def _apply(model: Model, fix: Fix, *, check: bool) -> Model:
+    code = f"model = model.patch({fix.code}{'' if check or fix.keeps_results else ', check=False'})"
+    title = fix.description[:1].upper() + fix.description[1:]
+    artifact = fix.apply(model.artifact)
+    return Model(artifact, Change(title, code, before=model, fix=fix, origins=fix.origins(model.artifact)))
+
+
+def _measured(before: Model, after: Model) -> Model:
+    """`after`, with how far its outputs moved. Refuses an edit that stops a working model from running."""
+    from nbconvert_kit.comparing import compare
+
+    progress.stage("measuring the effect on the outputs", 0.7)
+    try:
+        return replace(after, comparison=compare(before, after))
+    except CancelledError:
+        raise
+    except ModelError as error:
+        raise ModelError(
+            f"The model no longer runs after this change, so it was not made. {error}\n"
+            "To go on regardless, pass check=False."
+        ) from error

@@ -36,6 +36,11 @@ class Artifact(ABC):
     def outputs(self) -> tuple[TensorSpec, ...]: ...
 
     @property
+    def optional_inputs(self) -> Feeds:
+        """The inputs that may be left out, such as training flags, with their value at inference."""
+        return {}
+
+    @property
     @abstractmethod
     def size(self) -> int:
         """Bytes when saved."""
@@ -70,6 +75,10 @@ class Artifact(ABC):
     @abstractmethod
     def to_onnx(self) -> Translation[Any]:
         """The same model as an `OnnxFile` with the same interface. Raises BlockedError."""
+
+    def to_trainable_onnx(self) -> Translation[Any]:
+        """Like `to_onnx`, with batch norm left unfolded for a target that goes on training."""
+        return self.to_onnx()
 
     @abstractmethod
     def save(self, path: Path) -> None:

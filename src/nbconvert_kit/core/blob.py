@@ -17,6 +17,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+CHUNK_BYTES = 1 << 22
+
 
 @functools.cache
 def spool() -> Path:

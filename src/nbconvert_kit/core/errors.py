@@ -1,5 +1,8 @@
 """The errors that users see."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -22,3 +25,23 @@ class MismatchError(ModelError):
 
 class CancelledError(ModelError):
     """The user stopped the work."""
+
+
+@contextmanager
+def reading(subject: str) -> Iterator[None]:
+    """A damaged file can fail a parser in any way, and all of them mean the same to its owner."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except ImportError as error:
+        raise ModelError(f"Reading {subject} needs a package that is missing or broken: {error}") from error
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cause = "the temporary folder is full. Free some space, or set TMPDIR to a larger disk."
+        elif isinstance(error, PermissionError):
+            cause = f"{error}. Give yourself read access to it."
+        else:
+            detail = f"{type(error).__name__}: {str(error).strip()[:200]}"
+            cause = f"it is cut short or damaged ({detail}). Download or export it again."
+        raise ModelError(f"Can't read {subject}: {cause}") from error

@@ -6,12 +6,16 @@ from pathlib import Path
 from nbconvert_kit.core.errors import ModelError
 
 
-def inside(folder: Path, relative: str) -> Path:
-    """The file that a model in `folder` means by `relative`, which must not lead anywhere else."""
+def inside(folder: Path, relative: str, *, also: Path | None = None) -> Path:
+    """The file that a model in `folder` means by `relative`, which must not lead anywhere else.
+
+    A link may also end in the folder `also`, as in a download cache, where the model is a link too.
+    """
     root = Path(os.path.realpath(folder))
     if "\0" not in relative:
-        path = Path(os.path.realpath(root / relative.replace("\\", "/")))
-        if path.is_relative_to(root):
+        named = Path(os.path.normpath(root / relative.replace("\\", "/")))
+        path = Path(os.path.realpath(named))
+        if named.is_relative_to(root) and (path.is_relative_to(root) or path.parent == also):
             return path
     raise ModelError(
         f"The model refers to {relative!r}, which lies outside its own folder and so is not read. "

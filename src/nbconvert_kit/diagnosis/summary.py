@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from nbconvert_kit.core.text import byte_size, counted, listed, table
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_MULTIPLYING = re.compile(r"conv(?!ert)|matmul|gemm", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,12 @@ class Summary(Shown):
     @cached_property
     def multiply_adds(self) -> int | None:
         """For one run, with a free batch size taken as 1. None where free sizes leave it open."""
-        counts = [layer.multiply_adds for layer in self.layers if layer.multiply_adds is not None]
-        return sum(counts) if counts else None
+        known = [layer for layer in self.layers if layer.multiply_adds is not None]
+        ops = {layer.op for layer in known if layer.multiply_adds}
+        unknown = (layer for layer in self.layers if layer.multiply_adds is None)
+        if not known or any(layer.op in ops or _MULTIPLYING.match(layer.op) for layer in unknown):
+            return None
+        return sum(layer.multiply_adds or 0 for layer in known)
 
     def to_pandas(self) -> pd.DataFrame:
         """One row for each layer."""

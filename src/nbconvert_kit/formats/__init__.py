@@ -2,7 +2,8 @@
 
 A source has `read.py`, with
     recognises(source: Path | object) -> bool       by content, without importing a framework
-    read(source, **options) -> Artifact
+    read(source, **options) -> Artifact             given `trust` if it has that parameter
+    main_file(path) -> Path                         only if a model has several files: one path for all
 A target has `write.py`, with
     WORKER: Worker                                  the runtime that will check the result
     blockers(source: OnnxFile) -> list[Finding]
@@ -23,13 +24,24 @@ TITLES = {
     "tensorflow": "TensorFlow",
     "tensorrt": "TensorRT",
 }
+SUFFIXES = {
+    ".onnx": "onnx",
+    ".tflite": "tflite",
+    **dict.fromkeys((".keras", ".h5", ".hdf5"), "keras"),
+    **dict.fromkeys((".mlpackage", ".mlmodel"), "coreml"),
+    **dict.fromkeys((".pb", ".pbtxt", ".meta", ".index"), "tensorflow"),
+}
 
 
 def reader(name: str) -> Any:
     return import_module(f"{__name__}.{name}.read")
 
 
-def writer(target: str) -> Any:
-    if target not in TITLES:
+def check_target(target: str) -> None:
+    if not isinstance(target, str) or target not in TITLES:
         raise ModelError(f"{target!r} is no target. Choose from {', '.join(map(repr, TITLES))}.")
+
+
+def writer(target: str) -> Any:
+    check_target(target)
     return import_module(f"{__name__}.{target}.write")
