@@ -1,6 +1,8 @@
 """Which nodes of an ONNX graph read which tensors."""
 
-from collections.abc import Iterable, Iterator
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nbconvert_kit.formats.onnx.proto import AttributeProto, GraphProto, NodeProto
@@ -63,3 +65,48 @@ def refill(field: Any, items: Iterable[Any]) -> None:
     kept = list(items)
     del field[:]
     field.extend(kept)
+
+
+def run_order(graph: GraphProto) -> list[int]:
+    """Node indices, each after all that it reads and otherwise as they stand. Nodes on a cycle are absent."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    followers, waiting = defaultdict(list), []
+    for index, node in enumerate(graph.node):
+        earlier = {makers[name] for name in reads(node) if name in makers}
+        waiting.append(len(earlier))
+        for maker in earlier:
+            followers[maker].append(index)
+    ready, order = [index for index, count in enumerate(waiting) if not count], []
+    while ready:
+        order.append(index := heapq.heappop(ready))
+        for follower in followers[index]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                heapq.heappush(ready, follower)
+    return order
+
+
+def sort(graph: GraphProto) -> None:
+    nodes, order = list(graph.node), run_order(graph)
+    stuck = sorted(set(range(len(nodes))) - set(order))
+    refill(graph.node, [nodes[index] for index in order + stuck])
+    for node in graph.node:
+        for inner in subgraphs(node):
+            sort(inner)
+
+
+def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Wherever these tensors are made, declared or read, at any depth."""
+    for values in (graph.input, graph.output, graph.value_info, graph.initializer):
+        for value in values:
+            value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for field in (node.input, node.output):
+            field[:] = [names.get(name, name) for name in field]
+        for inner in subgraphs(node):
+            rename(inner, names)
+
+
+def title(node: NodeProto) -> str:
+    """What users call the node: many exporters name only its outputs."""
+    return node.name or next(filter(None, node.output), node.op_type)

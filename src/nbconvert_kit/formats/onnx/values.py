@@ -1,12 +1,12 @@
 """ONNX's tensors, types and attributes as Python values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from nbconvert_kit.core.specs import Array, Size, TensorSpec
-from nbconvert_kit.formats.onnx.proto import AttributeProto, GraphProto, TensorProto, ValueInfoProto
+from nbconvert_kit.formats.onnx.proto import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 PLAIN_DTYPES: dict[int, np.dtype[Any]] = {
     getattr(TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(name, name.upper())): np.dtype(name)
@@ -91,6 +91,40 @@ def all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
             yield from (
                 attribute.t for attribute in node.attribute if attribute.type == AttributeProto.TENSOR
             )
+
+
+def every_tensor(model: ModelProto) -> Iterator[TensorProto]:
+    """Also those in functions, sparse tensors and lists, wherever a tensor could refer to a file."""
+    yield from _held_by(model.graph)
+    for function in model.functions:
+        yield from _in_attributes([*function.attribute_proto, *_attributes(function.node)])
+
+
+def _attributes(nodes: Iterable[NodeProto]) -> Iterator[AttributeProto]:
+    return (attribute for node in nodes for attribute in node.attribute)
+
+
+def _held_by(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
+    yield from _in_attributes(_attributes(graph.node))
+
+
+def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
+    for attribute in attributes:
+        for field, value in attribute.ListFields():
+            if field.name in ("t", "tensors"):
+                yield from [value] if field.name == "t" else value
+            elif field.name in ("g", "graphs"):
+                for graph in [value] if field.name == "g" else value:
+                    yield from _held_by(graph)
+            elif field.name in ("sparse_tensor", "sparse_tensors"):
+                for sparse in [value] if field.name == "sparse_tensor" else value:
+                    yield from (sparse.values, sparse.indices)
+
+
+def attributes_of(node: NodeProto, read: Callable[[TensorProto], Any] = inline_array) -> dict[str, Any]:
+    return {attribute.name: attribute_value(attribute, read) for attribute in node.attribute}
 
 
 def element_type(dtype: Any) -> int:

@@ -1,0 +1,115 @@
+"""The hand edits that apply to a part of a model, as forms to fill in."""
+
+import ast
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbconvert_kit.core import edits
+from nbconvert_kit.core.artifact import Artifact
+from nbconvert_kit.core.code import literal
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.findings import Fix
+from nbconvert_kit.core.outline import Node
+from nbconvert_kit.core.specs import TensorSpec
+
+DTYPES = ("float32", "float16", "float64", "uint8", "int8", "int32", "int64", "bool")
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    default: str = ""
+    choices: tuple[str, ...] = ()
+    is_text: bool = False
+    """Taken as typed. Other fields hold a Python literal."""
+
+    def parse(self, text: str) -> Any:
+        if self.is_text:
+            return text
+        try:
+            return ast.literal_eval(text.strip())
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise ModelError(
+                f"{self.name}: {text!r} is no Python literal. Write it like 0.5, True, 'text' or [1, None]."
+            ) from None
+
+
+@dataclass(frozen=True)
+class Offer:
+    title: str
+    edit: Callable[..., Fix]
+    known: Mapping[str, Any] = field(default_factory=dict)
+    fields: tuple[Field, ...] = ()
+
+    def make(self, **texts: str) -> Fix:
+        """The fix for what was typed into the fields."""
+        values = {form.name: form.parse(texts.get(form.name, form.default)) for form in self.fields}
+        return self.edit(**self.known, **values)
+
+
+def offers(model: Any, name: str | None = None) -> list[Offer]:
+    """For the node, input, output or weight of this name or, with none, for the whole model."""
+    artifact: Artifact = model.artifact
+    if artifact.editor is None:
+        return []
+    found = _for_model(artifact) if name is None else _for_name(artifact, name)
+    return [offer for offer in found if _is_possible(offer, artifact)]
+
+
+def _is_possible(offer: Offer, artifact: Artifact) -> bool:
+    if offer.edit in (edits.Cut, edits.SetShape):
+        return type(artifact).select is not Artifact.select
+    return hasattr(artifact.editor, offer.edit.public_name())  # type: ignore[attr-defined]
+
+
+def _for_model(artifact: Artifact) -> Iterator[Offer]:
+    ends = {"inputs": artifact.inputs, "outputs": artifact.outputs}
+    forms = tuple(Field(side, literal([spec.name for spec in specs])) for side, specs in ends.items())
+    yield Offer("Cut", edits.Cut, {}, forms)
+    yield Offer("Reorder", edits.Reorder, {}, forms)
+
+
+def _for_name(artifact: Artifact, name: str) -> Iterator[Offer]:
+    outline = artifact.outline
+    node = next((node for node in outline.nodes if node.name == name), outline.producers.get(name))
+    tensors = {name, *(node.outputs if node else ())}
+    inputs = [spec for spec in artifact.inputs if spec.name in tensors]
+    for spec in inputs:
+        yield from _for_input(spec)
+    for spec in (spec for spec in artifact.inputs + artifact.outputs if spec.name in tensors):
+        yield Offer("Rename", edits.Rename, {"old": spec.name}, (Field("new", spec.name, is_text=True),))
+        dtype = Field("dtype", str(spec.dtype), tuple(dict.fromkeys((*DTYPES, str(spec.dtype)))), True)
+        yield Offer("Change the dtype", edits.SetDtype, {"name": spec.name}, (dtype,))
+    if node and not inputs:
+        yield from _for_node(node)
+    if weights := tuple(n for n in (*sorted(tensors), *(node.inputs if node else ())) if n in outline.weights):
+        forms = Field("name", weights[0], weights, is_text=True), Field("value", "0.0")
+        yield Offer("Set a weight", edits.SetWeight, {}, forms)
+
+
+def _for_input(spec: TensorSpec) -> Iterator[Offer]:
+    known = {"name": spec.name}
+    yield Offer("Set the shape", edits.SetShape, known, (Field("shape", literal(list(spec.shape or ()))),))
+    yield Offer("Bind to a value", edits.Bind, known, (Field("value", "False" if spec.dtype == bool else "0"),))
+    if spec.dtype is not None and spec.dtype.kind == "f":
+        forms = (
+            Field("mean", "0.0"),
+            Field("scale", "1.0"),
+            Field("reverse_channels", "False", ("False", "True")),
+            Field("dtype", spec.dtype.name, DTYPES[:4], is_text=True),
+            Field("channel_axis", "None"),
+        )
+        yield Offer("Build preprocessing in", edits.Preprocess, known, forms)
+
+
+def _for_node(node: Node) -> Iterator[Offer]:
+    if node.inside is None and node.outputs:
+        yield Offer("End the graph here", edits.Cut, {"outputs": [node.outputs[0]]})
+        yield Offer("Start the graph here", edits.Cut, {"inputs": [node.outputs[0]]})
+    known = {"node": node.name}
+    yield Offer("Remove", edits.RemoveNode, known)
+    yield Offer("Replace", edits.ReplaceNode, known, (Field("op", node.op, is_text=True), Field("attributes", "{}")))
+    key, value = next(iter(node.attributes.items()), ("", None))
+    forms = Field("name", key, is_text=True), Field("value", literal(value))
+    yield Offer("Set an attribute", edits.SetAttribute, known, forms)
