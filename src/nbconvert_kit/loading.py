@@ -51,7 +51,10 @@ def load(
         else:
             name, content = _live_format(source), source
         if name == "torch":  # a module has no graph until it is traced on example inputs
-            options["inputs"], inputs = inputs, None
+            options.update(inputs=inputs, outputs=outputs)
+            inputs = outputs = None
+        elif name == "keras":  # a subclassed model may not know its inputs
+            options.update(inputs=inputs)
         artifact = select(_read(name, content, trust, options), inputs, outputs)
         _ = artifact.inputs, artifact.outputs  # damage here must not wait for the first look at the model
     return Model(artifact, Change("Load", code, files=_own_files(source, name, content)))
@@ -93,6 +96,7 @@ def _live_format(source: object) -> str:
 def _read(name: str, content: Any, trust: bool, options: dict[str, Any]) -> Artifact:
     read = formats.reader(name).read
     accepted = list(inspect.signature(read).parameters)[1:]
+    options = {option: value for option, value in options.items() if value is not None}
     if unknown := [option for option in options if option not in accepted]:
         others = ", ".join(dict.fromkeys(["inputs", "outputs", *accepted]))
         raise ModelError(f"{unknown[0]}= is no option for this {name} model. It takes {others}.")

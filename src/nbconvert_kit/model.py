@@ -151,7 +151,7 @@ class Model(Shown):
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs for one `{input name: array}`."""
-        return self.artifact.run([feeds])[0]
+        return self.artifact.run([{**self.artifact.optional_inputs, **feeds}])[0]
 
     def view(self, **options: Any) -> Any:
         """Netron, inline."""

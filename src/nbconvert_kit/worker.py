@@ -7,22 +7,25 @@ can run on one core while the other converts.
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import pickle
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from nbconvert_kit.core import progress
-from nbconvert_kit.core.blob import Blob, spool
+from nbconvert_kit.core.blob import Blob
 from nbconvert_kit.core.errors import ModelError
 
 POLL_SECONDS = 0.1
 LOG_LINES_SHOWN = 4
+TIMEOUT_SECONDS = 600
 
 
 class Worker:
@@ -33,21 +36,28 @@ class Worker:
         self.title = title
         self._preload = preload
         self._environment = environment or {}
+        self._forget()
+        atexit.register(self.stop)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        """A forked child starts its own worker, and must not inherit locks that another thread held."""
         self._process: subprocess.Popen[bytes] | None = None
-        self._owner = os.getpid()
         self._starting = threading.Lock()
         self._turn = threading.Lock()
-        atexit.register(self.stop)
 
     def start(self) -> subprocess.Popen[bytes]:
         """Return at once; the process does its imports in the background."""
         with self._starting:
-            if self._process is None or self._owner != os.getpid() or self._process.poll() is not None:
-                self._owner, self._log = os.getpid(), Blob(".log")
+            if self._process is None or self._process.poll() is not None:
+                self._log, self._scratch = Blob(".log"), Blob()
+                self._scratch.path.mkdir()
                 environment = {
                     **os.environ,
                     "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-                    "NBCONVERT_KIT_SPOOL": str(spool()),
+                    "NBCONVERT_KIT_SPOOL": str(self._scratch.path),
+                    "TMPDIR": str(self._scratch.path),
                     **self._environment,
                 }
                 with self._log.path.open("wb") as log:
@@ -64,7 +74,7 @@ class Worker:
     def stop(self) -> None:
         with self._starting:
             process, self._process = self._process, None
-        if process is not None and self._owner == os.getpid():
+        if process is not None:
             process.kill()
             process.wait()
 
@@ -76,7 +86,7 @@ class Worker:
         try:
             reply: Future[tuple[bool, Any]] = Future()
             threading.Thread(target=self._exchange, args=(self.start(), request, reply), daemon=True).start()
-            succeeded, value = wait(reply)
+            succeeded, value = self._within_time_limit(reply)
         except BaseException:
             self.stop()
             raise
@@ -88,6 +98,16 @@ class Worker:
             raise value
         message, trace = value
         raise ModelError(f"{self.title} failed on this model: {message}") from RuntimeError(trace)
+
+    def _within_time_limit(self, reply: Future[Any]) -> Any:
+        seconds = float(os.environ.get("NBCONVERT_KIT_TIMEOUT", TIMEOUT_SECONDS))
+        try:
+            return wait(reply, seconds)
+        except TimeoutError:
+            raise ModelError(
+                f"{self.title} gave no answer in {seconds:g} seconds and was stopped. The model may loop or "
+                "wait forever. If it is only slow, raise os.environ['NBCONVERT_KIT_TIMEOUT']."
+            ) from None
 
     def _exchange(self, process: subprocess.Popen[bytes], request: bytes, reply: Future[Any]) -> None:
         assert process.stdin and process.stdout
@@ -101,17 +121,20 @@ class Worker:
             cause = (
                 "was killed, most likely for lack of memory" if status == -9 else f"crashed (status {status})"
             )
-            last_lines = log.path.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
+            last_lines: list[str] = []
+            with suppress(OSError):  # at exit, the log goes first
+                last_lines = log.path.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
             headline = f"{self.title} {cause}. Your session is unharmed, and the next call starts it anew."
             reply.set_exception(ModelError("\n".join([headline, *last_lines])))
         except Exception as error:
             reply.set_exception(error)
 
 
-def wait(future: Future[Any]) -> Any:
+def wait(future: Future[Any], timeout: float = math.inf) -> Any:
     """`future.result()`, but open to interrupts and cancellation."""
-    while not future.done():
+    deadline = time.monotonic() + timeout
+    while not future.done() and time.monotonic() < deadline:
         progress.checkpoint()
         with suppress(TimeoutError):
             future.exception(POLL_SECONDS)
-    return future.result()
+    return future.result(0)

@@ -3,7 +3,6 @@
 import os
 import pickle
 import queue
-import shutil
 import sys
 import threading
 import traceback
@@ -18,9 +17,7 @@ def _listen(requests: queue.SimpleQueue[bytes]) -> None:
     with suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
             requests.put(pickle.load(sys.stdin.buffer))
-    # The pipe closes only when the user's process is gone, perhaps without cleaning up.
-    shutil.rmtree(os.environ["NBCONVERT_KIT_SPOOL"], ignore_errors=True)
-    os._exit(0)
+    os._exit(0)  # the pipe closes only when the user's process is gone
 
 
 def _answer(request: bytes) -> tuple[bool, Any]:
@@ -30,6 +27,8 @@ def _answer(request: bytes) -> tuple[bool, Any]:
         return True, getattr(import_module(f"nbconvert_kit.{module}"), name)(*args, **kwargs)
     except ModelError as error:
         return False, error
+    except MemoryError:
+        return False, ("it ran out of memory. Try smaller inputs, or a larger machine.", traceback.format_exc())
     except Exception as error:
         return False, (str(error).strip() or type(error).__name__, traceback.format_exc())
 
@@ -37,6 +36,8 @@ def _answer(request: bytes) -> tuple[bool, Any]:
 def main(preload: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a runtime prints goes to the log
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # when memory runs out, Linux kills this process and not the user's kernel
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     with suppress(ImportError):  # the first call reports it

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -38,6 +38,21 @@ class Artifact(ABC):
     @property
     def optional_inputs(self) -> Feeds:
         """The inputs that may be left out, such as training flags, with their value at inference."""
+        return {}
+
+    @property
+    def precision(self) -> str:
+        """The lowest precision that it computes in, as `convert` names it."""
+        return "float32"
+
+    @property
+    def quantization(self) -> Mapping[str, Any]:
+        """For each input and output that holds quantized integers, how they stand for real numbers."""
+        return {}
+
+    @property
+    def pixel_scaling(self) -> Mapping[str, tuple[Any, Any]]:
+        """For each input that takes an image's pixels, the scale and bias that the model applies to them."""
         return {}
 
     @property
@@ -138,3 +153,5 @@ class Request:
     keep_float32: frozenset[str] = frozenset()
     """ONNX tensors whose layers stay in float32 at a lower precision."""
     calibration: Sequence[Feeds] = ()
+    example_shapes: Callable[[], Mapping[str, tuple[int, ...]]] = dict
+    """Input shapes on which the source really ran. A call waits for that run."""

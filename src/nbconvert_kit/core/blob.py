@@ -11,11 +11,16 @@ import functools
 import mmap
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 import uuid
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from nbconvert_kit.core import progress
 
 CHUNK_BYTES = 1 << 22
 
@@ -23,9 +28,29 @@ CHUNK_BYTES = 1 << 22
 @functools.cache
 def spool() -> Path:
     """This process's private folder. All blobs lie directly in it."""
-    folder = Path(tempfile.mkdtemp(prefix="nbconvert-kit-", dir=os.environ.get("NBCONVERT_KIT_SPOOL")))
-    atexit.register(_remove, folder, os.getpid())
+    parent = os.environ.get("NBCONVERT_KIT_SPOOL")  # set in a worker, whose owner cleans up after it
+    folder = Path(tempfile.mkdtemp(prefix="nbconvert-kit-", dir=parent)).absolute()
+    atexit.register(_close_spool, folder, os.getpid(), None if parent else _start_janitor(folder))
     return folder
+
+
+def _start_janitor(folder: Path) -> subprocess.Popen[bytes]:
+    """A killed kernel runs no exit handlers, but its pipes close. This process waits for that."""
+    program = "import sys; sys.stdin.read(); import shutil; shutil.rmtree(sys.argv[1], ignore_errors=True)"
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", program, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def _close_spool(folder: Path, owner: int, janitor: subprocess.Popen[bytes] | None) -> None:
+    _remove(folder, owner)
+    if janitor and os.getpid() == owner:
+        janitor.kill()
+        janitor.communicate()
 
 
 def _remove(path: Path, owner: int) -> None:
@@ -49,7 +74,8 @@ class Blob:
     @classmethod
     def copy_of(cls, source: Path, suffix: str = "") -> Blob:
         blob = cls(suffix)
-        _copy(source, blob.path)
+        # What was unpacked or downloaded is private already, and needs no second copy.
+        _copy(source, blob.path, _link if source.is_relative_to(spool()) else shutil.copyfile)
         return blob
 
     @classmethod
@@ -70,7 +96,7 @@ class Blob:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
     def copy_to(self, path: Path) -> None:
-        _copy(self.path, path)
+        _copy(self.path, path, shutil.copyfile)
 
     def _files(self) -> list[Path]:
         return (
@@ -85,13 +111,22 @@ class Blob:
 _LIVE: weakref.WeakValueDictionary[str, Blob] = weakref.WeakValueDictionary()
 
 
-def _copy(source: Path, destination: Path) -> None:
+def _copy(source: Path, destination: Path, copy_file: Callable[[Path, Path], object]) -> None:
+    progress.checkpoint()
     if not source.is_dir():
-        shutil.copyfile(source, destination)
+        copy_file(source, destination)
         return
     destination.mkdir()  # not copytree, which would carry over read-only modes
     for entry in source.iterdir():
-        _copy(entry, destination / entry.name)
+        if entry.is_file() or entry.is_dir():
+            _copy(entry, destination / entry.name, copy_file)
+
+
+def _link(source: Path, destination: Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copyfile(source, destination)
 
 
 def _restore(name: str, files: dict[str, bytes]) -> Blob:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,7 +51,11 @@ def format_of(source: object) -> str | None:
     """By content. The suffix only decides who is asked first, which spares importing the other readers."""
     likely = formats.SUFFIXES.get(source.suffix.lower()) if isinstance(source, Path) else None
     names = sorted(formats.SOURCES, key=lambda name: name != likely)
-    return next((name for name in names if formats.reader(name).recognises(source)), None)
+    for name in names:
+        with suppress(ModuleNotFoundError):
+            if formats.reader(name).recognises(source):
+                return name
+    return None
 
 
 def main_file(name: str, path: Path) -> Path:
