@@ -73,7 +73,9 @@ def _input(text: str) -> tuple[str, list[int | None] | None]:
     if not equals:
         return text, None
     try:
-        return name, [None if size == "?" else int(size) for size in sizes.replace("x", ",").split(",") if size]
+        return name, [
+            None if size == "?" else int(size) for size in sizes.replace("x", ",").split(",") if size
+        ]
     except ValueError:
         raise argparse.ArgumentTypeError(f"write a shape as in {name}=1,3,224,224") from None
 

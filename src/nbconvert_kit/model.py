@@ -14,8 +14,7 @@ from nbconvert_kit.core.errors import ModelError, reading
 from nbconvert_kit.core.findings import Findings, Fix
 from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.specs import Array, TensorSpec
-from nbconvert_kit.core.text import printable
-from nbconvert_kit.core.text import table
+from nbconvert_kit.core.text import printable, table
 
 if TYPE_CHECKING:
     from nbconvert_kit.comparison.result import Comparison
@@ -181,6 +180,8 @@ class Model(Shown):
             headline, findings = self.summary().headline, self.diagnose()
         except ModelError as error:
             return f"{self.format} model\n{table(ends, indent=2)}\n{error}"
-        checks = dict.fromkeys(str(check) for check in (self.conversion_check, self.comparison) if check is not None)
+        checks = dict.fromkeys(
+            str(check) for check in (self.conversion_check, self.comparison) if check is not None
+        )
         parts = [headline, table(ends, indent=2), repr(findings) if findings else "", *checks]
         return "\n".join(filter(None, [*parts, *self.change.notes]))

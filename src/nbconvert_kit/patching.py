@@ -40,7 +40,9 @@ def repair(model: Model, *, may_change_results: bool) -> Model:
 def _checked(fix: object) -> Fix:
     if isinstance(fix, Fix):
         return fix
-    hint = "Call it to make one." if isinstance(fix, type) else "Take them from nk.fixes or a finding's `fixes`."
+    hint = (
+        "Call it to make one." if isinstance(fix, type) else "Take them from nk.fixes or a finding's `fixes`."
+    )
     raise ModelError(f"patch() takes fixes, and {fix!r} is none. {hint}")
 
 

@@ -46,7 +46,9 @@ def save(artifact: Artifact, path: str | os.PathLike[str], sources: Sequence[Pat
             _move_in(sorted(new.iterdir(), key=lambda made: made.name == given.name), folder, old, sources)
     except (OSError, shutil.Error) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ModelError(f"Can't save to {given}: {cause}. Nothing was changed; try another place.") from error
+        raise ModelError(
+            f"Can't save to {given}: {cause}. Nothing was changed; try another place."
+        ) from error
     return given
 
 
@@ -73,13 +75,15 @@ def _check_replaceable(place: Path, sources: Sequence[Path]) -> None:
     if not place.exists():
         return
     if any(_is_part_of(place, source) for source in sources if source.exists()):
-        raise ModelError(f"{place} is where this model was loaded from, and is never replaced. Choose a new name.")
+        raise ModelError(
+            f"{place} is where this model was loaded from, and is never replaced. Choose a new name."
+        )
     if place.is_dir():
         entries = sorted(name for name in os.listdir(place) if name != ".DS_Store")
         foreign = [name for name in entries if name not in MODEL_FOLDER_ENTRIES]
         if foreign or (entries and not format_of(place)):
             raise ModelError(
-                f"{place} is a folder that holds other things than a model ({listed(foreign or entries, 3)}), "
+                f"{place} is a folder that holds more than a model ({listed(foreign or entries, 3)}), "
                 f"so it is left alone. Save under a new name, such as {place / 'model'}."
             )
     elif not place.is_file():

@@ -28,7 +28,10 @@ def _answer(request: bytes) -> tuple[bool, Any]:
     except ModelError as error:
         return False, error
     except MemoryError:
-        return False, ("it ran out of memory. Try smaller inputs, or a larger machine.", traceback.format_exc())
+        return False, (
+            "it ran out of memory. Try smaller inputs, or a larger machine.",
+            traceback.format_exc(),
+        )
     except Exception as error:
         return False, (str(error).strip() or type(error).__name__, traceback.format_exc())
 

@@ -19,8 +19,6 @@ from nbconvert_kit.core.specs import Array, Feeds, Size, TensorSpec
 from nbconvert_kit.core.text import listed
 
 
-
-
 class Edit(Named):
     """A change that the user chose. Its effect on the outputs is measured, and later checks start from it."""
 

@@ -42,5 +42,3 @@ class Named(Fix):
                 'Edit its ONNX form: model.convert("onnx").patch(...).'
             )
         return function(artifact, *args)
-
-

@@ -48,7 +48,9 @@ def batch_norm_finding(nodes: Sequence[str]) -> Finding:
 
 def dropout_finding(nodes: Sequence[str]) -> Finding:
     message = f"{_exported(nodes, 'dropout layer')}, so every run gives other results."
-    return Finding("dropout-in-training-mode", "error", message, tuple(nodes), (RemoveDropout(), KeepDropout()))
+    return Finding(
+        "dropout-in-training-mode", "error", message, tuple(nodes), (RemoveDropout(), KeepDropout())
+    )
 
 
 def _exported(nodes: Sequence[str], noun: str) -> str:

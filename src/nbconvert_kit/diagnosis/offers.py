@@ -83,7 +83,9 @@ def _for_name(artifact: Artifact, name: str) -> Iterator[Offer]:
         yield Offer("Change the dtype", edits.SetDtype, {"name": spec.name}, (dtype,))
     if node and not inputs:
         yield from _for_node(node)
-    if weights := tuple(n for n in (*sorted(tensors), *(node.inputs if node else ())) if n in outline.weights):
+    if weights := tuple(
+        n for n in (*sorted(tensors), *(node.inputs if node else ())) if n in outline.weights
+    ):
         forms = Field("name", weights[0], weights, is_text=True), Field("value", "0.0")
         yield Offer("Set a weight", edits.SetWeight, {}, forms)
 
@@ -91,7 +93,9 @@ def _for_name(artifact: Artifact, name: str) -> Iterator[Offer]:
 def _for_input(spec: TensorSpec) -> Iterator[Offer]:
     known = {"name": spec.name}
     yield Offer("Set the shape", edits.SetShape, known, (Field("shape", literal(list(spec.shape or ()))),))
-    yield Offer("Bind to a value", edits.Bind, known, (Field("value", "False" if spec.dtype == bool else "0"),))
+    yield Offer(
+        "Bind to a value", edits.Bind, known, (Field("value", "False" if spec.dtype == bool else "0"),)
+    )
     if spec.dtype is not None and spec.dtype.kind == "f":
         forms = (
             Field("mean", "0.0"),
@@ -109,7 +113,9 @@ def _for_node(node: Node) -> Iterator[Offer]:
         yield Offer("Start the graph here", edits.Cut, {"inputs": [node.outputs[0]]})
     known = {"node": node.name}
     yield Offer("Remove", edits.RemoveNode, known)
-    yield Offer("Replace", edits.ReplaceNode, known, (Field("op", node.op, is_text=True), Field("attributes", "{}")))
+    yield Offer(
+        "Replace", edits.ReplaceNode, known, (Field("op", node.op, is_text=True), Field("attributes", "{}"))
+    )
     key, value = next(iter(node.attributes.items()), ("", None))
     forms = Field("name", key, is_text=True), Field("value", literal(value))
     yield Offer("Set an attribute", edits.SetAttribute, known, forms)

@@ -101,7 +101,11 @@ class Summary(Shown):
 
     @property
     def headline(self) -> str:
-        amounts = counted(self.node_count, "node"), counted(self.parameters, "parameter"), byte_size(self.size)
+        amounts = (
+            counted(self.node_count, "node"),
+            counted(self.parameters, "parameter"),
+            byte_size(self.size),
+        )
         return f"{formats.TITLES[self.format]} model: {', '.join(amounts)}"
 
     def __repr__(self) -> str:

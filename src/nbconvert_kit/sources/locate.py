@@ -102,7 +102,9 @@ def _only_model(folder: Path, label: str) -> Path:
         return max(found, key=lambda path: int(path.name))  # a serving folder's newest version
     members = {path.relative_to(folder).as_posix(): name for name, path in models.values()}
     lines = [f"  member={member!r}  ({formats.TITLES[name]})" for member, name in members.items()]
-    headline = f"{label} holds {len(found):,} models. Load one by its path, or choose with nk.load(..., member=):"
+    headline = (
+        f"{label} holds {len(found):,} models. Load one by its path, or choose with nk.load(..., member=):"
+    )
     raise ModelError("\n".join([headline, *lines[:MODELS_SHOWN]]))
 
 

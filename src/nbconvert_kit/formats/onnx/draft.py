@@ -29,7 +29,9 @@ class Draft:
     def nodes(self) -> list[tuple[GraphProto, NodeProto]]:
         return [(graph, node) for graph in all_graphs(self.graph) for node in graph.node]
 
-    def add(self, graph: GraphProto, op: str, *inputs: str | Array, output: str = "", **attributes: Any) -> str:
+    def add(
+        self, graph: GraphProto, op: str, *inputs: str | Array, output: str = "", **attributes: Any
+    ) -> str:
         operands = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         node = graph.node.add(op_type=op, input=operands, output=[output or self.names.fresh(op)])
         node.attribute.extend(attribute_of(key, value) for key, value in attributes.items())
@@ -68,4 +70,6 @@ def require_unread(graph: GraphProto, node: NodeProto, refusal: str) -> None:
         return
     read = {name for part in all_graphs(graph) for other in part.node for name in other.input}
     if used := sorted(extra & (read | {info.name for info in graph.output})):
-        raise ModelError(f"{topology.title(node)} {refusal}: its output {used[0]} is in use too. Cut that off first.")
+        raise ModelError(
+            f"{topology.title(node)} {refusal}: its output {used[0]} is in use too. Cut that off first."
+        )

@@ -174,7 +174,9 @@ def _attribute(draft: Draft, node: NodeProto, key: str, value: Any) -> Attribute
     if not node.domain and defs.has(node.op_type, draft.opset):
         declared = defs.get_schema(node.op_type, draft.opset).attributes
         if key not in declared:
-            raise ModelError(f"{node.op_type} has no attribute {key!r}. It has {listed(declared, 12) or 'none'}.")
+            raise ModelError(
+                f"{node.op_type} has no attribute {key!r}. It has {listed(declared, 12) or 'none'}."
+            )
         kind = int(declared[key].type)
     try:
         if kind in (AttributeProto.FLOAT, AttributeProto.FLOATS):

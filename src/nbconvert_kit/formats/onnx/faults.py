@@ -10,9 +10,9 @@ from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.formats.onnx import operators, opsets, repairs, topology, training
 from nbconvert_kit.formats.onnx.file import OnnxFile
 from nbconvert_kit.formats.onnx.proto import GraphProto, NodeProto
-from nbconvert_kit.formats.onnx.shapes import toolchain
 from nbconvert_kit.formats.onnx.topology import title
 from nbconvert_kit.formats.onnx.values import attributes_of
+from nbconvert_kit.formats.onnx.workers import toolchain
 
 _VARIABLE_OPS = frozenset(
     ("VarHandleOp", "ReadVariableOp", "AssignVariableOp", "ResourceGather", "Variable", "VariableV2")
@@ -133,7 +133,9 @@ class Survey:
             )
             yield Finding("cycle", "error", message, tuple(self._on_cycles))
         if self._missing:
-            uses = [f"{name} (read by {by})" if by else f"the output {name}" for name, by in self._missing.items()]
+            uses = [
+                f"{name} (read by {by})" if by else f"the output {name}" for name, by in self._missing.items()
+            ]
             message = (
                 f"Missing tensors: nothing in the graph makes {listed(uses)}. Export the model again, or cut "
                 "the graph with nk.load(..., inputs=[...], outputs=[...])."
@@ -149,13 +151,16 @@ class Survey:
         unknown = {
             (domain, op): nodes
             for (domain, op), nodes in self.by_op.items()
-            if (domain, op) not in own and (domain not in operators.RUNTIME_DOMAINS if domain else op not in operators.KNOWN)
+            if (domain, op) not in own
+            and (domain not in operators.RUNTIME_DOMAINS if domain else op not in operators.KNOWN)
         }
         if variables := [node for (_, op), nodes in unknown.items() if op in _VARIABLE_OPS for node in nodes]:
             yield _unfrozen(variables)
         others = {key: nodes for key, nodes in unknown.items() if key[1] not in _VARIABLE_OPS}
         if others:
-            kinds = (f"{'::'.join(filter(None, key))} ({listed(map(title, n), 2)})" for key, n in others.items())
+            kinds = (
+                f"{'::'.join(filter(None, key))} ({listed(map(title, n), 2)})" for key, n in others.items()
+            )
             message = (
                 f"onnxruntime doesn't know {listed(kinds, 20)}, so the model can't be run or checked here. "
                 "Use nk.fixes.replace_node, remove_node or cut, or define the operator with nk.rewrite."

@@ -18,9 +18,8 @@ from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.formats.onnx import outline, shapes, storage, weights
 from nbconvert_kit.formats.onnx.proto import ModelProto, TensorProto
 from nbconvert_kit.formats.onnx.values import every_tensor, spec_of
-from nbconvert_kit.worker import Worker
+from nbconvert_kit.formats.onnx.workers import WORKER as WORKER
 
-WORKER = Worker("onnxruntime", "formats.onnx.runtime")
 KEPT_SESSION_BYTES = 32 * 10**6
 
 
@@ -88,7 +87,7 @@ class OnnxFile(Artifact):
 
     @cached_property
     def detailed_outline(self) -> Outline:
-        return outline.outline(self.proto, self.tensor_specs)
+        return outline.outline(self.proto, shapes.completed(self.proto, self.tensor_specs))
 
     @cached_property
     def tensor_specs(self) -> Mapping[str, TensorSpec]:

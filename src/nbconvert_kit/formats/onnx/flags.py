@@ -27,7 +27,9 @@ class Flags:
 
     def source(self, name: str) -> Source:
         negated, seen = False, set()
-        while (node := self._makers.get(name)) and node.op_type in _PASSING and node.input and name not in seen:
+        while (
+            (node := self._makers.get(name)) and node.op_type in _PASSING and node.input and name not in seen
+        ):
             if node.op_type == "Cast" and attributes_of(node).get("to") != TensorProto.BOOL:
                 break
             seen.add(name)

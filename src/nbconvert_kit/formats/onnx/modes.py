@@ -40,11 +40,16 @@ def _normalise_by_batch(draft: Draft, graph: GraphProto, node: NodeProto) -> Non
         return draft.add(graph, op, *inputs, **attributes)
 
     def mean(x: str) -> str:
-        return add("ReduceMean", x, np.array([0, 2])) if draft.opset >= 18 else add("ReduceMean", x, axes=[0, 2])
+        return (
+            add("ReduceMean", x, np.array([0, 2])) if draft.opset >= 18 else add("ReduceMean", x, axes=[0, 2])
+        )
 
     x, scale, bias = node.input[:3]
     spec = draft.file.tensor_specs.get(x)
-    epsilon = np.array(attributes_of(node).get("epsilon", 1e-5), np.float32 if spec is None or spec.dtype is None else spec.dtype)
+    epsilon = np.array(
+        attributes_of(node).get("epsilon", 1e-5),
+        np.float32 if spec is None or spec.dtype is None else spec.dtype,
+    )
     flat = add("Reshape", x, np.array([0, 0, -1]))
     centred = add("Sub", flat, mean(flat))
     deviation = add("Sqrt", add("Add", mean(add("Mul", centred, centred)), epsilon))

@@ -22,7 +22,9 @@ SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth Split SplitToSequence Sqr
 StringNormalizer StringSplit Sub Sum SwiGLU Swish Tan Tanh TensorScatter TfIdfVectorizer ThresholdedRelu
 Tile TopK Transpose Trilu Unique Unpack Unsqueeze Upsample Where Xor
 """
-_LEGACY = "Affine Crop DynamicSlice ImageScaler ParametricSoftplus Scale ScaledTanh SimplifiedLayerNormalization"
+_LEGACY = (
+    "Affine Crop DynamicSlice ImageScaler ParametricSoftplus Scale ScaledTanh SimplifiedLayerNormalization"
+)
 
 STANDARD = frozenset(_STANDARD.split())
 KNOWN = STANDARD | set(_LEGACY.split())

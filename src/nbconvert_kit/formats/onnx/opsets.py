@@ -3,8 +3,8 @@
 from nbconvert_kit.core.errors import CancelledError, ModelError
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.onnx.proto import ModelProto
-from nbconvert_kit.formats.onnx.shapes import toolchain
 from nbconvert_kit.formats.onnx.values import all_graphs
+from nbconvert_kit.formats.onnx.workers import toolchain
 
 RUNTIME_OPSET = 28
 RUNTIME_IR_VERSION = 14

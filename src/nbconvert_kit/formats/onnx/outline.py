@@ -39,7 +39,7 @@ def stored_tensors(graph: GraphProto) -> dict[str, TensorProto]:
         stored.update({tensor.name: tensor for tensor in part.initializer})
         for node in part.node:
             if node.op_type == "Constant" and node.output:
-                stored.update({node.output[0]: a.t for a in node.attribute if a.type == AttributeProto.TENSOR})
+                stored.update((node.output[0], a.t) for a in node.attribute if a.name == "value")
     return stored
 
 
@@ -58,7 +58,9 @@ def _shown(attribute: AttributeProto) -> Any:
     value = attribute_value(attribute, lambda tensor: _spec(tensor, "").type_text)
     if isinstance(value, GraphProto):
         return f"graph of {len(value.node):,} nodes"
-    return AttributeProto.AttributeType.Name(value.type).lower() if isinstance(value, AttributeProto) else value
+    return (
+        AttributeProto.AttributeType.Name(value.type).lower() if isinstance(value, AttributeProto) else value
+    )
 
 
 def _spec(tensor: TensorProto, name: str) -> TensorSpec:
@@ -83,12 +85,16 @@ _MULTIPLYING = {
 }
 
 
-def _multiply_adds(node: NodeProto, attributes: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> int | None:
+def _multiply_adds(
+    node: NodeProto, attributes: Mapping[str, Any], specs: Mapping[str, TensorSpec]
+) -> int | None:
     def sizes(names: Any, index: int, batch_axis: int | None = 0) -> list[float]:
         """NaN stands for an unknown size, and carries through to the product."""
         spec = specs.get(names[index]) if index < len(names) else None
         shape = (spec and spec.shape) or (None, None, None)
-        return [s if isinstance(s, int) else 1 if axis == batch_axis else np.nan for axis, s in enumerate(shape)]
+        return [
+            s if isinstance(s, int) else 1 if axis == batch_axis else np.nan for axis, s in enumerate(shape)
+        ]
 
     op = node.op_type
     x, w, y = sizes(node.input, 0), sizes(node.input, _MULTIPLYING[op], None), sizes(node.output, 0)

@@ -35,7 +35,9 @@ class MergeDuplicates(Repair):
     def mend(self, model: ModelProto, file: OnnxFile) -> None:
         for graph in reversed(list(all_graphs(model.graph))):
             refill(graph.initializer, _distinct(graph.initializer, lambda tensor: weight_key(tensor, file)))
-            refill(graph.input, _distinct(graph.input, lambda info: (info.name, info.type.SerializeToString())))
+            refill(
+                graph.input, _distinct(graph.input, lambda info: (info.name, info.type.SerializeToString()))
+            )
             refill(graph.node, _distinct(graph.node, node_key))
 
 

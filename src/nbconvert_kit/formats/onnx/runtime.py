@@ -8,7 +8,7 @@ from pathlib import Path
 import onnxruntime
 
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.core.specs import Array, Feeds
+from nbconvert_kit.core.specs import Array, Feeds, Size
 from nbconvert_kit.core.timing import median_seconds
 
 onnxruntime.disable_telemetry_events()
@@ -35,6 +35,14 @@ def latency(path: Path, sample: Feeds) -> float:
         return median_seconds(lambda: session.run(None, dict(sample)))
 
 
+def folded_shapes(model: bytes) -> dict[str, list[Size]]:
+    """The outputs' shapes once constants and shape arithmetic are folded. Nothing is run."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.intra_op_num_threads = 1
+    return {output.name: output.shape for output in _session(model, options).get_outputs()}
+
+
 def _reference_session(path: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     # A reference must compute the graph as it is written.
@@ -45,7 +53,7 @@ def _reference_session(path: Path) -> onnxruntime.InferenceSession:
     return _session(path, options)
 
 
-def _session(path: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+def _session(path: Path | bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     options.log_severity_level = 4
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
@@ -63,7 +71,9 @@ def _explained() -> Iterator[None]:
 def _cause(message: str) -> str:
     """onnxruntime's message without its status codes, source files and C++ signatures."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", message.strip())
-    text = re.sub(r"\S+\.(?:cc|cpp|h):\d+ (?:[^\n(]*\([^\n]*?\)(?: const)?(?: \[with [^\n]*?\])? |\w+ )", "", text)
+    text = re.sub(
+        r"\S+\.(?:cc|cpp|h):\d+ (?:[^\n(]*\([^\n]*?\)(?: const)?(?: \[with [^\n]*?\])? |\w+ )", "", text
+    )
     text = " ".join(re.sub(r"(?<=Message: ).*? was false\. (?=\S)", "", text).split())
     if failed := re.search(r"while running (\w+) node\. Name:'(.*?)' Status Message: (.*)", text):
         op, name, detail = failed.groups()
@@ -71,7 +81,9 @@ def _cause(message: str) -> str:
             f"onnxruntime stopped at the {op} node{name and f' {name}'}: {detail.rstrip('.')}. "
             "Check that the inputs have sizes and values that the model was exported for."
         )
-    if absent := re.search(r"Could not find an implementation for (\w+)\((\d+)\) node with name '(.*?)'", text):
+    if absent := re.search(
+        r"Could not find an implementation for (\w+)\((\d+)\) node with name '(.*?)'", text
+    ):
         op, version, name = absent.groups()
-        return f"onnxruntime has no {op} of opset {version} for the types that the node{name and f' {name}'} uses."
+        return f"onnxruntime has no {op} of opset {version} for the types of the node{name and f' {name}'}."
     return f"onnxruntime can't run this model: {text}"

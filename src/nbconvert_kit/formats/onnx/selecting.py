@@ -31,15 +31,15 @@ def select(file: OnnxFile, inputs: InputChoice, outputs: Sequence[str] | None) -
     if is_cut:
         model.ir_version = max(model.ir_version, 4)  # before that, weights had to be listed as inputs
         _cut(file, graph, list(chosen), results)
-    changes = [
-        (spec_of(info), shape) for info in graph.input if (shape := chosen.get(info.name)) is not None
-    ]
+    changes = [(spec_of(info), shape) for info in graph.input if (shape := chosen.get(info.name)) is not None]
     changes = [(spec, shape) for spec, shape in changes if spec.shape != shape]
     if not changes:
         return OnnxFile(model, file.blobs) if is_cut else file
 
     resized = {spec.name: _resized(spec, shape) for spec, shape in changes}
-    refill(graph.input, [info_of(resized[info.name]) if info.name in resized else info for info in graph.input])
+    refill(
+        graph.input, [info_of(resized[info.name]) if info.name in resized else info for info in graph.input]
+    )
     only_pins = all(_only_pins(spec, shape) for spec, shape in changes)
     shapes.refresh(model, still_true=only_pins)
     if not only_pins and (cause := shapes.contradiction(model)) and not shapes.contradiction(file.proto):
@@ -60,9 +60,11 @@ def _cut(file: OnnxFile, graph: GraphProto, inputs: Sequence[str], outputs: Sequ
     inner = [name for name in inputs if name not in present]
     infos = {info.name: info for info in (*graph.output, *graph.input) if info.name not in inner}
     for name in (name for name in (*inner, *outputs) if name not in infos):
-        spec = file.tensor_specs.get(name) or TensorSpec(name, None, None)
+        spec = file.detailed_outline.tensors.get(name) or TensorSpec(name, None, None)
         # Nothing is known after a custom operator, and that is just where people cut.
-        infos[name] = info_of(TensorSpec(name, np.dtype("float32") if spec.dtype is None else spec.dtype, spec.shape))
+        infos[name] = info_of(
+            TensorSpec(name, np.dtype("float32") if spec.dtype is None else spec.dtype, spec.shape)
+        )
     names = [info.name for info in graph.input if info.name in present]
     refill(graph.output, [infos[name] for name in outputs])
     refill(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in inner])
@@ -88,4 +90,6 @@ def _resized(spec: TensorSpec, shape: tuple[Size, ...]) -> TensorSpec:
 
 
 def _only_pins(spec: TensorSpec, shape: tuple[Size, ...]) -> bool:
-    return all(old == new or not isinstance(old, int) for old, new in zip(spec.shape or (), shape, strict=False))
+    return all(
+        old == new or not isinstance(old, int) for old, new in zip(spec.shape or (), shape, strict=False)
+    )

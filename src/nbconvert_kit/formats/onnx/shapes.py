@@ -1,21 +1,15 @@
 """The types and shapes of an ONNX model's inner tensors."""
 
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from nbconvert_kit.core.errors import CancelledError, ModelError
 from nbconvert_kit.core.specs import Size, TensorSpec
-from nbconvert_kit.formats.onnx.proto import GraphProto, ModelProto
-from nbconvert_kit.formats.onnx.topology import sort
+from nbconvert_kit.formats.onnx.proto import GraphProto, ModelProto, TensorProto
+from nbconvert_kit.formats.onnx.topology import refill, sort
 from nbconvert_kit.formats.onnx.values import all_graphs, dtype_of, info_of, spec_of
-from nbconvert_kit.worker import Worker
-
-_WORKER = Worker("ONNX", "formats.onnx.toolchain")
-
-
-def toolchain(function: str, *args: Any) -> Any:
-    return _WORKER.call(f"formats.onnx.toolchain:{function}", *args)
+from nbconvert_kit.formats.onnx.workers import WORKER, toolchain
 
 
 def declared(graph: GraphProto) -> dict[str, TensorSpec]:
@@ -23,7 +17,9 @@ def declared(graph: GraphProto) -> dict[str, TensorSpec]:
     specs = {}
     for part in reversed(list(all_graphs(graph))):
         specs.update({info.name: spec_of(info) for info in (*part.value_info, *part.output, *part.input)})
-        specs.update({t.name: TensorSpec(t.name, dtype_of(t.data_type), tuple(t.dims)) for t in part.initializer})
+        specs.update(
+            {t.name: TensorSpec(t.name, dtype_of(t.data_type), tuple(t.dims)) for t in part.initializer}
+        )
     return specs
 
 
@@ -40,6 +36,45 @@ def inferred(model: ModelProto) -> dict[str, TensorSpec]:
         return stated
     symbols = {size for spec in stated.values() for size in spec.shape or ()}
     return {name: _without_made_up_names(spec, symbols) for name, spec in declared(found.graph).items()}
+
+
+def completed(model: ModelProto, specs: Mapping[str, TensorSpec]) -> Mapping[str, TensorSpec]:
+    """`specs` with the sizes that ONNX's inference misses because the graph computes them."""
+    made = (
+        specs.get(name, TensorSpec(name, None, None)) for node in model.graph.node for name in node.output
+    )
+    unclear = {spec.name: spec for spec in made if spec.name and (spec.shape is None or None in spec.shape)}
+    if not unclear:
+        return specs
+    try:
+        found = WORKER.call("formats.onnx.runtime:folded_shapes", _weightless(model, unclear))
+    except CancelledError:
+        raise
+    except ModelError:
+        return specs
+    symbols = {size for spec in specs.values() for size in spec.shape or ()}
+    better = (TensorSpec(name, None, tuple(found[name]) or None) for name in unclear)
+    merged = (_merged(unclear[spec.name], _without_made_up_names(spec, symbols), True) for spec in better)
+    return {**specs, **{spec.name: spec for spec in merged}}
+
+
+def _weightless(original: ModelProto, outputs: Iterable[str]) -> bytes:
+    """A copy with these outputs, whose large weights are inputs, so that none is read."""
+    model = ModelProto.FromString(original.SerializeToString())
+    graph, large = model.graph, []
+    for part in all_graphs(graph):
+        stored = [(tensor.name, tensor) for tensor in part.initializer]
+        listed = {name for name, _ in stored}
+        stored += [(n.output[0], a.t) for n in part.node if n.op_type == "Constant" for a in n.attribute]
+        here = {name: tensor for name, tensor in stored if tensor.data_location == TensorProto.EXTERNAL}
+        large += [TensorSpec(name, dtype_of(t.data_type), tuple(t.dims)) for name, t in here.items()]
+        refill(part.input, [info for info in part.input if info.name not in listed])
+        refill(part.initializer, [tensor for tensor in part.initializer if tensor.name not in here])
+        refill(part.node, [node for node in part.node if here.keys().isdisjoint(node.output)])
+    graph.input.extend(map(info_of, large))
+    refill(graph.output, [info_of(TensorSpec(name, None, None)) for name in outputs])
+    model.ir_version = max(model.ir_version, 4)
+    return model.SerializeToString()
 
 
 def contradiction(model: ModelProto) -> str | None:

@@ -30,7 +30,9 @@ def findings(model: ModelProto, nodes: list[NodeProto]) -> list[Finding]:
     norms = [title(node) for node in nodes if uses_batch(node)]
     is_kept = any(entry.key == KEEP_DROPOUT for entry in model.metadata_props)
     dropouts = [] if is_kept else [title(node) for node in nodes if drops(node, flags)]
-    return [make(names) for make, names in ((batch_norm_finding, norms), (dropout_finding, dropouts)) if names]
+    return [
+        make(names) for make, names in ((batch_norm_finding, norms), (dropout_finding, dropouts)) if names
+    ]
 
 
 def uses_batch(node: NodeProto) -> bool:

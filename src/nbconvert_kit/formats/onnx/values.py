@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from nbconvert_kit.core.specs import Array, Size, TensorSpec
-from nbconvert_kit.formats.onnx.proto import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from nbconvert_kit.formats.onnx.proto import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+)
 
 PLAIN_DTYPES: dict[int, np.dtype[Any]] = {
     getattr(TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(name, name.upper())): np.dtype(name)

@@ -87,7 +87,7 @@ class WeightWriter:
 
 
 class Views(dict[str, memoryview]):
-    """Maps a blob when it is first read. Each map holds a descriptor, and a model can have a file a weight."""
+    """Maps a blob when it is first read. Each map holds a descriptor, and a model can have many files."""
 
     def __init__(self, blobs: Iterable[Blob]) -> None:
         self._blobs = {blob.path.name: blob for blob in blobs}
