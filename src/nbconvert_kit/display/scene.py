@@ -1,0 +1,136 @@
+"""A model's graph without its weights, as the viewer in the page takes it."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import json
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from nbconvert_kit import formats
+from nbconvert_kit.core.artifact import Artifact
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.outline import Node, Outline
+
+MOST_NODES_WITH_DETAIL = 2000
+"""Above this, shapes are not inferred and small constants are not read, so that the graph opens at once."""
+MOST_VALUES_SHOWN = 8
+LONGEST_ATTRIBUTE = 200
+
+
+def pack(data: Any) -> str:
+    """JSON in a form that is small, and safe inside any page or script."""
+    text = json.dumps(data, separators=(",", ":"))
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+
+
+def attribute_text(value: Any) -> str:
+    text = str(list(value) if isinstance(value, tuple) else value)
+    return text if len(text) <= LONGEST_ATTRIBUTE else text[:LONGEST_ATTRIBUTE] + "…"
+
+
+def drawn_outline(artifact: Artifact) -> Outline:
+    small = len(artifact.outline.nodes) <= MOST_NODES_WITH_DETAIL
+    return artifact.detailed_outline if small else artifact.outline
+
+
+class Scene:
+    """The nodes to draw. A node that only holds a constant is drawn inside those that read it."""
+
+    def __init__(self, artifact: Artifact, nodes: Sequence[Node] | None = None) -> None:
+        self.artifact = artifact
+        self.outline = drawn_outline(artifact)
+        self.nodes = [node for node in nodes or self.outline.nodes if not self._is_constant(node)]
+
+    def locate(self, names: Iterable[str]) -> list[int]:
+        """Where the nodes of these names, or those that make or else read these tensors, stand."""
+        return sorted({index for name in names for index in self._places.get(name, ())})
+
+    def around(self, names: Iterable[str], count: int) -> Scene:
+        """The `count` nodes nearest to those named."""
+        near = dict.fromkeys(self.locate(names)[:count] or [0])
+        waiting, followed = deque(near), set()
+        while waiting and len(near) < count:
+            node = self.nodes[waiting.popleft()]
+            for tensor in (*node.inputs, *node.outputs):
+                if tensor and tensor not in followed and tensor not in self.outline.weights:
+                    followed.add(tensor)
+                    fresh = [index for index in self._touching[tensor] if index not in near]
+                    near.update(dict.fromkeys(fresh[: count - len(near)]))
+                    waiting.extend(fresh)
+        return Scene(self.artifact, [self.nodes[index] for index in sorted(near)])
+
+    def packed(self, *, attributes: bool = True) -> str:
+        made = {name for node in self.nodes for name in node.outputs}
+        read = (name for node in self.nodes for name in node.inputs if name not in self.outline.weights)
+        return pack(
+            {
+                "title": formats.TITLES[self.artifact.format],
+                "nodes": [self._node(node, made, attributes) for node in self.nodes],
+                "inputs": [self._spec(name) for name in dict.fromkeys(read) if name and name not in made],
+                "outputs": [spec.name for spec in self.artifact.outputs if spec.name in made],
+            }
+        )
+
+    def _is_constant(self, node: Node) -> bool:
+        return (
+            node.op.lower() in ("const", "constant")
+            and len(node.outputs) == 1
+            and node.outputs[0] in self.outline.weights
+            and node.outputs[0] in self.outline.consumers
+        )
+
+    @cached_property
+    def _touching(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for index, node in enumerate(self.nodes):
+            for tensor in {*node.inputs, *node.outputs}:
+                found[tensor].append(index)
+        return found
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places = dict(self._touching)
+        for node in filter(self._is_constant, self.outline.nodes):
+            places[node.name] = self._touching.get(node.outputs[0], [])
+        places.update((name, [index]) for index, node in enumerate(self.nodes) for name in node.outputs)
+        places.update((node.name, [index]) for index, node in enumerate(self.nodes))
+        return places
+
+    def _node(self, node: Node, made: set[str], attributes: bool) -> dict[str, Any]:
+        stored = self.outline.weights
+        inputs = [self._weight(name) if name in stored and name not in made else name for name in node.inputs]
+        data: dict[str, Any] = {"name": node.name, "op": node.op, "inputs": inputs}
+        data["outputs"] = [self._spec(name) for name in node.outputs if name]
+        if attributes and node.attributes:
+            data["attributes"] = {key: attribute_text(value) for key, value in node.attributes.items()}
+        if node.control_inputs:
+            data["after"] = node.control_inputs
+        if node.inside:
+            data["inside"] = node.inside
+        return data
+
+    def _spec(self, name: str) -> list[Any]:
+        spec = self.outline.tensors.get(name)
+        if spec is None:
+            return [name]
+        shape = spec.shape and [size if size is None else str(size) for size in spec.shape]
+        return [name, None if spec.dtype is None else str(spec.dtype), shape]
+
+    def _weight(self, name: str) -> list[Any]:
+        """Shapes, axes and single numbers come with their values: they are settings, not learned."""
+        spec = self.outline.tensors.get(name)
+        if spec and spec.dtype is not None and spec.is_static and len(self.nodes) <= MOST_NODES_WITH_DETAIL:
+            count = math.prod(int(size or 0) for size in spec.shape or ())
+            if spec.shape == () or (spec.dtype.kind == "i" and count <= MOST_VALUES_SHOWN):
+                with suppress(ModelError):
+                    return [
+                        *self._spec(name),
+                        attribute_text(",".join(map(str, self.artifact.weight(name).flat))),
+                    ]
+        return self._spec(name)
