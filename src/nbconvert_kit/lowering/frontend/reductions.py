@@ -1,0 +1,202 @@
+"""ONNX operators that reduce, accumulate or normalise along axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbconvert_kit.lowering import ops
+from nbconvert_kit.lowering.decompose.arithmetic import running, standardised
+from nbconvert_kit.lowering.frontend.registry import RULES, axes_of, numbers, one, rule
+from nbconvert_kit.lowering.graph import BOOL, FLOAT, UnsupportedError, Value
+
+Reduce = Callable[[Value, Sequence[int]], Value]
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    peak = ops.reduce_max(x, axes)
+    peak = ops.where(ops.absolute(peak) < math.inf, peak, 0)
+    return ops.log(ops.reduce_sum(ops.exp(x - peak), axes)) + peak
+
+
+def _in_float(reduce: Reduce) -> Reduce:
+    return lambda x, axes: ops.cast(reduce(ops.cast(x, FLOAT), axes), x.dtype)
+
+
+def _also_on_bool(reduce: Reduce) -> Reduce:
+    return lambda x, axes: reduce(ops.cast(x, FLOAT), axes) > 0 if x.dtype == BOOL and 0 not in x.shape else reduce(x, axes)
+
+
+def _reduction(reduce: Reduce) -> Callable[..., Value]:
+    def apply(x: Value, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
+        chosen = [] if noop_with_empty_axes and (axes is None or not numbers(axes)) else axes_of(x, axes)
+        return reduce(x, chosen) if keepdims else ops.squeeze(reduce(x, chosen), *chosen)
+
+    return apply
+
+
+_REDUCTIONS: dict[str, Reduce] = {
+    "Sum": ops.reduce_sum,
+    "Mean": _in_float(ops.reduce_mean),
+    "Prod": ops.reduce_prod,
+    "Max": _also_on_bool(ops.reduce_max),
+    "Min": _also_on_bool(ops.reduce_min),
+    "L1": lambda x, axes: ops.reduce_sum(ops.absolute(x), axes),
+    "L2": _in_float(lambda x, axes: ops.sqrt(ops.reduce_sum(x * x, axes))),
+    "SumSquare": lambda x, axes: ops.reduce_sum(x * x, axes),
+    "LogSum": _in_float(lambda x, axes: ops.log(ops.reduce_sum(x, axes))),
+    "LogSumExp": _in_float(_log_sum_exp),
+}
+RULES.update({f"Reduce{name}": _reduction(reduce) for name, reduce in _REDUCTIONS.items()})
+
+
+def _position(find: Callable[[Value, int], Value]) -> Callable[..., Value]:
+    def apply(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+        axis %= x.rank
+        found = x.shape[axis] - 1 - find(ops.reverse(x, axes=[axis]), axis) if select_last_index else find(x, axis)
+        return found if keepdims else ops.squeeze(found, axis)
+
+    return apply
+
+
+def _accumulation(accumulate: Callable[[Value, int], Value], neutral: int) -> Callable[..., Value]:
+    def apply(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        along = one(axis) % x.rank
+        x = ops.reverse(x, axes=[along] * reverse)
+        if exclusive:
+            x = ops.slice_axis(ops.pad_axis(x, along, 1, 0, neutral), along, 0, -1)
+        return ops.reverse(accumulate(x, along), axes=[along] * reverse)
+
+    return apply
+
+
+def _over_classes(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
+    def apply(x: Value, *, axis: int | None = None, opset: int) -> Value:
+        if opset >= 13:
+            return function(x, (-1 if axis is None else axis) % x.rank)
+        axis = (1 if axis is None else axis) % x.rank  # older opsets take all later axes together
+        return ops.reshape(function(ops.flatten(x, axis), axis), x.shape)
+
+    return apply
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    shifted = x - ops.reduce_max(x, [axis])
+    return shifted - ops.log(ops.reduce_sum(ops.exp(shifted), [axis]))
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    return ops.cast(ops.equal(ops.argmax(x, axis), ops.along(ops.arange(x.shape[axis]), axis, x.rank)), x.dtype)
+
+
+RULES.update(
+    ArgMax=_position(ops.argmax),
+    ArgMin=_position(ops.argmin),
+    CumSum=_accumulation(ops.cumsum, 0),
+    CumProd=_accumulation(lambda x, axis: running(ops.multiply, x, axis, 1), 1),
+    Softmax=_over_classes(ops.softmax),
+    LogSoftmax=_over_classes(_log_softmax),
+    Hardmax=_over_classes(_hardmax),
+    GlobalAveragePool=lambda x: ops.reduce_mean(x, range(2, x.rank)),
+    GlobalMaxPool=lambda x: ops.reduce_max(x, range(2, x.rank)),
+)
+
+
+@rule("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return ops.reduce_sum(ops.absolute(x) ** p, range(2, x.rank)) ** (1 / p)
+
+
+@rule("LpNormalization")
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    norm = _REDUCTIONS[f"L{p}"](x, [axis])
+    return x / ops.where(norm > 0, norm, 1)
+
+
+def _are_constant(*values: Value | None) -> bool:
+    return all(value is None or value.data is not None for value in values)
+
+
+@rule("BatchNormalization")
+def batch_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+    is_test: int = 0,
+) -> Any:
+    if not spatial:
+        return (x - mean) * ops.rsqrt(variance + epsilon) * scale + bias
+    if not training_mode and _are_constant(scale, bias, mean, variance):
+        return ops.batch_norm(x, scale, bias, mean, variance, axis=1 if x.rank > 1 else 0, epsilon=epsilon)
+    used = [ops.along(value, 1, x.rank) for value in (mean, variance)]
+    if training_mode:
+        axes = [0, *range(2, x.rank)]
+        centred = x - ops.reduce_mean(x, axes)
+        used = [ops.reduce_mean(x, axes), ops.reduce_mean(centred * centred, axes)]
+    y = (x - used[0]) * (ops.rsqrt(used[1] + epsilon) * ops.along(scale, 1, x.rank)) + ops.along(bias, 1, x.rank)
+    moved = [old * momentum + ops.flatten(new) * (1 - momentum) for old, new in zip((mean, variance), used, strict=True)]
+    return [y, *moved]
+
+
+@rule("LayerNormalization")
+def layer_normalization(
+    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, outputs: int
+) -> list[Value]:
+    axes = range(axis % x.rank, x.rank)
+    statistics = []
+    if outputs > 1:
+        mean = ops.reduce_mean(x, axes)
+        statistics = [mean, ops.rsqrt(ops.reduce_mean((x - mean) * (x - mean), axes) + epsilon)]
+    shapes = {value.shape for value in (scale, bias) if value is not None}
+    if len(axes) == 1 and _are_constant(scale, bias) and shapes == {x.shape[-1:]}:
+        return [ops.layer_norm(x, scale, bias, axis=axes[0], epsilon=epsilon), *statistics]
+    y = standardised(x, axes, epsilon) * scale
+    return [y if bias is None else y + bias, *statistics]
+
+
+@rule("RMSNormalization")
+def rms_normalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+    return x * ops.rsqrt(ops.reduce_mean(x * x, range(axis % x.rank, x.rank)) + epsilon) * scale
+
+
+@rule("InstanceNormalization")
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return standardised(x, range(2, x.rank), epsilon) * ops.along(scale, 1, x.rank) + ops.along(bias, 1, x.rank)
+
+
+@rule("GroupNormalization")
+def group_normalization(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    groups = ops.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, math.prod(x.shape[2:])))
+    scale, bias = (ops.reshape(value, (num_groups, -1, 1)) for value in (scale, bias))  # per group before opset 21
+    return ops.reshape(standardised(groups, (2, 3), epsilon) * scale + bias, x.shape)
+
+
+@rule("LRN")
+def local_response_normalization(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    squares = ops.pad_axis(x * x, 1, (size - 1) // 2, size // 2)
+    near = [ops.slice_axis(squares, 1, start, start + x.shape[1]) for start in range(size)]
+    return x * (RULES["Sum"](*near) * (alpha / size) + bias) ** -beta
+
+
+@rule("Det")
+def determinant(x: Value) -> Value:
+    size = int(x.shape[-1])
+    if size > 4:
+        raise UnsupportedError("is larger than 4 by 4")
+
+    def minor(row: int, columns: list[int]) -> Value:
+        terms = [ops.take(ops.take(x, -1, column), -1, row) for column in columns]
+        if len(columns) > 1:
+            rests = [minor(row + 1, [c for c in columns if c != column]) for column in columns]
+            terms = [term * rest * (-1) ** i for i, (term, rest) in enumerate(zip(terms, rests, strict=True))]
+        return RULES["Sum"](*terms)
+
+    return minor(0, list(range(size)))

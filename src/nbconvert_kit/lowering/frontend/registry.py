@@ -1,0 +1,50 @@
+"""The table of rules, and how rules read their arguments.
+
+A rule's signature is the operator's schema: inputs are positional, and attributes are keywords
+with the standard's defaults. A setting that moved from an attribute to an input is therefore one
+parameter, whatever the opset. A rule may also ask for `opset`, and for `outputs`, their number.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from nbconvert_kit.lowering import ops
+from nbconvert_kit.lowering.graph import Dim, FreeSizeError, Value
+from nbconvert_kit.lowering.sizes import dim, fixed
+
+RULES: dict[str, Callable[..., Any]] = {}
+AnyRule = TypeVar("AnyRule", bound=Callable[..., Any])
+
+
+def rule(*names: str) -> Callable[[AnyRule], AnyRule]:
+    def register(function: AnyRule) -> AnyRule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def numbers(setting: Any) -> list[Any]:
+    """A list that must be known now, from an attribute or a constant input."""
+    if not isinstance(setting, Value):
+        return list(setting)
+    if setting.data is None:
+        raise FreeSizeError
+    return setting.data.ravel().tolist()
+
+
+def one(setting: Any) -> Any:
+    return setting.item() if isinstance(setting, Value) else setting
+
+
+def sizes(setting: Any) -> list[Dim]:
+    """A list of integers, any of which may be known only at run time."""
+    if not isinstance(setting, Value) or setting.data is not None:
+        return [int(size) for size in numbers(setting)]
+    flat = ops.flatten(setting)
+    return [dim(ops.take(flat, 0, index)) for index in range(fixed(flat.shape[0]))]
+
+
+def axes_of(x: Value, axes: Any) -> list[int]:
+    """All axes, if none are given."""
+    return [axis % x.rank for axis in numbers([] if axes is None else axes)] or list(range(x.rank))

@@ -1,0 +1,84 @@
+"""Operators that read or write at positions given by a tensor. Positions are never negative."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbconvert_kit.lowering.graph import INT, Value, constant, core, make
+from nbconvert_kit.lowering.ops.elementwise import cast, where
+from nbconvert_kit.lowering.ops.folding import ShapeError, move
+from nbconvert_kit.lowering.ops.movement import along, arange, concat, flatten, reshape, scalar, slice_axis
+from nbconvert_kit.lowering.sizes import is_size
+
+__all__ = ["flat_index", "from_end", "gather", "gather_along", "non_zero", "positions_along", "scatter", "suppress"]
+
+
+@core("Gather")
+def gather(x: Value, indices: Value, *, axis: int) -> Value:
+    """numpy's `take`."""
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if (positions := indices.data) is not None and positions.size:
+        if type(x.shape[axis]) is int and positions.max() >= x.shape[axis]:
+            raise ShapeError(f"reads position {positions.max()} of an axis of size {x.shape[axis]}")
+        if x.data is not None and (moved := move(lambda array: array.take(positions, axis), [x], shape)) is not None:
+            moved.weight = x.weight
+            return moved
+        first, last = int(positions.flat[0]), int(positions.flat[-1])
+        step = int(positions.flat[1]) - first if positions.size > 1 else 1
+        if step > 0 and (np.diff(positions.ravel()) == step).all():
+            return reshape(slice_axis(x, axis, first, last + 1, step), shape)
+        if (moved := move(lambda array: array.take(positions, axis), [x], shape)) is not None:
+            return moved
+    return make("Gather", [x, indices], x.dtype, shape, axis=axis)
+
+
+@core("Scatter")
+def scatter(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    """`x[indices[k]] = updates[k]` for a vector of indices, or "add", "mul", "max" or "min" into it."""
+    if reduction == "none" and indices.data is not None and type(x.shape[0]) is int:
+        rows = np.arange(x.shape[0])
+        rows[indices.data] = x.shape[0] + np.arange(indices.data.size)
+        return gather(concat(x, updates, axis=0), constant(rows, INT), axis=0)
+    return make("Scatter", [x, indices, updates], x.dtype, x.shape, reduction=reduction)
+
+
+@core("NonZero")
+def non_zero(mask: Value) -> Value:
+    """The int64 positions at which a vector of bools is true."""
+    if mask.data is not None:
+        return constant(np.flatnonzero(mask.data), INT)
+    return make("NonZero", [mask], INT, [None])
+
+
+@core("NonMaxSuppression")
+def suppress(boxes: Value, scores: Value, limit: Value, overlap: Value, threshold: Value) -> Value:
+    """The int64 positions of the boxes kept, best first. Boxes are [n, 4] corners, low before high.
+
+    At most `limit` are kept, each scoring over `threshold`, with no IoU over `overlap`: all scalars.
+    """
+    return make("NonMaxSuppression", [boxes, scores, limit, overlap, threshold], INT, [None])
+
+
+def from_end(indices: Value, size: object) -> Value:
+    """Turn positions that count from the end into plain ones."""
+    if is_size(indices) or indices.op == "Range" or (indices.data is not None and (indices.data >= 0).all()):
+        return indices
+    return where(indices < 0, indices + cast(scalar(size), indices.dtype), indices)
+
+
+def flat_index(coordinates: Sequence[Value], shape: Sequence[object]) -> Value:
+    """Row-major positions from one tensor of coordinates for each axis; they broadcast together."""
+    terms = [cast(c, INT) * math.prod(shape[axis + 1 :]) for axis, c in enumerate(coordinates)]  # type: ignore[arg-type]
+    terms.sort(key=lambda term: term.data is None)  # constants first, so that they fold
+    return sum(terms[1:], terms[0])
+
+
+def positions_along(x: Value, indices: Value, axis: int) -> Value:
+    """The flat positions in `x` that numpy's `take_along_axis` reads."""
+    grid = [indices if a == axis else along(arange(size), a, x.rank) for a, size in enumerate(indices.shape)]
+    return flat_index(grid, x.shape)
+
+
+def gather_along(x: Value, indices: Value, axis: int) -> Value:
+    return gather(flatten(x), positions_along(x, indices, axis), axis=0)

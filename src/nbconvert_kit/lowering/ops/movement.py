@@ -1,0 +1,229 @@
+"""Operators that move elements without changing them."""
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbconvert_kit.lowering.graph import INT, Dim, Shape, Value, constant, core, make
+from nbconvert_kit.lowering.ops.folding import ShapeError, fold, move, pack
+from nbconvert_kit.lowering.sizes import dim, dims, fixed, quotient, same, same_shape
+
+__all__ = [
+    "along", "arange", "concat", "crop", "expand", "flatten", "full", "inverse", "move_axis", "pad",
+    "pad_axis", "reshape", "reverse", "scalar", "size_of", "slice_axis", "split", "squeeze", "stack", "take",
+    "tile", "transpose", "unsqueeze", "vector",
+]  # fmt: skip
+
+
+@core("Size")
+def size_of(x: Value, *, axis: int) -> Value:
+    """The size of one axis, as an int64 scalar."""
+    return scalar(x.shape[axis])
+
+
+@core("Reshape")
+def reshape(x: Value, shape: Sequence[Dim]) -> Value:
+    """In a node, `shape` has -1 for a lone free size, and holds the sizes if several are free."""
+    sizes = dims(shape)
+    if -1 in sizes:
+        rest = quotient(x.shape, [size for size in sizes if size != -1])
+        sizes = tuple(rest if size == -1 else size for size in sizes)
+    free = sum(type(size) is not int for size in sizes)
+    if x.is_static and free == 1 and 0 not in sizes:
+        return reshape(x, [size if type(size) is int else -1 for size in sizes])
+    if x.is_static and not free and math.prod(sizes) != math.prod(x.shape):
+        raise ShapeError(f"can't reshape {list(x.shape)} to {list(sizes)}")
+    if x.node and x.op == "Reshape" and not same_shape(x.shape, sizes):
+        x = x.node.inputs[0]
+    if same_shape(x.shape, sizes):
+        return x
+    if (moved := move(lambda array: array.reshape(sizes), [x], sizes)) is not None:
+        return moved
+    stated = tuple(size if type(size) is int else -1 for size in sizes) if free == 1 and 0 not in sizes else sizes
+    return make("Reshape", [x], x.dtype, sizes, shape=stated)
+
+
+@core("Transpose")
+def transpose(x: Value, perm: Sequence[int]) -> Value:
+    perm = tuple(perm)
+    if perm == tuple(range(x.rank)):
+        return x
+    if x.node and x.op == "Transpose":
+        return transpose(x.node.inputs[0], [x.node["perm"][axis] for axis in perm])
+    shape = tuple(x.shape[axis] for axis in perm)
+    if (moved := move(lambda array: array.transpose(perm), [x], shape)) is not None:
+        return moved
+    long_axes = [axis for axis in perm if x.shape[axis] != 1]
+    if long_axes == sorted(long_axes) and x.known_shape.count(None) < 2:
+        return reshape(x, shape)
+    return make("Transpose", [x], x.dtype, shape, perm=perm)
+
+
+@core("Concat")
+def concat(*parts: Value, axis: int) -> Value:
+    parts = tuple(part for part in parts if part.shape[axis] != 0) or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    shape = []
+    for index, sizes in enumerate(zip(*(part.shape for part in parts), strict=True)):
+        known = {size for size in sizes if type(size) is int}
+        if index != axis and len(known) > 1:
+            raise ShapeError(f"can't join sizes {sorted(known)} of axis {index}")
+        shape.append(dim(sum(sizes)) if index == axis else known.pop() if known else sizes[0])
+    moved = move(lambda *arrays: np.concatenate(arrays, axis), parts, tuple(shape))
+    return make("Concat", parts, parts[0].dtype, shape, axis=axis) if moved is None else moved
+
+
+@core("Slice")
+def crop(x: Value, *, starts: Sequence[Dim], ends: Sequence[Dim | None], steps: Sequence[int]) -> Value:
+    """Python's `x[start:end:step]` on every axis, with positive steps.
+
+    Fixed bounds on a fixed axis lie within it. Elsewhere they may be negative or too large, and an
+    end may be None.
+    """
+    cuts = [_cut(*bounds) for bounds in zip(x.shape, starts, ends, steps, strict=True)]
+    starts, ends, steps, shape = zip(*cuts, strict=True)
+    if all(new is not None and same(new, old) for new, old in zip(shape, x.shape, strict=True)):
+        return x
+    window = tuple(map(builtins.slice, starts, ends, steps))
+    moved = move(lambda array: array[window], [x], tuple(shape))
+    return make("Slice", [x], x.dtype, shape, starts=starts, ends=ends, steps=steps) if moved is None else moved
+
+
+def _cut(size: Dim, start: Dim, end: Dim | None, step: int) -> tuple[Dim, Dim | None, int, Dim | None]:
+    start, end = dim(start), None if end is None else dim(end)
+    if end is not None and (same(end, size) or (type(end) is int and end >= 2**31 - 1)):
+        end = None
+    if type(size) is int and type(start) is int and type(end) is not Value:
+        kept = range(size)[start:end:step]
+        return (kept[0], kept[-1] + 1, step if len(kept) > 1 else 1, len(kept)) if kept else (0, 0, 1, 0)
+    if type(start) is int:
+        start = max(min(start, 2**31 - 1), 1 - 2**31)
+    return start, end, step, size if (start, end, step) == (0, None, 1) else None
+
+
+@core("Reverse")
+def reverse(x: Value, *, axes: Sequence[int]) -> Value:
+    axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+    if not axes:
+        return x
+    moved = move(lambda array: np.flip(array, axes), [x], x.shape)
+    return make("Reverse", [x], x.dtype, x.shape, axes=axes) if moved is None else moved
+
+
+@core("Pad")
+def pad(x: Value, *, before: Sequence[Dim], after: Sequence[Dim], mode: str = "constant", value: Any = 0) -> Value:
+    """`mode` is "constant" or "reflect". Amounts are not negative, and `value` is a Python number."""
+    before, after = dims(before), dims(after)
+    if all(amount == 0 for amount in before + after):
+        return x
+    shape = dims(low + size + high for low, size, high in zip(before, x.shape, after, strict=True))
+    fill: dict[str, Any] = {"constant_values": value} if mode == "constant" else {}
+    widths = list(zip(before, after, strict=True))
+    if (folded := fold(lambda array: np.pad(array, widths, mode, **fill), [x], x.dtype, shape)) is not None:  # type: ignore[call-overload]
+        return folded
+    return make("Pad", [x], x.dtype, shape, before=before, after=after, mode=mode, value=value)
+
+
+@core("Expand")
+def expand(x: Value, shape: Sequence[Dim]) -> Value:
+    """Broadcast to exactly `shape`. In a node, the input has the same rank."""
+    sizes = dims(shape)
+    x = reshape(x, (1,) * (len(sizes) - x.rank) + x.shape)
+    if same_shape(x.shape, sizes):
+        return x
+    moved = move(lambda array: np.broadcast_to(array, sizes), [x], sizes)
+    return make("Expand", [x], x.dtype, sizes, shape=sizes) if moved is None else moved
+
+
+@core("Tile")
+def tile(x: Value, *, repeats: Sequence[Dim]) -> Value:
+    repeats = dims(repeats)
+    shape = dims(size * count for size, count in zip(x.shape, repeats, strict=True))
+    if all(size == 1 or count == 1 for size, count in zip(x.shape, repeats, strict=True)):
+        return expand(x, shape)
+    moved = move(lambda array: np.tile(array, repeats), [x], shape)
+    return make("Tile", [x], x.dtype, shape, repeats=repeats) if moved is None else moved
+
+
+@core("Range")
+def arange(count: Dim) -> Value:
+    """0, 1, ... `count - 1` as int64. In a node, `count` is a scalar input."""
+    count = dim(count)
+    if type(count) is int and (folded := fold(lambda: np.arange(count), [], INT, (count,))) is not None:
+        return folded
+    return make("Range", [scalar(count)], INT, [count])
+
+
+def scalar(size: Dim) -> Value:
+    return size if type(size) is Value else constant(size, INT)
+
+
+def vector(sizes: Sequence[Dim]) -> Value:
+    return pack(*map(scalar, sizes), shape=(len(sizes),)) if sizes else constant([], INT)
+
+
+def full(shape: Sequence[Dim], fill: Any, dtype: Any) -> Value:
+    return expand(constant(fill, dtype), shape)
+
+
+def inverse(perm: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    perm = [axis for axis in range(x.rank) if axis != source % x.rank]
+    perm.insert(destination % x.rank, source % x.rank)
+    return transpose(x, perm)
+
+
+def unsqueeze(x: Value, *axes: int) -> Value:
+    rank, sizes = x.rank + len(axes), iter(x.shape)
+    new = {axis % rank for axis in axes}
+    return reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)])
+
+
+def squeeze(x: Value, *axes: int) -> Value:
+    gone = {axis % x.rank for axis in axes}
+    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
+
+
+def flatten(x: Value, start: int = 0, end: int | None = None) -> Value:
+    """Merge the axes from `start` up to, but without, `end`."""
+    rest = () if end is None else x.shape[end:]
+    return reshape(x, (*x.shape[:start], math.prod(x.shape[start:end]), *rest))
+
+
+def along(x: Value, axis: int, rank: int) -> Value:
+    """A vector as a tensor of `rank` that varies along `axis` only."""
+    return reshape(x, [-1 if index == axis % rank else 1 for index in range(rank)])
+
+
+def slice_axis(x: Value, axis: int, start: Dim = 0, end: Dim | None = None, step: int = 1) -> Value:
+    starts, steps = [0] * x.rank, [1] * x.rank
+    ends: list[Dim | None] = [None] * x.rank
+    starts[axis], ends[axis], steps[axis] = start, end, step
+    return crop(x, starts=starts, ends=ends, steps=steps)
+
+
+def pad_axis(x: Value, axis: int, before: Dim, after: Dim, value: Any = 0) -> Value:
+    low, high = [0] * x.rank, [0] * x.rank
+    low[axis], high[axis] = before, after
+    return pad(x, before=low, after=high, value=value)
+
+
+def take(x: Value, axis: int, index: int) -> Value:
+    """One position of an axis, without the axis."""
+    return squeeze(slice_axis(x, axis, index, index + 1 or None), axis)
+
+
+def split(x: Value, axis: int, count: int) -> list[Value]:
+    size = fixed(x.shape[axis]) // count
+    return [slice_axis(x, axis, part * size, (part + 1) * size) for part in range(count)]
+
+
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    return concat(*(unsqueeze(part, axis) for part in parts), axis=axis % (parts[0].rank + 1))

@@ -1,0 +1,52 @@
+"""From an ONNX model to a graph that a target's writer can write node by node."""
+
+from nbconvert_kit.core.findings import BlockedError, Finding
+from nbconvert_kit.formats.onnx.file import OnnxFile
+from nbconvert_kit.lowering import ops
+from nbconvert_kit.lowering.decompose import decompose, objection
+from nbconvert_kit.lowering.duplicates import merge_duplicates
+from nbconvert_kit.lowering.frontend.trace import Tracer
+from nbconvert_kit.lowering.graph import FreeSizeError, Graph, UnsupportedError
+from nbconvert_kit.lowering.layout import assign_layouts
+from nbconvert_kit.lowering.patterns import fuse_patterns
+from nbconvert_kit.lowering.ranks import is_too_high, reduce_ranks
+from nbconvert_kit.lowering.refusals import Refusals
+from nbconvert_kit.lowering.target import Target
+from nbconvert_kit.lowering.transposes import merge_transposes
+from nbconvert_kit.lowering.weights import fold_weights
+
+
+def lower(source: OnnxFile, target: Target) -> Graph:
+    """Inputs and outputs are those of `source`, in order. Raises a BlockedError with every reason."""
+    refusals = Refusals(source.inputs)
+    token = ops.unrolled_steps.set(ops.unrolled_steps.get() if "While" in target.operators else ops.MOST_UNROLLED_STEPS)
+    try:
+        graph = _fitted(Tracer(source, refusals).trace(), target)
+    finally:
+        ops.unrolled_steps.reset(token)
+    for node in graph.walk():
+        if reason := objection(node, target):
+            is_free = not all(value.is_static for value in [*node.reads(), *node.outputs])
+            refusals.add(node.op, node.name, FreeSizeError(reason) if is_free else UnsupportedError(reason))
+        elif is_too_high(node, target):
+            refusals.add(node.op, node.name, UnsupportedError(f"has a rank over {target.title}'s {target.max_rank}"))
+    if refusals:
+        raise BlockedError(refusals.findings(), f"Can't convert to {target.title} yet")
+    return graph
+
+
+def blockers(source: OnnxFile, target: Target) -> list[Finding]:
+    try:
+        lower(source, target)
+    except BlockedError as error:
+        return list(error.findings)
+    return []
+
+
+def _fitted(graph: Graph, target: Target) -> Graph:
+    graph = decompose(fuse_patterns(merge_duplicates(graph)), target, padding=False)
+    if target.folds_weights:
+        graph = fold_weights(graph)
+    graph = assign_layouts(decompose(graph, target), target)
+    # A target may object to a node only in the layout or rank that it ended with.
+    return decompose(reduce_ranks(merge_transposes(graph, target), target), target)
