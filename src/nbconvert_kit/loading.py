@@ -57,6 +57,10 @@ def load(
             options.update(inputs=inputs)
         artifact = select(_read(name, content, trust, options), inputs, outputs)
         _ = artifact.inputs, artifact.outputs  # damage here must not wait for the first look at the model
+    if name == "torch":
+        from nbconvert_kit.loading_torch import checked_export
+
+        return checked_export(artifact, Change("Load", code))
     return Model(artifact, Change("Load", code, files=_own_files(source, name, content)))
 
 
