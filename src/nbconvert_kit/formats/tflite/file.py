@@ -12,14 +12,15 @@ from typing import Any
 from nbconvert_kit.core.artifact import Artifact, Translation
 from nbconvert_kit.core.blob import Blob
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.limits import check_nodes
 from nbconvert_kit.core.outline import Outline
+from nbconvert_kit.core.quantization import Quantization, Range
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tflite.graph import Subgraph, Tensor, link, operator_name, unpack
 from nbconvert_kit.formats.tflite.interface import (
     Interface,
     Port,
-    Quantization,
     read_interface,
     signatures,
     text_of,
@@ -66,9 +67,20 @@ class TfliteFile(Artifact):
             return read_interface(self._root, self.signature)
 
     @cached_property
+    def tables(self) -> Any:
+        """The schema's own objects. Never change them: use `editing.Draft`."""
+        with reporting_damage():
+            graphs = map(self._root.Subgraphs, range(self._root.SubgraphsLength()))
+            count = sum(graph.OperatorsLength() for graph in graphs)
+            if 4 * count > self.size:
+                raise ValueError("it lists more operators than it holds")
+            check_nodes(count)
+            return unpack(self.blob.view())
+
+    @cached_property
     def subgraphs(self) -> tuple[Subgraph, ...]:
         with reporting_damage():
-            return link(unpack(self.blob.view()), self.interface)
+            return link(self.tables, self.interface)
 
     @property
     def main(self) -> Subgraph:
@@ -124,13 +136,20 @@ class TfliteFile(Artifact):
 
     def run(self, samples: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[dict[str, Array]]:
         """Outputs come as they are stored; quantized inner tensors come as real numbers."""
+        return self._call("run", samples, tensors or [spec.name for spec in self.outputs])
+
+    def ranges(self, samples: Sequence[Feeds], tensors: Sequence[str]) -> dict[str, Range]:
+        """The least and the greatest value of each tensor over all samples."""
+        return self._call("ranges", samples, tensors)
+
+    def _call(self, function: str, samples: Sequence[Feeds], tensors: Sequence[str]) -> Any:
         outputs = {port.spec.name: port for port in self.interface.outputs}
-        fetched = [outputs.get(name) or self._inner_port(name) for name in tensors or outputs]
+        fetched = [outputs.get(name) or self._inner_port(name) for name in tensors]
+        fetched = [port for port in fetched if port.spec.dtype is not None]  # handles have no value
         inner = [port.index for port in fetched if port.spec.name not in outputs]
         blob = self._exposing(inner) if inner else self.blob
-        return WORKER.call(
-            "formats.tflite.runtime:run", blob.path, self.interface, samples, fetched, self._remembers
-        )
+        job = (blob.path, self.interface, samples, fetched, self._remembers)
+        return WORKER.call(f"formats.tflite.runtime:{function}", *job)
 
     def latency(self, sample: Feeds) -> float:
         return WORKER.call("formats.tflite.runtime:latency", self.blob.path, self.interface, sample)
@@ -152,7 +171,9 @@ class TfliteFile(Artifact):
 
     def _exposing(self, inner: Sequence[int]) -> Blob:
         """A copy with more outputs, so that inner tensors come from the kernels that users run."""
-        indices = list(dict.fromkeys([*(port.index for port in self.interface.outputs), *inner]))
+        fed = {port.index for port in self.interface.inputs}
+        made = (index for index in inner if index not in fed)
+        indices = list(dict.fromkeys([*(port.index for port in self.interface.outputs), *made]))
         table = self._root.Subgraphs(self.interface.subgraph)._tab
         field = table.Pos + table.Offset(_OUTPUTS_FIELD)
         copy = Blob.copy_of(self.blob.path)

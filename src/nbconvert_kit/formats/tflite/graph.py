@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.tflite.interface import (
     Interface,
-    Quantization,
     quantization_of,
     spec_of,
     text_of,
@@ -71,7 +71,12 @@ class Operator:
     inputs: tuple[Tensor | None, ...]
     outputs: tuple[Tensor, ...]
     options: dict[str, Any]
-    custom: bool
+    table: Any
+    code: Any
+
+    @property
+    def custom(self) -> bool:
+        return bool(self.code.customCode)
 
     @property
     def name(self) -> str:
@@ -130,8 +135,7 @@ def _subgraph(model: Any, number: int, given: dict[int, str], taken: set[str]) -
         code = model.operatorCodes[operator.opcodeIndex]
         inputs = tuple(None if i < 0 else tensors[i] for i in _listed(operator.inputs))
         outputs = tuple(tensors[i] for i in _listed(operator.outputs))
-        custom = max(code.builtinCode, code.deprecatedBuiltinCode) == fb.BuiltinOperator.CUSTOM
-        operators.append(Operator(operator_name(code), inputs, outputs, _options(operator), custom))
+        operators.append(Operator(operator_name(code), inputs, outputs, _options(operator), operator, code))
     ends = (tuple(tensors[i] for i in _listed(indices)) for indices in (graph.inputs, graph.outputs))
     return Subgraph(text_of(graph.name) or f"subgraph_{number}", tuple(tensors), tuple(operators), *ends)
 

@@ -7,28 +7,10 @@ from typing import Any
 import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.core.specs import Array, TensorSpec
+from nbconvert_kit.core.quantization import Quantization
+from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tflite.schema import DTYPES, fb
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """`real = (stored - zero_point) * scale`, with one of each or one for every index along `axis`."""
-
-    scale: Array
-    zero_point: Array
-    axis: int = 0
-
-    def dequantize(self, stored: Array) -> Array:
-        shape = [-1] + [1] * (stored.ndim - self.axis - 1) if self.scale.size > 1 and stored.ndim else []
-        steps = stored.astype(np.float32) - self.zero_point.astype(np.float32).reshape(shape)
-        return np.asarray(steps * self.scale.reshape(shape))
-
-    def quantize(self, real: Array, dtype: np.dtype[Any]) -> Array:
-        limits = np.iinfo(dtype)
-        steps = np.rint(real / self.scale.item()) + self.zero_point.item()
-        return np.asarray(steps.clip(limits.min, limits.max), dtype)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def _node(operator: Operator, inside: str | None) -> Node:
         tuple(tensor.name if tensor else "" for tensor in operator.inputs),
         tuple(tensor.name for tensor in operator.outputs),
         operator.options,
-        multiply_adds=_multiply_adds(operator),
+        multiply_adds=multiply_adds(operator),
         inside=inside,
     )
 
@@ -38,7 +38,7 @@ def _sizes(tensor: Tensor | None) -> list[int]:
     return [] if tensor is None or tensor.table.shape is None else tensor.table.shape.tolist()
 
 
-def _multiply_adds(operator: Operator) -> int | None:
+def multiply_adds(operator: Operator) -> int | None:
     if len(operator.inputs) < 2 or not operator.outputs:
         return None
     first, kernel = map(_sizes, operator.inputs[:2])

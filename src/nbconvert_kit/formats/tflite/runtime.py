@@ -1,27 +1,36 @@
 """Runs TFLite models as users do: in LiteRT, with XNNPACK. Imported in a worker only."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from nbconvert_kit.core.quantization import Range, ranges_over
 from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.formats.tflite.interface import Interface, Port
 
 
-def run(
+def run(*job: Any) -> list[dict[str, Array]]:
+    return [dict(values) for values in _runs(*job)]
+
+
+def ranges(*job: Any) -> dict[str, Range]:
+    return ranges_over(_runs(*job))
+
+
+def _runs(
     path: Path, interface: Interface, samples: Sequence[Feeds], fetched: Sequence[Port], remembers: bool
-) -> list[dict[str, Array]]:
+) -> Iterator[Iterator[tuple[str, Array]]]:
     """Every sample starts from the model's initial state."""
-    interpreter, results = Interpreter(path), []
+    interpreter = Interpreter(path)
     for number, feeds in enumerate(samples):
         if remembers and number:
             interpreter = Interpreter(path)
         _prepare(interpreter, interface, feeds)()
-        results.append({port.spec.name: _fetch(interpreter, interface, port) for port in fetched})
-    return results
+        yield ((port.spec.name, _fetch(interpreter, interface, port)) for port in fetched)
 
 
 def latency(path: Path, interface: Interface, sample: Feeds) -> float:

@@ -1,0 +1,76 @@
+"""Integers that stand for real numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbconvert_kit.core.specs import Array
+
+Range = tuple[float, float]
+"""The least and the greatest value of a tensor, widened to hold zero."""
+
+SMALLEST_SCALE = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """`real = (stored - zero_point) * scale`, with one of each or one for every index along `axis`."""
+
+    scale: Array
+    zero_point: Array
+    axis: int = 0
+
+    @classmethod
+    def of(cls, scale: Any, zero_point: int = 0, axis: int = 0) -> Quantization:
+        scales = np.maximum(scale, SMALLEST_SCALE).astype(np.float32).reshape(-1)
+        return cls(scales, np.full(scales.shape, zero_point, np.int64), axis)
+
+    @classmethod
+    def spanning(cls, span: Range) -> Quantization:
+        """The finest int8 steps that cover `span` and hit zero exactly."""
+        low, high = span
+        scale = max((high - low) / 255, SMALLEST_SCALE)
+        return cls.of(scale, round(-128 - low / scale))
+
+    @classmethod
+    def by_channel(cls, weight: Array, axis: int, at_least: Any = 0.0) -> Quantization:
+        """Symmetric int8 steps for each index along `axis`."""
+        axis %= weight.ndim
+        others = tuple(other for other in range(weight.ndim) if other != axis)
+        peaks = np.maximum(weight.max(others), -weight.min(others))
+        return cls.of(np.maximum(peaks / 127, at_least), 0, axis)
+
+    def for_bias(self, kernel: Quantization) -> Quantization:
+        """The steps of the sums that an input with these steps makes with `kernel`."""
+        return Quantization(self.scale * kernel.scale, kernel.zero_point)
+
+    def aligned(self, values: Array, rank: int) -> Array:
+        """`scale` or `zero_point` as floats that broadcast against a tensor of that rank."""
+        shape = [-1] + [1] * (rank - self.axis - 1) if values.size > 1 else []
+        return values.astype(np.float32).reshape(shape)
+
+    def dequantize(self, stored: Array) -> Array:
+        steps = stored.astype(np.float32) - self.aligned(self.zero_point, stored.ndim)
+        return np.asarray(steps * self.aligned(self.scale, stored.ndim))
+
+    def quantize(self, real: Array, dtype: Any = np.int8) -> Array:
+        limits = np.iinfo(dtype)
+        steps = np.rint(real / self.aligned(self.scale, real.ndim)) + self.aligned(self.zero_point, real.ndim)
+        return np.asarray(steps.clip(limits.min, limits.max), dtype)
+
+
+def range_of(values: Array) -> Range:
+    return float(values.min(initial=0)), float(values.max(initial=0))
+
+
+def ranges_over(runs: Iterable[Iterable[tuple[str, Array]]]) -> dict[str, Range]:
+    """Takes one tensor at a time, so memory doesn't grow with the number of runs. A NaN is kept."""
+    found: dict[str, Range] = {}
+    for tensors in runs:
+        for name, values in tensors:
+            found[name] = range_of(np.array([*range_of(values), *found.get(name, ())]))
+    return found
