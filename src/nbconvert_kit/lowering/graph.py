@@ -61,7 +61,8 @@ class Value:
         self.weight: str | None = None
         """For a constant, the stored ONNX weight that it comes from."""
         self.shape: Shape = tuple(
-            make("Size", [self], INT, (), axis=axis) if size is None else size for axis, size in enumerate(shape)
+            make("Size", [self], INT, (), axis=axis) if size is None else size
+            for axis, size in enumerate(shape)
         )
 
     @property
@@ -190,19 +191,27 @@ def reachable(outputs: Iterable[Value], since: int = 0) -> list[Node]:
 def substituted(attributes: dict[str, Any], replace: Callable[[Value], Any]) -> dict[str, Any]:
     """The attributes, with each free size in them passed through `replace`."""
     return {
-        key: tuple(replace(item) if type(item) is Value else item for item in value) if type(value) is tuple else value
+        key: tuple(replace(item) if type(item) is Value else item for item in value)
+        if type(value) is tuple
+        else value
         for key, value in attributes.items()
     }
 
 
-def make(op: str, inputs: Sequence[Any], dtype: np.dtype[Any], shape: Iterable[Dim | None], /, **attributes: Any) -> Value:
+def make(
+    op: str, inputs: Sequence[Any], dtype: np.dtype[Any], shape: Iterable[Dim | None], /, **attributes: Any
+) -> Value:
     node = Node(op, inputs, attributes)
     node.outputs = (Value(dtype, shape, node),)
     return node.outputs[0]
 
 
 def make_many(
-    op: str, inputs: Sequence[Any], types: Iterable[tuple[np.dtype[Any], Iterable[Dim | None]]], /, **attributes: Any
+    op: str,
+    inputs: Sequence[Any],
+    types: Iterable[tuple[np.dtype[Any], Iterable[Dim | None]]],
+    /,
+    **attributes: Any,
 ) -> list[Value]:
     node = Node(op, inputs, attributes)
     node.outputs = tuple(Value(dtype, shape, node) for dtype, shape in types)

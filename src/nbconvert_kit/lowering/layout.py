@@ -45,7 +45,9 @@ class _Solver:
         self.plans = {node: first_plan(node, target) for node in graph.nodes}
         self.ports = {node: _ports(node) for node in graph.nodes}
         self.readers: dict[Value, list[tuple[Node, int]]] = {}
-        self.wanted: dict[Value, Counter[Layout]] = {v: Counter([natural(v)]) for v in graph.outputs if v.rank > 1}
+        self.wanted: dict[Value, Counter[Layout]] = {
+            v: Counter([natural(v)]) for v in graph.outputs if v.rank > 1
+        }
         for node, plan in self.plans.items():
             for port, value in self.ports[node]:
                 self.readers.setdefault(value, []).append((node, port))
@@ -75,7 +77,7 @@ class _Solver:
             for port, value in ports:
                 if best.inputs[port] != self.stored(value):
                     plan = adapted(node, best, port, self.stored(value), self.target)
-                    best = min(best, plan, key=lambda p: sum(self.cost(v, [p.inputs[i]]) for i, v in ports))  # noqa: B023
+                    best = min(best, plan, key=lambda p: sum(self.cost(v, [p.inputs[i]]) for i, v in ports))
             self.assign(node, best)
 
     def sweep(self) -> bool:
@@ -120,7 +122,9 @@ def _rebuilt(graph: Graph, plans: dict[Node, Plan], target: Target) -> Graph:
     def read(value: Value, layout: Layout = ()) -> Value:
         if (value, layout) not in copies:
             tensor, have = stored.get(value) or (value, natural(value))
-            copies[value, layout] = labelled(ops.transpose(tensor, [have.index(a) for a in layout]), value, layout)
+            copies[value, layout] = labelled(
+                ops.transpose(tensor, [have.index(a) for a in layout]), value, layout
+            )
         return copies[value, layout]
 
     def labelled(tensor: Value, value: Value, layout: Layout) -> Value:
@@ -134,9 +138,14 @@ def _rebuilt(graph: Graph, plans: dict[Node, Plan], target: Target) -> Graph:
             tensor, have = stored.get(node.inputs[0]) or (node.inputs[0], natural(node.inputs[0]))
             results = [ops.size_of(tensor, axis=have.index(node["axis"]))]
         else:
-            inputs = [None if v is None else read(v, layout) for v, layout in zip(node.inputs, plan.inputs, strict=True)]
+            inputs = [
+                None if v is None else read(v, layout)
+                for v, layout in zip(node.inputs, plan.inputs, strict=True)
+            ]
             attributes = substituted(node.attributes, read)
-            attributes |= {key: assign_layouts(body, target) for key, body in attributes.items() if type(body) is Graph}
+            attributes |= {
+                key: assign_layouts(body, target) for key, body in attributes.items() if type(body) is Graph
+            }
             results = as_list(realise(node, plan, inputs, attributes, target))
         current_layer.reset(token)
         for value, tensor in zip(node.outputs, results, strict=True):

@@ -60,6 +60,8 @@ def _gated(node: Node, rewriter: Rewriter) -> Value | None:
     if node.output.dtype != FLOAT:
         return None
     number, factors = _product(node.output)
+    if len(factors) == 1 and factors[0].op in ("Gelu", "HardSwish"):  # the last of its constant factors
+        return factors[0] if _is_about(number, 1) else factors[0] * number
     if len(factors) != 2:
         return None
     for x, gate in (factors, factors[::-1]):
@@ -112,7 +114,9 @@ def _hard_swish(x: Value, gate: Value) -> tuple[Value, float] | None:
 def _reciprocal_root(node: Node, rewriter: Rewriter) -> Value | None:
     top, bottom = node.inputs
     radicand = _operands(bottom, "Sqrt")[0]
-    if radicand is None or not (ops.number(top) == 1 or _operands(_operands(radicand, "Add")[0], "ReduceMean")[0] is not None):
+    if radicand is None or not (
+        ops.number(top) == 1 or _operands(_operands(radicand, "Add")[0], "ReduceMean")[0] is not None
+    ):
         return None
     product = ops.rsqrt(radicand) * top
     normalised = _layer_norm(product.node, rewriter) if product.node and product.op == "Mul" else None
@@ -145,7 +149,11 @@ def _missing_parameter(node: Node, rewriter: Rewriter) -> Value | None:
         return None
     if node.op == "Add":
         return build(layer, [*layer.inputs[:2], vector])
-    return build(layer, [layer.inputs[0], vector, None]) if layer.op == "LayerNorm" and layer.inputs[1] is None else None
+    return (
+        build(layer, [layer.inputs[0], vector, None])
+        if layer.op == "LayerNorm" and layer.inputs[1] is None
+        else None
+    )
 
 
 def _as_clip(node: Node, rewriter: Rewriter) -> Value | None:
@@ -179,9 +187,13 @@ def _own_padding(node: Node, rewriter: Rewriter) -> Value | None:
     pad = node.inputs[0].node
     if pad is None or pad.op != "Pad" or node["same"] or (pad["mode"], pad["value"]) != ("constant", 0):
         return None
-    if any(type(amount) is not int for amount in pad["before"] + pad["after"]) or any(pad["before"][:2] + pad["after"][:2]):
+    if any(type(amount) is not int for amount in pad["before"] + pad["after"]) or any(
+        pad["before"][:2] + pad["after"][:2]
+    ):
         return None
-    amounts = {side: tuple(map(sum, zip(pad[side][2:], node[side], strict=True))) for side in ("before", "after")}
+    amounts = {
+        side: tuple(map(sum, zip(pad[side][2:], node[side], strict=True))) for side in ("before", "after")
+    }
     return build(node, [pad.inputs[0], *node.inputs[1:]], **amounts)
 
 

@@ -19,7 +19,9 @@ from nbconvert_kit.lowering.weights import fold_weights
 def lower(source: OnnxFile, target: Target) -> Graph:
     """Inputs and outputs are those of `source`, in order. Raises a BlockedError with every reason."""
     refusals = Refusals(source.inputs)
-    token = ops.unrolled_steps.set(ops.unrolled_steps.get() if "While" in target.operators else ops.MOST_UNROLLED_STEPS)
+    token = ops.unrolled_steps.set(
+        ops.unrolled_steps.get() if "While" in target.operators else ops.MOST_UNROLLED_STEPS
+    )
     try:
         graph = _fitted(Tracer(source, refusals).trace(), target)
     finally:
@@ -29,7 +31,9 @@ def lower(source: OnnxFile, target: Target) -> Graph:
             is_free = not all(value.is_static for value in [*node.reads(), *node.outputs])
             refusals.add(node.op, node.name, FreeSizeError(reason) if is_free else UnsupportedError(reason))
         elif is_too_high(node, target):
-            refusals.add(node.op, node.name, UnsupportedError(f"has a rank over {target.title}'s {target.max_rank}"))
+            refusals.add(
+                node.op, node.name, UnsupportedError(f"has a rank over {target.title}'s {target.max_rank}")
+            )
     if refusals:
         raise BlockedError(refusals.findings(), f"Can't convert to {target.title} yet")
     return graph

@@ -16,7 +16,12 @@ Layout = tuple[int, ...]
 OUTPUT = -1
 
 _BY_AXIS = {"ArgMax", "ArgMin", "BatchNorm", "Concat", "CumSum", "Gather", "LayerNorm", "Softmax"}
-_PER_AXIS = {"Slice": ("starts", "ends", "steps"), "Pad": ("before", "after"), "Tile": ("repeats",), "Expand": ("shape",)}
+_PER_AXIS = {
+    "Slice": ("starts", "ends", "steps"),
+    "Pad": ("before", "after"),
+    "Tile": ("repeats",),
+    "Expand": ("shape",),
+}
 _ANY_LAYOUT = ops.ELEMENTWISE | ops.REDUCTIONS | _BY_AXIS | {"Reverse", *_PER_AXIS}
 _FIRST_INPUT_ONLY = {"BatchNorm", "Dense", "Gather", "LayerNorm", *ops.SPATIAL}
 
@@ -43,6 +48,8 @@ def _with_last(layout: Layout, axis: int) -> Layout:
 
 
 def first_plan(node: Node, target: Target) -> Plan:
+    if node.op == "Transpose":
+        return Plan((natural(node.output),), ops.inverse(node["perm"]))
     if node.op in ops.SPATIAL and target.channels_last:
         return _uniform(node, _with_last(natural(node.output), 1))
     if node.op in target.last_axis_only:
@@ -74,7 +81,9 @@ def adapted(node: Node, plan: Plan, port: int, layout: Layout, target: Target) -
     if node.op == "Dense":
         return _uniform(node, _with_last(layout, len(layout) - 1))
     if node.op in _ANY_LAYOUT:
-        return _uniform(node, _with_last(layout, node["axis"]) if node.op in target.last_axis_only else layout)
+        return _uniform(
+            node, _with_last(layout, node["axis"]) if node.op in target.last_axis_only else layout
+        )
     return plan
 
 
@@ -82,7 +91,9 @@ def _through_reshape(near: Shape, far: Shape, layout: Layout) -> tuple[Layout, L
     """A reshape moves nothing if each run of axes that it merges or splits is stored together."""
     if 0 in near:
         return tuple(range(len(near))), tuple(range(len(far)))
-    groups = sorted(reshape_groups(near, far), key=lambda group: layout.index(group[0][0]) if group[0] else -1)
+    groups = sorted(
+        reshape_groups(near, far), key=lambda group: layout.index(group[0][0]) if group[0] else -1
+    )
     near_order, far_order = ([axis for group in groups for axis in group[side]] for side in (0, 1))
     fits = near_order == [axis for axis in layout if near[axis] != 1]
     return layout if fits else _with_unit_axes(near_order, len(near)), _with_unit_axes(far_order, len(far))

@@ -21,12 +21,18 @@ _NEUTRAL = {"starts": 0, "ends": None, "steps": 1, "before": 0, "after": 0, "rep
 
 def is_too_high(node: Node, target: Target) -> bool:
     limit = target.max_ranks.get(node.op, target.max_rank)
-    return node.op not in ("Reshape", "Size") and any(v is not None and v.rank > limit for v in node.inputs + node.outputs)
+    return node.op not in ("Reshape", "Size") and any(
+        v is not None and v.rank > limit for v in node.inputs + node.outputs
+    )
 
 
 def reduce_ranks(graph: Graph, target: Target) -> Graph:
     def rule(node: Node) -> Any:
-        return _reduced(node, target.max_ranks.get(node.op, target.max_rank)) if is_too_high(node, target) else None
+        return (
+            _reduced(node, target.max_ranks.get(node.op, target.max_rank))
+            if is_too_high(node, target)
+            else None
+        )
 
     for _ in range(2):  # broadcasting may add an Expand, which is itself too high
         if any(is_too_high(node, target) for node in graph.walk()):
@@ -52,13 +58,19 @@ def _reduced(node: Node, limit: int) -> Any:
             rows = ops.gather(_around(x, node["axis"]), ops.flatten(node.inputs[1]), axis=1)
             return ops.reshape(rows, node.output.shape)
         case "ArgMax" | "ArgMin" | "BatchNorm" | "CumSum" | "LayerNorm" | "Softmax":
-            return _restored(build(node, [_around(x, node["axis"]), *node.inputs[1:]], axis=1), x, node["axis"])
+            return _restored(
+                build(node, [_around(x, node["axis"]), *node.inputs[1:]], axis=1), x, node["axis"]
+            )
         case "Dense":
             return _restored(build(node, [_around(x, x.rank - 1), *node.inputs[1:]]), x, x.rank - 1)
         case "TopK":
-            return [_restored(y, x, x.rank - 1) for y in build(node, [_around(x, x.rank - 1), node.inputs[1]])]
+            return [
+                _restored(y, x, x.rank - 1) for y in build(node, [_around(x, x.rank - 1), node.inputs[1]])
+            ]
         case "Scatter":
-            return ops.reshape(build(node, [ops.flatten(x, 1), node.inputs[1], ops.flatten(node.inputs[2], 1)]), x.shape)
+            return ops.reshape(
+                build(node, [ops.flatten(x, 1), node.inputs[1], ops.flatten(node.inputs[2], 1)]), x.shape
+            )
         case "MatMul":
             batch = _broadcast([value.shape[:-2] for value in node.inputs])
             stacks = [ops.flatten(ops.expand(v, (*batch, *v.shape[-2:])), 0, len(batch)) for v in node.inputs]
@@ -81,7 +93,9 @@ def _axis_by_axis(node: Node) -> Value:
     for axis in node.attributes.get("axes", range(x.rank)):
         view = _around(x, axis)
         changes: dict[str, Any] = {
-            key: (neutral, node[key][axis], neutral)[: view.rank] for key, neutral in _NEUTRAL.items() if key in node.attributes
+            key: (neutral, node[key][axis], neutral)[: view.rank]
+            for key, neutral in _NEUTRAL.items()
+            if key in node.attributes
         }
         if node.op == "Expand":
             changes["shape"] = (view.shape[0], node["shape"][axis], *view.shape[2:])
@@ -105,7 +119,10 @@ def _transpose(node: Node, limit: int) -> Value:
 def _broadcast(shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
     largest: Callable[[Sequence[Dim]], Dim] = lambda sizes: ops.reduce_max(ops.vector(sizes), [0])  # noqa: E731
     known = ops.broadcast_shape(*shapes)
-    return [largest([shape[axis] for shape in shapes]) if size is None else size for axis, size in enumerate(known)]
+    return [
+        largest([shape[axis] for shape in shapes]) if size is None else size
+        for axis, size in enumerate(known)
+    ]
 
 
 def _elementwise(node: Node, limit: int) -> Value:
@@ -115,9 +132,15 @@ def _elementwise(node: Node, limit: int) -> Value:
     def pattern(axis: int) -> Any:
         """Neighbouring axes merge if each operand is broadcast along both or neither."""
         sizes = [value.shape[axis] for value in tensors]
-        return [size == 1 for size in sizes] if all(size == 1 or same(size, shape[axis]) for size in sizes) else axis
+        return (
+            [size == 1 for size in sizes]
+            if all(size == 1 or same(size, shape[axis]) for size in sizes)
+            else axis
+        )
 
-    groups = [list(axes) for _, axes in itertools.groupby((a for a, n in enumerate(shape) if n != 1), pattern)]
+    groups = [
+        list(axes) for _, axes in itertools.groupby((a for a, n in enumerate(shape) if n != 1), pattern)
+    ]
 
     def view(value: Value) -> Value:
         if len(groups) > limit:

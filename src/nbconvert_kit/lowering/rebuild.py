@@ -24,7 +24,9 @@ def build(node: Node, inputs: Sequence[Any], **changes: Any) -> Any:
         current_layer.reset(token)
 
 
-def interpret(graph: Graph, inputs: Sequence[Any], load: Callable[[Value], Any], emit: Callable[..., Any]) -> list[Any]:
+def interpret(
+    graph: Graph, inputs: Sequence[Any], load: Callable[[Value], Any], emit: Callable[..., Any]
+) -> list[Any]:
     """Run a writer over a graph, and return its tensors for the outputs.
 
     `load(constant)` makes a tensor, and `emit(node, *inputs, **attributes)` returns one or a list.
@@ -62,7 +64,11 @@ class Rewriter:
         return Graph(graph.inputs, self.replay(graph.nodes, graph.outputs, {}, graph.readers()))
 
     def replay(
-        self, nodes: Iterable[Node], outputs: Sequence[Value], new: dict[Any, Any], readers: Mapping[Value, Any]
+        self,
+        nodes: Iterable[Node],
+        outputs: Sequence[Value],
+        new: dict[Any, Any],
+        readers: Mapping[Value, Any],
     ) -> list[Value]:
         """Build `nodes` again, reading `new[value]` in place of each value in `new`."""
         for node in nodes:
@@ -81,11 +87,15 @@ class Rewriter:
         return [new.get(value, value) for value in outputs]
 
     def _rewrite(self, node: Node, new: dict[Any, Any]) -> Sequence[Value]:
-        bodies = {key: self(body) for key, body in node.attributes.items() if type(body) is Graph and self.rule}
+        bodies = {
+            key: self(body) for key, body in node.attributes.items() if type(body) is Graph and self.rule
+        }
         results: Sequence[Value] = node.outputs
         if bodies or any(value in new for value in node.reads()):
             attributes = substituted(node.attributes, lambda value: new.get(value, value)) | bodies
-            results = as_list(BUILDERS[node.op](*(new.get(value, value) for value in node.inputs), **attributes))
+            results = as_list(
+                BUILDERS[node.op](*(new.get(value, value) for value in node.inputs), **attributes)
+            )
         current = results[0].node
         if self.rule is None or current is None or current.op != node.op or current.outputs != tuple(results):
             return results

@@ -8,7 +8,9 @@ from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.lowering.graph import FreeSizeError, UnsupportedError
 from nbconvert_kit.lowering.ops.folding import ShapeError
 
-_CUT_OR_REWRITE = "Cut the model around it with nk.load(..., inputs=, outputs=), or define it with nk.rewrite."
+_CUT_OR_REWRITE = (
+    "Cut the model around it with nk.load(..., inputs=, outputs=), or define it with nk.rewrite."
+)
 
 
 class Refusals:
@@ -50,7 +52,13 @@ class Refusals:
         if kind is ShapeError:
             return "shape-mismatch", "Check the input sizes: the source can't run at these either."
         if kind is FreeSizeError and self._free_inputs:
-            shapes = {s.name: tuple(n if isinstance(n, int) else 1 for n in s.shape or ()) for s in self._free_inputs}
+            shapes = {
+                s.name: tuple(n if isinstance(n, int) else 1 for n in s.shape or ())
+                for s in self._free_inputs
+            }
             free = listed(self._free_inputs)
-            return "free-size", f"Pin the free sizes of {free}, with your own in place of 1: inputs={shapes!r}."
+            return (
+                "free-size",
+                f"Pin the free sizes of {free}, with your own in place of 1: inputs={shapes!r}.",
+            )
         return "unsupported-operator", _CUT_OR_REWRITE

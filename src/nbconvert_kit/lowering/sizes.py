@@ -38,7 +38,9 @@ def is_size(value: Value, depth: int = _PROOF_DEPTH) -> bool:
         return bool(0 <= value.data < 2**31)
     if value.node is None or value.op == "Size":
         return value.op == "Size"
-    return (value.op in _KEEP_SIGN or value.op == "Cast") and all(is_size(v, depth - 1) for v in value.node.inputs)
+    return (value.op in _KEEP_SIGN or value.op == "Cast") and all(
+        is_size(v, depth - 1) for v in value.node.inputs
+    )
 
 
 def factors(sizes: Iterable[Dim]) -> tuple[int, Counter[Value]]:

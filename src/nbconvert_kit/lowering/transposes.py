@@ -28,10 +28,16 @@ def coalesced(x: Value, perm: Sequence[int]) -> tuple[Value, list[int]]:
 
 def merge_transposes(graph: Graph, target: Target) -> Graph:
     def rule(node: Node) -> Any:
-        if node.op not in ("Transpose", "Dense") or (reshape := node.inputs[0].node) is None or reshape.op != "Reshape":
+        if (
+            node.op not in ("Transpose", "Dense")
+            or (reshape := node.inputs[0].node) is None
+            or reshape.op != "Reshape"
+        ):
             return None
         moved = reshape.inputs[0]
-        if moved.op != "Transpose" or not (rewriter.is_private(moved) and rewriter.is_private(reshape.output)):
+        if moved.op != "Transpose" or not (
+            rewriter.is_private(moved) and rewriter.is_private(reshape.output)
+        ):
             return None
         if node.op == "Dense":
             return _into_weight(node, moved.node) if target.folds_weights else None
@@ -47,7 +53,11 @@ def _into_weight(layer: Node, transpose: Node) -> Value | None:
     source, perm = transpose.inputs[0], transpose["perm"]
     kept = next(axis for axis, origin in enumerate(perm) if axis != origin)
     moved = transpose.output.shape[kept:]
-    if any(type(size) is not int for size in moved) or weight.shape[1] % math.prod(moved) or flat.known_shape.count(None) > 1:
+    if (
+        any(type(size) is not int for size in moved)
+        or weight.shape[1] % math.prod(moved)
+        or flat.known_shape.count(None) > 1
+    ):
         return None
     columns = ops.reshape(weight, (-1, *moved))
     columns = ops.transpose(columns, (0, *(1 + axis - kept for axis in ops.inverse(perm)[kept:])))
@@ -59,11 +69,16 @@ def _as_one(first: Node, second: Node, max_rank: int) -> Value | None:
     """Transpose, reshape, transpose is one transpose over axes fine enough for both."""
     if not (first.output.is_static and second.output.is_static) or 0 in first.output.shape:
         return None
-    ends = [list(itertools.accumulate(value.shape, operator.mul, initial=1)) for value in (first.output, second.inputs[0])]
+    ends = [
+        list(itertools.accumulate(value.shape, operator.mul, initial=1))
+        for value in (first.output, second.inputs[0])
+    ]
     cuts = sorted({*ends[0], *ends[1]})
     if any(high % low for low, high in itertools.pairwise(cuts)):
         return None
-    before, after = ([range(cuts.index(low), cuts.index(high)) for low, high in itertools.pairwise(e)] for e in ends)
+    before, after = (
+        [range(cuts.index(low), cuts.index(high)) for low, high in itertools.pairwise(e)] for e in ends
+    )
     stored = [piece for axis in ops.inverse(first["perm"]) for piece in before[axis]]
     fine = ops.reshape(first.inputs[0], [cuts[piece + 1] // cuts[piece] for piece in stored])
     x, perm = coalesced(fine, [stored.index(piece) for axis in second["perm"] for piece in after[axis]])

@@ -21,7 +21,12 @@ def channel_axis(layer: Node) -> int:
 
 def per_channel(parameter: Value, x: Value, axis: int) -> Value | None:
     """The constant as one finite number for each position on an axis of `x`, if that is what it is."""
-    if parameter.data is None or x.dtype != FLOAT or type(x.shape[axis]) is not int or parameter.rank > x.rank:
+    if (
+        parameter.data is None
+        or x.dtype != FLOAT
+        or type(x.shape[axis]) is not int
+        or parameter.rank > x.rank
+    ):
         return None
     if parameter.data.size != 1 and not parameter.data.size == parameter.shape[axis] == x.shape[axis]:
         return None
@@ -34,7 +39,11 @@ def fold_weights(graph: Graph) -> Graph:
             return _into_layer_before(node, rewriter)
         if node.op == "BatchNorm" and _is_foldable(node.inputs[0], rewriter):
             return _batch_norm_into_layer(node)
-        return _from_input(node, rewriter) if node.op in ("Conv", "Dense") and _has_constant_weights(node) else None
+        return (
+            _from_input(node, rewriter)
+            if node.op in ("Conv", "Dense") and _has_constant_weights(node)
+            else None
+        )
 
     rewriter = Rewriter(rule)
     return rewriter(graph)
@@ -50,7 +59,11 @@ def _is_foldable(x: Value, rewriter: Rewriter) -> bool:
 
 def _affine(node: Node | None, axis: int) -> tuple[Value | None, Value | None]:
     """The scale or the shift, by channel, that a node applies to its first input."""
-    if node is None or node.op not in _AFFINE or (vector := per_channel(node.inputs[1], node.inputs[0], axis)) is None:
+    if (
+        node is None
+        or node.op not in _AFFINE
+        or (vector := per_channel(node.inputs[1], node.inputs[0], axis)) is None
+    ):
         return None, None
     if node.op in ("Add", "Sub"):
         return None, vector if node.op == "Add" else -vector

@@ -92,7 +92,9 @@ def decompose(graph: Graph, target: Target, *, padding: bool = True) -> Graph:
         return result
 
     for _ in range(_ROUNDS):
-        if not any(node not in stuck and (objection(node, target) or has_own_padding(node)) for node in graph.walk()):
+        if not any(
+            node not in stuck and (objection(node, target) or has_own_padding(node)) for node in graph.walk()
+        ):
             break
         graph = Rewriter(rule)(graph)
     return graph

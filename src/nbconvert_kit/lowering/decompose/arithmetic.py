@@ -9,7 +9,17 @@ from nbconvert_kit.lowering.sizes import fixed
 
 # Fitted by weighted least squares: erf(x) = tanh(x P(x²)) up to |x| = 4, and atan(x) = x Q(x²) up to 1.
 _ERF = (1.12837924, 0.102769309, -1.92363775e-4, -6.19357562e-4, 8.74877111e-5, -5.64563055e-6, 1.40624594e-7)
-_ATAN = (0.999999984, -0.333330666, 0.199924808, -0.142025521, 0.106366886, -0.0749531401, 0.0425861096, -0.0160041275, 0.00283384076)
+_ATAN = (
+    0.999999984,
+    -0.333330666,
+    0.199924808,
+    -0.142025521,
+    0.106366886,
+    -0.0749531401,
+    0.0425861096,
+    -0.0160041275,
+    0.00283384076,
+)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -82,7 +92,9 @@ def layer_norm(x: Value, scale: Value | None, bias: Value | None, *, axis: int, 
     return y if bias is None else y + ops.along(bias, axis, x.rank)
 
 
-def batch_norm(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, axis: int, epsilon: float) -> Value:
+def batch_norm(
+    x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, axis: int, epsilon: float
+) -> Value:
     factor = scale / ops.sqrt(variance + epsilon)
     return x * ops.along(factor, axis, x.rank) + ops.along(bias - mean * factor, axis, x.rank)
 

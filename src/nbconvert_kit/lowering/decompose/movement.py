@@ -32,7 +32,9 @@ def pad(x: Value, *, before: Sequence[Dim], after: Sequence[Dim], mode: str, val
 
 
 def tile(x: Value, *, repeats: Sequence[Dim]) -> Value:
-    return pad_by_gather(x, [0] * x.rank, [0 if r == 1 else n * (r - 1) for n, r in zip(x.shape, repeats, strict=True)], "wrap")
+    return pad_by_gather(
+        x, [0] * x.rank, [0 if r == 1 else n * (r - 1) for n, r in zip(x.shape, repeats, strict=True)], "wrap"
+    )
 
 
 def reverse(x: Value, *, axes: Sequence[int]) -> Value:
@@ -52,7 +54,9 @@ def scatter(x: Value, indices: Value, updates: Value, *, reduction: str) -> Valu
     hits = ops.equal(ops.unsqueeze(ops.arange(x.shape[0]), 1), ops.cast(indices, INT))
     if reduction == "none":
         last = ops.squeeze(ops.reduce_max(ops.cast(hits, INT) * (ops.arange(indices.shape[0]) + 1), [1]), 1)
-        return ops.where(ops.along(last > 0, 0, x.rank), ops.gather(updates, ops.maximum(last - 1, 0), axis=0), x)
+        return ops.where(
+            ops.along(last > 0, 0, x.rank), ops.gather(updates, ops.maximum(last - 1, 0), axis=0), x
+        )
     reduce, combine, neutral = {
         "add": (ops.reduce_sum, ops.add, 0),
         "mul": (ops.reduce_prod, ops.multiply, 1),
@@ -74,7 +78,9 @@ def suppress(boxes: Value, scores: Value, limit: Value, overlap: Value, threshol
 
     def step(index: Value, state: list[Value]) -> tuple[Value, list[Value], list[Value]]:
         best = ops.squeeze(ops.argmax(ops.where(state[0], scores, -float("inf")), 0), 0)
-        sides = ops.minimum(high, ops.gather(high, best, axis=0)) - ops.maximum(low, ops.gather(low, best, axis=0))
+        sides = ops.minimum(high, ops.gather(high, best, axis=0)) - ops.maximum(
+            low, ops.gather(low, best, axis=0)
+        )
         shared = ops.squeeze(ops.reduce_prod(ops.relu(sides), [1]), 1)
         too_close = shared / (areas + ops.gather(areas, best, axis=0) - shared) > overlap
         left = state[0] & ~too_close & ~ops.equal(numbers, best)

@@ -70,7 +70,9 @@ class Cell:
             return _project(value, weight) + shift
 
         update, reset = ops.split(gate(ops.slice_axis(x, 1, 0, cut) + recurrent(hidden, 0, cut)), 1, 2)
-        recalled = reset * recurrent(hidden, cut, None) if self.reset_after else recurrent(reset * hidden, cut, None)
+        recalled = (
+            reset * recurrent(hidden, cut, None) if self.reset_after else recurrent(reset * hidden, cut, None)
+        )
         candidate = squash(ops.slice_axis(x, 1, cut) + recalled)
         return candidate + update * (hidden - candidate)
 

@@ -26,7 +26,9 @@ class Axis:
 
     @property
     def ratio(self) -> Value:
-        return ops.cast(self.new_size, FLOAT) / ops.cast(self.size, FLOAT) if self.scale is None else self.scale
+        return (
+            ops.cast(self.new_size, FLOAT) / ops.cast(self.size, FLOAT) if self.scale is None else self.scale
+        )
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,11 @@ class Resampling:
         return _clamped(rounded, axis.size)
 
     def apply(self, x: Value, axis: Axis) -> Value:
-        y = ops.gather(x, self.nearest(axis), axis=axis.index) if self.mode == "nearest" else self._blend(x, axis)
+        y = (
+            ops.gather(x, self.nearest(axis), axis=axis.index)
+            if self.mode == "nearest"
+            else self._blend(x, axis)
+        )
         if self.coordinates != "tf_crop_and_resize":
             return y
         source = ops.along(self.source(axis), axis.index, x.rank)
@@ -105,7 +111,9 @@ class Resampling:
         return sum(terms[1:], terms[0])
 
     def _weight(self, distance: Value) -> Value:
-        return cubic_weight(distance, self.cubic_coefficient) if self.mode == "cubic" else ops.relu(1 - distance)
+        return (
+            cubic_weight(distance, self.cubic_coefficient) if self.mode == "cubic" else ops.relu(1 - distance)
+        )
 
 
 def cubic_weight(distance: Value, a: float) -> Value:
@@ -123,7 +131,9 @@ _CORE_FORMS = {
     ("nearest", "asymmetric"): Resampling("nearest", "asymmetric"),
     ("nearest", "half_pixel"): Resampling("nearest", "tf_half_pixel_for_nn"),
     ("nearest", "align_corners"): Resampling("nearest", "align_corners", "round_prefer_ceil"),
-    **{("linear", name): Resampling("linear", name) for name in ("half_pixel", "align_corners", "asymmetric")},
+    **{
+        ("linear", name): Resampling("linear", name) for name in ("half_pixel", "align_corners", "asymmetric")
+    },
 }
 
 
@@ -186,8 +196,12 @@ def _tensorflow_nearest(axis: Axis, form: Resampling) -> Array:
     """TensorFlow multiplies by the inverse ratio, which can round to another element than ONNX's division."""
     corners = form.coordinates == "align_corners" and axis.new_size > 1
     step = np.float32(axis.size - corners) / np.float32(axis.new_size - corners)
-    source = (np.arange(axis.new_size, dtype=FLOAT) + np.float32(0.5 * (form.coordinates == "tf_half_pixel_for_nn"))) * step
-    return np.minimum(np.floor(source + np.float32(0.5 * (form.coordinates == "align_corners"))), axis.size - 1)
+    source = (
+        np.arange(axis.new_size, dtype=FLOAT) + np.float32(0.5 * (form.coordinates == "tf_half_pixel_for_nn"))
+    ) * step
+    return np.minimum(
+        np.floor(source + np.float32(0.5 * (form.coordinates == "align_corners"))), axis.size - 1
+    )
 
 
 def resize_by_gathers(node: Node) -> Value:

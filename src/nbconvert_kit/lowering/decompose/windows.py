@@ -21,25 +21,42 @@ def spaced_out(x: Value, steps: Ints) -> Value:
     """With zeros between the elements of each spatial axis."""
     for axis, step in enumerate(steps, start=2):
         if step > 1:
-            spread = ops.flatten(ops.pad_axis(ops.unsqueeze(x, axis + 1), axis + 1, 0, step - 1), axis, axis + 2)
+            spread = ops.flatten(
+                ops.pad_axis(ops.unsqueeze(x, axis + 1), axis + 1, 0, step - 1), axis, axis + 2
+            )
             x = ops.slice_axis(spread, axis, 0, 1 - step)
     return x
 
 
-def transposed_by_spacing(x: Value, weight: Value, bias: Value | None, strides: Ints, group: int = 1) -> Value:
+def transposed_by_spacing(
+    x: Value, weight: Value, bias: Value | None, strides: Ints, group: int = 1
+) -> Value:
     """A transposed convolution is a plain one with a flipped kernel, over a spaced-out input."""
     by_group = ops.reshape(weight, (group, weight.shape[0] // group, *weight.shape[1:]))
     flipped = ops.reverse(ops.flatten(ops.move_axis(by_group, 1, 2), 0, 2), axes=range(2, weight.rank))
     margin, ones = [size - 1 for size in weight.shape[2:]], [1] * len(strides)
-    return ops.conv(spaced_out(x, strides), flipped, bias, strides=ones, dilations=ones, before=margin, after=margin, group=group)
+    return ops.conv(
+        spaced_out(x, strides),
+        flipped,
+        bias,
+        strides=ones,
+        dilations=ones,
+        before=margin,
+        after=margin,
+        group=group,
+    )
 
 
-def pool_by_taps(x: Value, kernel: Ints, strides: Ints, dilations: Ints, before: Shape, after: Shape, *, average: bool) -> Value:
+def pool_by_taps(
+    x: Value, kernel: Ints, strides: Ints, dilations: Ints, before: Shape, after: Shape, *, average: bool
+) -> Value:
     """Pool one axis at a time, by combining shifted slices."""
 
     def combined(value: Value) -> Value:
         value = padded(value, before, after, 0 if average else ops.extreme(value.dtype, -1))
-        for axis, (count, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True), start=2):
+        for axis, (count, stride, dilation) in enumerate(
+            zip(kernel, strides, dilations, strict=True), start=2
+        ):
             taps = [
                 ops.slice_axis(value, axis, tap * dilation, (tap + 1 - count) * dilation or None, stride)
                 for tap in range(count)
@@ -69,12 +86,15 @@ def without_explicit_padding(node: Node) -> Value:
     unpadded = {"before": (0,) * len(before), "after": (0,) * len(before)}
     if (before, after) == _fixed_same_padding(node):
         return build(node, node.inputs, **unpadded, same=True)
-    fill = ops.extreme(x.dtype, -1) if node.op == "MaxPool" else 0
+    follows_relu = x.node is not None and x.op == "Clip" and x.node["low"] >= 0
+    fill = ops.extreme(x.dtype, -1) if node.op == "MaxPool" and not follows_relu else 0  # zeros are faster
     y = build(node, [padded(x, before, after, fill), *node.inputs[1:]], **unpadded)
     if node.op != "AveragePool":
         return y
     share = padded(_ones_like_image(x), before, after)
-    return y / pool_by_taps(share, node["kernel"], node["strides"], [1] * len(before), *unpadded.values(), average=True)
+    return y / pool_by_taps(
+        share, node["kernel"], node["strides"], [1] * len(before), *unpadded.values(), average=True
+    )
 
 
 def _fixed_same_padding(node: Node) -> tuple[Shape, Shape] | None:
@@ -97,7 +117,9 @@ def pool(node: Node) -> Value:
     if x.rank == 3:
         return as_two_dimensional(node)
     ones = [1] * (x.rank - 2)
-    return pool_by_taps(x, node["kernel"], node["strides"], ones, *_amounts(node), average=node.op == "AveragePool")
+    return pool_by_taps(
+        x, node["kernel"], node["strides"], ones, *_amounts(node), average=node.op == "AveragePool"
+    )
 
 
 def conv(node: Node) -> Value | None:
@@ -116,4 +138,6 @@ def conv(node: Node) -> Value | None:
 
 def conv_transpose(node: Node) -> Value:
     x, weight, bias = node.inputs
-    return as_two_dimensional(node) if x.rank == 3 else transposed_by_spacing(x, weight, bias, node["strides"])
+    return (
+        as_two_dimensional(node) if x.rank == 3 else transposed_by_spacing(x, weight, bias, node["strides"])
+    )

@@ -14,7 +14,9 @@ from nbconvert_kit.lowering.frontend.registry import RULES, one, rule
 from nbconvert_kit.lowering.graph import BOOL, BUILDERS, FLOAT, INT, UnsupportedError, Value, constant
 from nbconvert_kit.lowering.sizes import is_size
 
-_DIRECT = "Abs Neg Sign Sqrt Exp Log Sin Cos Atan Tanh Erf Sigmoid Softplus HardSwish Not Floor Ceil Round Where"
+_DIRECT = (
+    "Abs Neg Sign Sqrt Exp Log Sin Cos Atan Tanh Erf Sigmoid Softplus HardSwish Not Floor Ceil Round Where"
+)
 RULES.update({name: BUILDERS[name] for name in _DIRECT.split()})
 RULES.update(
     Reciprocal=lambda x: 1 / x,
@@ -135,7 +137,9 @@ def clip(x: Value, min: Any = None, max: Any = None) -> Value:
 @rule("IsInf")
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     largest = np.finfo(FLOAT).max
-    return (x > (largest if detect_positive else math.inf)) | (x < -(largest if detect_negative else math.inf))
+    return (x > (largest if detect_positive else math.inf)) | (
+        x < -(largest if detect_negative else math.inf)
+    )
 
 
 @rule("LeakyRelu")
@@ -179,7 +183,9 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @rule("Dropout")
-def dropout(x: Value, ratio: Any = 0.5, training: Any = False, *, seed: int = 0, is_test: int = 0) -> list[Value]:
+def dropout(
+    x: Value, ratio: Any = 0.5, training: Any = False, *, seed: int = 0, is_test: int = 0
+) -> list[Value]:
     if one(training) and one(ratio):
         raise UnsupportedError("is in training mode, so its result is random")
     return [x, ops.full(x.shape, True, BOOL)]

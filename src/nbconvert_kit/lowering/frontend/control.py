@@ -64,7 +64,9 @@ def scan(
 
     state, collected = ops.scan(step, list(inputs[:kept]), rows[0].shape[0])
     stacked = settings(collected, scan_output_axes, scan_output_directions)
-    return state + [ops.move_axis(ops.reverse(y, axes=[0] * backwards), 0, axis) for y, axis, backwards in stacked]
+    return state + [
+        ops.move_axis(ops.reverse(y, axes=[0] * backwards), 0, axis) for y, axis, backwards in stacked
+    ]
 
 
 # A rule's list of results holds the sequence as its one item.
@@ -103,7 +105,9 @@ def concat_from_sequence(items: Values, *, axis: int, new_axis: int = 0) -> Valu
 
 
 @rule("SplitToSequence")
-def split_to_sequence(x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Values]:
+def split_to_sequence(
+    x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Values]:
     if split is not None and split.rank:
         bounds = list(itertools.accumulate(sizes(split), initial=0))
     else:

@@ -25,7 +25,9 @@ def _rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value]:
     """`x` with its indexed axes merged into one, and the positions on that axis."""
     depth = batch_dims + fixed(indices.shape[-1])
     batch = [ops.along(ops.arange(x.shape[axis]), axis, indices.rank - 1) for axis in range(batch_dims)]
-    given = [ops.from_end(ops.take(indices, -1, a - batch_dims), x.shape[a]) for a in range(batch_dims, depth)]
+    given = [
+        ops.from_end(ops.take(indices, -1, a - batch_dims), x.shape[a]) for a in range(batch_dims, depth)
+    ]
     return ops.flatten(x, 0, depth), ops.flat_index(batch + given, x.shape[:depth])
 
 
@@ -42,14 +44,18 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
 
 
 @rule("ScatterElements", "Scatter")
-def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
     positions = ops.positions_along(x, ops.from_end(indices, x.shape[axis]), axis % x.rank)
     flat = ops.scatter(ops.flatten(x), ops.flatten(positions), ops.flatten(updates), reduction=reduction)
     return ops.reshape(flat, x.shape)
 
 
 @rule("TensorScatter")
-def tensor_scatter(cache: Value, update: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear") -> Value:
+def tensor_scatter(
+    cache: Value, update: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Value:
     positions = ops.along(ops.arange(update.shape[axis]), axis, cache.rank)
     if starts is not None:
         positions = positions + ops.along(starts, 0, cache.rank)
@@ -74,7 +80,9 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 @rule("TopK")
 def top_k(x: Value, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
     def flipped(value: Value) -> Value:
-        return value if largest else -value if value.dtype.kind != "u" else ops.extreme(value.dtype, 1) - value
+        return (
+            value if largest else -value if value.dtype.kind != "u" else ops.extreme(value.dtype, 1) - value
+        )
 
     values, positions = ops.top_k(flipped(ops.move_axis(x, axis, -1)), dim(k))
     return [ops.move_axis(flipped(values), -1, axis), ops.move_axis(positions, -1, axis)]

@@ -28,9 +28,19 @@ def matmul(a: Value, b: Value) -> Value:
 
 @rule("Gemm")
 def gemm(
-    a: Value, b: Value, c: Value | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0, broadcast: int = 0
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 0,
 ) -> Value:
-    product = matmul(ops.transpose(a, (1, 0)) if transA else a, ops.transpose(b, (1, 0)) if transB else b) * alpha
+    product = (
+        matmul(ops.transpose(a, (1, 0)) if transA else a, ops.transpose(b, (1, 0)) if transB else b) * alpha
+    )
     return product if c is None or not beta else product + c * beta
 
 
@@ -44,7 +54,9 @@ def einsum(*operands: Value, equation: str) -> Value:
     result = right.replace("...", broadcast) if arrow else broadcast + once
     x, labels = _diagonals(operands[0], terms[0])
     for index in range(1, len(terms)):
-        x, labels = _contract(x, labels, *_diagonals(operands[index], terms[index]), result + "".join(terms[index + 1 :]))
+        x, labels = _contract(
+            x, labels, *_diagonals(operands[index], terms[index]), result + "".join(terms[index + 1 :])
+        )
     return _arranged(x, labels, result)
 
 
@@ -79,7 +91,8 @@ def _contract(a: Value, left: str, b: Value, right: str, needed: str) -> tuple[V
     a, b = _arranged(a, left, batch + rows + inner), _arranged(b, right, batch + inner + columns)
     start, split, other_split = len(batch), len(batch + rows), len(batch + inner)
     product = matmul(
-        ops.flatten(ops.flatten(a, split), start, split), ops.flatten(ops.flatten(b, other_split), start, other_split)
+        ops.flatten(ops.flatten(a, split), start, split),
+        ops.flatten(ops.flatten(b, other_split), start, other_split),
     )
     shape = (*product.shape[:start], *a.shape[start:split], *b.shape[other_split:])
     return ops.reshape(product, shape), "".join(batch + rows + columns)

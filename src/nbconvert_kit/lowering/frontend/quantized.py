@@ -33,17 +33,41 @@ def _centred(x: Value, zero: Value | None, axis: int, block_size: int = 0) -> Va
 
 @rule("QuantizeLinear")
 def quantize(
-    x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0, saturate: int = 1, precision: int = 0
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+    precision: int = 0,
 ) -> Value:
-    dtype = zero.dtype if zero is not None else PLAIN_DTYPES.get(output_dtype) if output_dtype else np.dtype("uint8")
+    dtype = (
+        zero.dtype
+        if zero is not None
+        else PLAIN_DTYPES.get(output_dtype)
+        if output_dtype
+        else np.dtype("uint8")
+    )
     if dtype is None or dtype.kind not in "iu":
         raise UnsupportedError("makes a type narrower than a byte, or a small float")
-    steps = ops.round_even(ops.cast(x, FLOAT) / _spread(scale, x, axis, block_size)) + _spread(zero, x, axis, block_size)
+    steps = ops.round_even(ops.cast(x, FLOAT) / _spread(scale, x, axis, block_size)) + _spread(
+        zero, x, axis, block_size
+    )
     return ops.cast(ops.clip(steps, low=float(np.iinfo(dtype).min), high=float(np.iinfo(dtype).max)), dtype)
 
 
 @rule("DequantizeLinear")
-def dequantize(x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0) -> Value:
+def dequantize(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
     return _centred(x, zero, axis, block_size) * _spread(scale, x, axis, block_size)
 
 
@@ -53,13 +77,29 @@ def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
 
 
 @rule("ConvInteger")
-def conv_integer(x: Value, weight: Value, zero: Value | None = None, weight_zero: Value | None = None, **geometry: Any) -> Value:
+def conv_integer(
+    x: Value, weight: Value, zero: Value | None = None, weight_zero: Value | None = None, **geometry: Any
+) -> Value:
     return ops.cast(conv(_centred(x, zero, 1), _centred(weight, weight_zero, 0), **geometry), np.int32)
 
 
 @rule("QLinearMatMul")
-def quantized_matmul(a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, scale: Value, zero: Value) -> Value:
-    return quantize(matmul(dequantize(a, a_scale, a_zero, axis=-2), dequantize(b, b_scale, b_zero, axis=-1)), scale, zero, axis=-2)
+def quantized_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    return quantize(
+        matmul(dequantize(a, a_scale, a_zero, axis=-2), dequantize(b, b_scale, b_zero, axis=-1)),
+        scale,
+        zero,
+        axis=-2,
+    )
 
 
 @rule("QLinearConv")
@@ -76,5 +116,10 @@ def quantized_conv(
     **geometry: Any,
 ) -> Value:
     shift = None if bias is None else ops.cast(bias, FLOAT) * x_scale * weight_scale
-    y = conv(dequantize(x, x_scale, x_zero), dequantize(weight, weight_scale, weight_zero, axis=0), shift, **geometry)
+    y = conv(
+        dequantize(x, x_scale, x_zero),
+        dequantize(weight, weight_scale, weight_zero, axis=0),
+        shift,
+        **geometry,
+    )
     return quantize(y, scale, zero)

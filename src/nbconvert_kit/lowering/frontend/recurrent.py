@@ -53,34 +53,59 @@ def _layer(
     names = activations or usual * count
     settings = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
     zeros = ops.full((count, x.shape[1], recurrence.shape[2]), 0, FLOAT)
-    starts = [zeros if s is None else ops.move_axis(s, layout, 0) for s in (hidden, memory)[: 1 + (kind == "LSTM")]]
+    starts = [
+        zeros if s is None else ops.move_axis(s, layout, 0) for s in (hidden, memory)[: 1 + (kind == "LSTM")]
+    ]
     bias = ops.full((count, 2 * weight.shape[1]), 0, FLOAT) if bias is None else bias
     if lengths is not None and _are_all(lengths, x.shape[0]):
         lengths = None
     results = []
     for index in range(count):
         own = names[index * len(usual) :][: len(usual)]
-        functions = [_activation(name, settings, None if kind == "LSTM" and i == 2 else clip) for i, name in enumerate(own)]
+        functions = [
+            _activation(name, settings, None if kind == "LSTM" and i == 2 else clip)
+            for i, name in enumerate(own)
+        ]
         weights = [ops.take(value, 0, index) for value in (weight, recurrence, bias)]
         state = [ops.take(start, 0, index) for start in starts]
         backwards = direction == "reverse" or index == 1
         steps = _reversed(x, lengths) if backwards else x
-        is_plain = [n.lower() for n in own] == [n.lower() for n in usual] and not input_forget and clip is None
+        is_plain = (
+            [n.lower() for n in own] == [n.lower() for n in usual] and not input_forget and clip is None
+        )
         if is_plain and lengths is None and peepholes is None and all(w.data is not None for w in weights):
-            y, *last = ops.recurrent(steps, *weights, *state, cell=kind, reset_after=bool(linear_before_reset))
+            y, *last = ops.recurrent(
+                steps, *weights, *state, cell=kind, reset_after=bool(linear_before_reset)
+            )
         else:
             peeps = None if peepholes is None else ops.take(peepholes, 0, index)
-            cell = Cell(kind, weights[0], weights[1], weights[2], functions, bool(linear_before_reset), peeps, bool(input_forget))
+            cell = Cell(
+                kind,
+                weights[0],
+                weights[1],
+                weights[2],
+                functions,
+                bool(linear_before_reset),
+                peeps,
+                bool(input_forget),
+            )
             y, *last = cell.run(steps, state, lengths)
         results.append([_reversed(y, lengths) if backwards else y, *last])
     all_steps, *states = zip(*results, strict=True)
-    return [ops.move_axis(ops.stack(all_steps, 1), 2, 0 if layout else 2), *(ops.stack(s, layout) for s in states)]
+    return [
+        ops.move_axis(ops.stack(all_steps, 1), 2, 0 if layout else 2),
+        *(ops.stack(s, layout) for s in states),
+    ]
 
 
 def _are_all(lengths: Value, size: Any) -> bool:
     if lengths.data is not None:
         return type(size) is int and bool((lengths.data == size).all())
-    while lengths.node and lengths.op in ("Expand", "Cast", "Reshape", "Pack", "Tile") and len(lengths.node.inputs) == 1:
+    while (
+        lengths.node
+        and lengths.op in ("Expand", "Cast", "Reshape", "Pack", "Tile")
+        and len(lengths.node.inputs) == 1
+    ):
         lengths = lengths.node.inputs[0]
     return same(lengths, size) if lengths.data is None else _are_all(lengths, size)
 

@@ -23,7 +23,9 @@ def _in_float(reduce: Reduce) -> Reduce:
 
 
 def _also_on_bool(reduce: Reduce) -> Reduce:
-    return lambda x, axes: reduce(ops.cast(x, FLOAT), axes) > 0 if x.dtype == BOOL and 0 not in x.shape else reduce(x, axes)
+    return lambda x, axes: (
+        reduce(ops.cast(x, FLOAT), axes) > 0 if x.dtype == BOOL and 0 not in x.shape else reduce(x, axes)
+    )
 
 
 def _reduction(reduce: Reduce) -> Callable[..., Value]:
@@ -52,7 +54,11 @@ RULES.update({f"Reduce{name}": _reduction(reduce) for name, reduce in _REDUCTION
 def _position(find: Callable[[Value, int], Value]) -> Callable[..., Value]:
     def apply(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
         axis %= x.rank
-        found = x.shape[axis] - 1 - find(ops.reverse(x, axes=[axis]), axis) if select_last_index else find(x, axis)
+        found = (
+            x.shape[axis] - 1 - find(ops.reverse(x, axes=[axis]), axis)
+            if select_last_index
+            else find(x, axis)
+        )
         return found if keepdims else ops.squeeze(found, axis)
 
     return apply
@@ -85,7 +91,9 @@ def _log_softmax(x: Value, axis: int) -> Value:
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    return ops.cast(ops.equal(ops.argmax(x, axis), ops.along(ops.arange(x.shape[axis]), axis, x.rank)), x.dtype)
+    return ops.cast(
+        ops.equal(ops.argmax(x, axis), ops.along(ops.arange(x.shape[axis]), axis, x.rank)), x.dtype
+    )
 
 
 RULES.update(
@@ -139,14 +147,26 @@ def batch_normalization(
         axes = [0, *range(2, x.rank)]
         centred = x - ops.reduce_mean(x, axes)
         used = [ops.reduce_mean(x, axes), ops.reduce_mean(centred * centred, axes)]
-    y = (x - used[0]) * (ops.rsqrt(used[1] + epsilon) * ops.along(scale, 1, x.rank)) + ops.along(bias, 1, x.rank)
-    moved = [old * momentum + ops.flatten(new) * (1 - momentum) for old, new in zip((mean, variance), used, strict=True)]
+    y = (x - used[0]) * (ops.rsqrt(used[1] + epsilon) * ops.along(scale, 1, x.rank)) + ops.along(
+        bias, 1, x.rank
+    )
+    moved = [
+        old * momentum + ops.flatten(new) * (1 - momentum)
+        for old, new in zip((mean, variance), used, strict=True)
+    ]
     return [y, *moved]
 
 
 @rule("LayerNormalization")
 def layer_normalization(
-    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, outputs: int
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    outputs: int,
 ) -> list[Value]:
     axes = range(axis % x.rank, x.rank)
     statistics = []
@@ -161,13 +181,17 @@ def layer_normalization(
 
 
 @rule("RMSNormalization")
-def rms_normalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+def rms_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
     return x * ops.rsqrt(ops.reduce_mean(x * x, range(axis % x.rank, x.rank)) + epsilon) * scale
 
 
 @rule("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return standardised(x, range(2, x.rank), epsilon) * ops.along(scale, 1, x.rank) + ops.along(bias, 1, x.rank)
+    return standardised(x, range(2, x.rank), epsilon) * ops.along(scale, 1, x.rank) + ops.along(
+        bias, 1, x.rank
+    )
 
 
 @rule("GroupNormalization")
@@ -175,12 +199,16 @@ def group_normalization(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     groups = ops.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, math.prod(x.shape[2:])))
-    scale, bias = (ops.reshape(value, (num_groups, -1, 1)) for value in (scale, bias))  # per group before opset 21
+    scale, bias = (
+        ops.reshape(value, (num_groups, -1, 1)) for value in (scale, bias)
+    )  # per group before opset 21
     return ops.reshape(standardised(groups, (2, 3), epsilon) * scale + bias, x.shape)
 
 
 @rule("LRN")
-def local_response_normalization(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+def local_response_normalization(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
     squares = ops.pad_axis(x * x, 1, (size - 1) // 2, size // 2)
     near = [ops.slice_axis(squares, 1, start, start + x.shape[1]) for start in range(size)]
     return x * (RULES["Sum"](*near) * (alpha / size) + bias) ** -beta

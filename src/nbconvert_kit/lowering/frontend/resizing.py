@@ -51,7 +51,13 @@ def resize(
     if opset < 11:
         roi, scales, coordinate_transformation_mode, nearest_mode = None, roi, "asymmetric", "legacy"
     how = Resampling(
-        mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, bool(exclude_outside), bool(antialias), extrapolation_value
+        mode,
+        coordinate_transformation_mode,
+        nearest_mode,
+        cubic_coeff_a,
+        bool(exclude_outside),
+        bool(antialias),
+        extrapolation_value,
     )
     chosen = axes_of(x, axes)
     if _given(sizes):
@@ -61,7 +67,10 @@ def resize(
         plans = [Axis(a, x.shape[a], _scaled(x.shape[a], s), s) for a, s in zip(chosen, factors, strict=True)]
     if how.coordinates == "tf_crop_and_resize":
         bounds = numbers(roi)
-        plans = [dataclasses.replace(plan, region=(bounds[i], bounds[len(plans) + i])) for i, plan in enumerate(plans)]
+        plans = [
+            dataclasses.replace(plan, region=(bounds[i], bounds[len(plans) + i]))
+            for i, plan in enumerate(plans)
+        ]
     plans = [plan for plan in plans if not _is_unchanged(plan)]
     y = ops.cast(x, FLOAT) if mode != "nearest" else x
     if (native := native_form(y, plans, how)) is not None:
@@ -74,10 +83,17 @@ def resize(
 def _to_sizes(x: Value, axes: list[int], sizes: list[Dim], policy: str) -> list[Axis]:
     if policy == "stretch":
         return [Axis(axis, x.shape[axis], size) for axis, size in zip(axes, sizes, strict=True)]
-    ratios = [np.float32(fixed(size)) / np.float32(fixed(x.shape[axis])) for axis, size in zip(axes, sizes, strict=True)]
+    ratios = [
+        np.float32(fixed(size)) / np.float32(fixed(x.shape[axis]))
+        for axis, size in zip(axes, sizes, strict=True)
+    ]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
     return [Axis(axis, x.shape[axis], int(scale * x.shape[axis] + 0.5), constant(scale)) for axis in axes]
 
 
 def _is_unchanged(plan: Axis) -> bool:
-    return same(plan.size, plan.new_size) and plan.region == (0, 1) and (plan.scale is None or ops.number(plan.scale) == 1)
+    return (
+        same(plan.size, plan.new_size)
+        and plan.region == (0, 1)
+        and (plan.scale is None or ops.number(plan.scale) == 1)
+    )

@@ -26,11 +26,15 @@ def _taps(position: Value, mode: str) -> Taps:
     below = ops.floor(position)
     if mode == "linear":
         return [(below, 1 - (position - below)), (below + 1, position - below)]
-    return [(below + step, cubic_weight(ops.absolute(below + step - position), -0.75)) for step in range(-1, 3)]
+    return [
+        (below + step, cubic_weight(ops.absolute(below + step - position), -0.75)) for step in range(-1, 3)
+    ]
 
 
 def _zero_outside(taps: Taps, size: Dim) -> Taps:
-    return [(inside := _within(at, size), weight * ops.cast(ops.equal(inside, at), FLOAT)) for at, weight in taps]
+    return [
+        (inside := _within(at, size), weight * ops.cast(ops.equal(inside, at), FLOAT)) for at, weight in taps
+    ]
 
 
 def _sample(x: Value, images: Value, axes: Sequence[Taps]) -> Value:
@@ -45,15 +49,23 @@ def _sample(x: Value, images: Value, axes: Sequence[Taps]) -> Value:
 
 
 @rule("GridSample")
-def grid_sample(x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros") -> Value:
+def grid_sample(
+    x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Value:
     mode, axes = mode.removeprefix("bi"), []
     for axis, size in enumerate(x.shape[2:]):
         low, span = (0.0, ops.cast(size - 1, FLOAT)) if align_corners else (-0.5, ops.cast(size, FLOAT))
         position = (ops.take(grid, -1, x.rank - 3 - axis) + 1) * span * 0.5 + low
         taps = _taps(position, mode)
         if padding_mode == "reflection":
-            taps = [(span - ops.absolute((at - low) % ops.maximum(span * 2, 1) - span) + low, w) for at, w in taps]
-        axes.append(_zero_outside(taps, size) if padding_mode == "zeros" else [(_within(at, size), w) for at, w in taps])
+            taps = [
+                (span - ops.absolute((at - low) % ops.maximum(span * 2, 1) - span) + low, w) for at, w in taps
+            ]
+        axes.append(
+            _zero_outside(taps, size)
+            if padding_mode == "zeros"
+            else [(_within(at, size), w) for at, w in taps]
+        )
     y = _sample(ops.cast(x, FLOAT), ops.along(ops.arange(x.shape[0]), 0, x.rank - 1), axes)
     return ops.cast(ops.move_axis(y, -1, 1), x.dtype)
 
@@ -89,9 +101,13 @@ def roi_align(
 def _bin_weights(start: Value, width: Value, bins: int, size: Dim, ratio: int) -> Value:
     """[boxes, 1, bins, size]: how much each pixel counts towards each bin."""
     count = ops.cast(float(ratio), FLOAT) if ratio else ops.ceil(width)
-    most = ratio or ops.maximum(ops.cast(ops.reduce_max(ops.concat(ops.flatten(count), ops.full([1], 1, FLOAT), axis=0), [0]), INT), 1)
+    most = ratio or ops.maximum(
+        ops.cast(ops.reduce_max(ops.concat(ops.flatten(count), ops.full([1], 1, FLOAT), axis=0), [0]), INT), 1
+    )
     sample = ops.along(ops.cast(ops.arange(most), FLOAT), 1, 4)
-    position = start + width * (ops.along(ops.cast(ops.arange(bins), FLOAT), 2, 4) + (sample + 0.5) / ops.maximum(count, 1))
+    position = start + width * (
+        ops.along(ops.cast(ops.arange(bins), FLOAT), 2, 4) + (sample + 0.5) / ops.maximum(count, 1)
+    )
     counts = (sample < count) & (position >= -1) & (position <= ops.cast(size, FLOAT))
     nearness = ops.relu(1 - ops.absolute(_within(position, size) - ops.cast(ops.arange(size), FLOAT)))
     return ops.reduce_sum(nearness * ops.cast(counts, FLOAT), [1]) / ops.maximum(count, 1)
@@ -114,15 +130,27 @@ def deformable_conv(
 ) -> Value:
     if x.rank != 4:
         raise UnsupportedError("is not two-dimensional")
-    kernel, grid, images = [fixed(size) for size in weight.shape[2:]], offsets.shape[2:], x.shape[0] * offset_group
+    kernel, grid, images = (
+        [fixed(size) for size in weight.shape[2:]],
+        offsets.shape[2:],
+        x.shape[0] * offset_group,
+    )
     taps, points = math.prod(kernel), math.prod(grid)
     shifts = ops.reshape(offsets, (images, taps, 2, points))
     axes = []
     for axis in range(2):
         tap = ops.arange(taps) % kernel[1] if axis else ops.arange(taps) // kernel[1]
         point = ops.arange(points) % grid[1] if axis else ops.arange(points) // grid[1]
-        rest = ops.unsqueeze(tap * (dilations or [1, 1])[axis], 1) + point * (strides or [1, 1])[axis] - (pads or [0, 0])[axis]
-        axes.append(_zero_outside(_taps(ops.take(shifts, 2, axis) + ops.cast(rest, FLOAT), "linear"), x.shape[2 + axis]))
+        rest = (
+            ops.unsqueeze(tap * (dilations or [1, 1])[axis], 1)
+            + point * (strides or [1, 1])[axis]
+            - (pads or [0, 0])[axis]
+        )
+        axes.append(
+            _zero_outside(
+                _taps(ops.take(shifts, 2, axis) + ops.cast(rest, FLOAT), "linear"), x.shape[2 + axis]
+            )
+        )
     by_group = ops.reshape(x, (images, x.shape[1] // offset_group, *x.shape[2:]))
     columns = ops.move_axis(_sample(by_group, ops.along(ops.arange(images), 0, 3), axes), -1, 1)
     if mask is not None:

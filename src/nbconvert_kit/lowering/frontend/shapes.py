@@ -10,7 +10,7 @@ from nbconvert_kit.formats.onnx.values import PLAIN_DTYPES
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.decompose.movement import pad_by_gather
 from nbconvert_kit.lowering.frontend.arithmetic import convert_to
-from nbconvert_kit.lowering.frontend.registry import axes_of, numbers, one, rule, sizes
+from nbconvert_kit.lowering.frontend.registry import axes_of, numbers, rule, sizes
 from nbconvert_kit.lowering.graph import BOOL, FLOAT, INT, Dim, Value, constant
 from nbconvert_kit.lowering.ops.folding import ShapeError
 from nbconvert_kit.lowering.sizes import dim, fixed, is_size, same
@@ -20,7 +20,12 @@ FAR = 2**31 - 1
 
 @rule("Constant")
 def constant_value(
-    *, value: Any = None, value_float: Any = None, value_floats: Any = None, value_int: Any = None, value_ints: Any = None
+    *,
+    value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
 ) -> Value:
     if value is not None:
         return value
@@ -31,7 +36,11 @@ def constant_value(
 
 @rule("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
-    return ops.full(sizes(shape), 0.0, FLOAT) if value is None else ops.full(sizes(shape), value.item(), value.dtype)
+    return (
+        ops.full(sizes(shape), 0.0, FLOAT)
+        if value is None
+        else ops.full(sizes(shape), value.item(), value.dtype)
+    )
 
 
 @rule("Shape")
@@ -72,7 +81,9 @@ def reshape(x: Value, shape: Any, *, allowzero: int = 0) -> Value:
             wanted[axis] = x.shape[axis]
     if unproved and -1 not in wanted:
         rest = ops.scalar(math.prod(x.shape)) // ops.maximum(-math.prod(wanted), 1)
-        wanted = [ops.where(size < 0, rest, size) if axis in unproved else size for axis, size in enumerate(wanted)]
+        wanted = [
+            ops.where(size < 0, rest, size) if axis in unproved else size for axis, size in enumerate(wanted)
+        ]
     return ops.reshape(x, wanted)
 
 
@@ -172,7 +183,9 @@ def pad(x: Value, pads: Any, value: Any = None, axes: Any = None, *, mode: str =
             return ops.where(inside > 0, ops.pad(x, before=before, after=after), ops.reshape(value, ()))
         fill = numbers(value) if isinstance(value, Value) else [value or 0]
         return ops.pad(x, before=before, after=after, value=fill[0] if fill else 0)
-    too_wide = any(type(n) is type(p) is int and p >= n for n, p in zip(x.shape * 2, before + after, strict=True))
+    too_wide = any(
+        type(n) is type(p) is int and p >= n for n, p in zip(x.shape * 2, before + after, strict=True)
+    )
     if mode == "reflect" and not too_wide:
         return ops.pad(x, before=before, after=after, mode=mode)
     return pad_by_gather(x, before, after, mode)
@@ -225,6 +238,6 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     source = ops.where(time < length, length - 1 - time, time)
     rows = ops.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
     batch = ops.along(ops.arange(x.shape[batch_axis]), batch_axis, 2)
-    return ops.gather(rows, ops.flat_index([batch, source] if time_axis else [source, batch], x.shape[:2]), axis=0)
-
-
+    return ops.gather(
+        rows, ops.flat_index([batch, source] if time_axis else [source, batch], x.shape[:2]), axis=0
+    )

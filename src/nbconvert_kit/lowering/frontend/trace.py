@@ -69,7 +69,9 @@ def _as_constant(array: Array, name: str) -> Value:
 @functools.cache
 def _wishes(rule: Any) -> set[str]:
     code = getattr(rule, "__code__", None)
-    return {"opset", "outputs"} & set(code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount] if code else ())
+    return {"opset", "outputs"} & set(
+        code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount] if code else ()
+    )
 
 
 class Tracer:
@@ -85,7 +87,9 @@ class Tracer:
             is_float = value is not _BLOCKED and value.dtype.kind == "f"
             scope.tensors[spec.name] = ops.cast(value, FLOAT) if is_float else value
         results = self._graph(self.source.proto.graph, scope)
-        outputs = [self._output(spec, value) for spec, value in zip(self.source.outputs, results, strict=True)]
+        outputs = [
+            self._output(spec, value) for spec, value in zip(self.source.outputs, results, strict=True)
+        ]
         if self.refusals:
             return Graph([], [value for value in scope.tensors.values() if type(value) is Value])
         return Graph(inputs, outputs)
@@ -136,7 +140,9 @@ class Tracer:
         layer = scope.layer or node.name or next(iter(node.output), node.op_type)
         token = current_layer.set(layer)
         try:
-            results = self._apply(node, [scope.tensors[name] if name else None for name in node.input], scope, layer)
+            results = self._apply(
+                node, [scope.tensors[name] if name else None for name in node.input], scope, layer
+            )
             if any(node.output[len(results) :]):
                 raise UnsupportedError("has optional outputs that can't be computed")
             return results
@@ -147,7 +153,9 @@ class Tracer:
         except ModelError:
             raise
         except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
-            self.refusals.add(node.op_type, layer, UnsupportedError(f"has inputs or attributes that don't fit ({error!r})"))
+            self.refusals.add(
+                node.op_type, layer, UnsupportedError(f"has inputs or attributes that don't fit ({error!r})")
+            )
         finally:
             current_layer.reset(token)
         return [_BLOCKED] * len(node.output)
@@ -162,7 +170,9 @@ class Tracer:
             return self._without_rule(node, inputs, scope, layer)
         rule, settings = RULES[node.op_type], {}
         for name, attribute in _attributes(node, scope).items():
-            settings[name] = attribute_value(attribute, lambda t: _as_constant(self.source.array(t), node.output[0]))
+            settings[name] = attribute_value(
+                attribute, lambda t: _as_constant(self.source.array(t), node.output[0])
+            )
             if attribute.type == AttributeProto.GRAPH:
                 settings[name] = functools.partial(self._body, attribute.g, scope)
         if any(value is _BLOCKED for value in inputs):
@@ -170,7 +180,10 @@ class Tracer:
                 if attribute.type == AttributeProto.GRAPH:
                     settings[attribute.name](*[_BLOCKED] * len(attribute.g.input))
             raise _AlreadyRefusedError
-        known = {"opset": scope.opsets.get("", 1), "outputs": max(i + 1 for i, name in enumerate(node.output) if name)}
+        known = {
+            "opset": scope.opsets.get("", 1),
+            "outputs": max(i + 1 for i, name in enumerate(node.output) if name),
+        }
         settings.pop("consumed_inputs", None)
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -178,15 +191,21 @@ class Tracer:
         return results if isinstance(results, list) else [results]
 
     def _body(self, graph: GraphProto, outer: _Scope, *inputs: Any) -> list[Any]:
-        tensors = outer.tensors.new_child({info.name: value for info, value in zip(graph.input, inputs, strict=False)})
+        tensors = outer.tensors.new_child(
+            {info.name: value for info, value in zip(graph.input, inputs, strict=False)}
+        )
         results = self._graph(graph, replace(outer, tensors=tensors, depth=outer.depth + 1))
         if any(value is _BLOCKED for value in results):
             raise _AlreadyRefusedError
         return results
 
-    def _call(self, function: Any, node: NodeProto, inputs: Sequence[Any], outer: _Scope, layer: str) -> list[Any]:
+    def _call(
+        self, function: Any, node: NodeProto, inputs: Sequence[Any], outer: _Scope, layer: str
+    ) -> list[Any]:
         tensors = ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)))
-        attributes = {default.name: default for default in function.attribute_proto} | _attributes(node, outer)
+        attributes = {default.name: default for default in function.attribute_proto} | _attributes(
+            node, outer
+        )
         scope = _Scope(tensors, {**outer.opsets, **_opsets(function)}, attributes, layer, outer.depth + 1)
         for inner in function.node:
             tensors.update(zip(inner.output, self._node(inner, scope), strict=False))
@@ -199,10 +218,14 @@ class Tracer:
             if any(value is _BLOCKED for value in inputs):
                 raise _AlreadyRefusedError
             return self._call(functions.body(schema, node, inputs), node, inputs, scope, layer)
-        are_constant = all(value is None or (type(value) is Value and value.data is not None) for value in inputs)
+        are_constant = all(
+            value is None or (type(value) is Value and value.data is not None) for value in inputs
+        )
         if are_constant and (arrays := functions.evaluate(node, inputs, scope.opsets)) is not None:
             return [_as_constant(np.asarray(array), "") for array in arrays]
-        raise UnsupportedError(f"is a custom operator of {node.domain}" if node.domain else "is not supported")
+        raise UnsupportedError(
+            f"is a custom operator of {node.domain}" if node.domain else "is not supported"
+        )
 
 
 def _attributes(node: NodeProto, scope: _Scope) -> dict[str, AttributeProto]:

@@ -13,7 +13,9 @@ from nbconvert_kit.lowering.sizes import dim, dims, fixed
 Ints = list[int] | None
 
 
-def _padding(x: Value, window: list[int], strides: list[int], auto_pad: str, pads: Ints) -> tuple[Shape, Shape]:
+def _padding(
+    x: Value, window: list[int], strides: list[int], auto_pad: str, pads: Ints
+) -> tuple[Shape, Shape]:
     if auto_pad.startswith("SAME"):
         smaller, larger = ops.same_padding(x.shape[2:], window, strides)
         return (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
@@ -44,13 +46,27 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    strides, dilations, zeros = strides or _spatial_ones(x), dilations or _spatial_ones(x), (0,) * (x.rank - 2)
+    strides, dilations, zeros = (
+        strides or _spatial_ones(x),
+        dilations or _spatial_ones(x),
+        (0,) * (x.rank - 2),
+    )
     kernel = [fixed(size) for size in weight.shape[2:]]
     before, after = _padding(x, ops.spans(kernel, dilations), strides, auto_pad, pads)
     same = auto_pad == "SAME_UPPER" and not _are_fixed(*before, *after)
     if not _are_fixed(*before, *after):
         x, before, after = x if same else padded(x, before, after), zeros, zeros
-    return ops.conv(x, weight, bias, strides=strides, dilations=dilations, before=before, after=after, same=same, group=group)
+    return ops.conv(
+        x,
+        weight,
+        bias,
+        strides=strides,
+        dilations=dilations,
+        before=before,
+        after=after,
+        same=same,
+        group=group,
+    )
 
 
 @rule("ConvTranspose")
@@ -113,15 +129,23 @@ class _Window:
         self.before, self.stated_after = _padding(x, spans, self.strides, auto_pad, pads)
         self.after = self.stated_after
         if ceil_mode and not auto_pad.startswith("SAME"):
-            self.after = dims(map(_ceiling_padding, x.shape[2:], spans, self.strides, self.before, self.after))
+            self.after = dims(
+                map(_ceiling_padding, x.shape[2:], spans, self.strides, self.before, self.after)
+            )
 
-    def pool(self, x: Value, *, average: bool, before: Shape | None = None, after: Shape | None = None) -> Value:
+    def pool(
+        self, x: Value, *, average: bool, before: Shape | None = None, after: Shape | None = None
+    ) -> Value:
         before, after = before or self.before, after or self.after
         if set(self.dilations) != {1}:
             return pool_by_taps(x, self.kernel, self.strides, self.dilations, before, after, average=average)
         reach = zip(x.shape[2:], self.kernel, self.strides, before, after, strict=True)
-        if _are_fixed(*x.shape[2:], *before, *after) and all(n + b <= k > n + b + a - s for n, k, s, b, a in reach):
-            return (ops.reduce_mean if average else ops.reduce_max)(x, range(2, x.rank))  # one window covers all
+        if _are_fixed(*x.shape[2:], *before, *after) and all(
+            n + b <= k > n + b + a - s for n, k, s, b, a in reach
+        ):
+            return (ops.reduce_mean if average else ops.reduce_max)(
+                x, range(2, x.rank)
+            )  # one window covers all
         pool, zeros = ops.average_pool if average else ops.max_pool, (0,) * len(before)
         if _are_fixed(*before, *after):
             return pool(x, kernel=self.kernel, strides=self.strides, before=before, after=after)
@@ -144,15 +168,22 @@ def average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Va
     window = _Window(x, **geometry)
     if not count_include_pad or all(amount == 0 for amount in window.before + window.stated_after):
         return window.pool(x, average=True)
-    beyond = dims(ops.maximum(a - b, 0) if a is not b else 0 for a, b in zip(window.after, window.stated_after, strict=True))
-    return window.pool(padded(x, window.before, window.stated_after), average=True, before=(0,) * len(beyond), after=beyond)
+    beyond = dims(
+        ops.maximum(a - b, 0) if a is not b else 0
+        for a, b in zip(window.after, window.stated_after, strict=True)
+    )
+    return window.pool(
+        padded(x, window.before, window.stated_after), average=True, before=(0,) * len(beyond), after=beyond
+    )
 
 
 @rule("LpPool")
 def lp_pool(x: Value, *, p: int = 2, **geometry: Any) -> Value:
     window, zeros = _Window(x, **geometry), (0,) * (x.rank - 2)
     powers = padded(ops.absolute(x) ** p, window.before, window.after)
-    return (window.pool(powers, average=True, before=zeros, after=zeros) * math.prod(window.kernel)) ** (1 / p)
+    return (window.pool(powers, average=True, before=zeros, after=zeros) * math.prod(window.kernel)) ** (
+        1 / p
+    )
 
 
 @rule("MaxPool")
@@ -169,14 +200,24 @@ def max_pool(x: Value, *, storage_order: int = 0, outputs: int, **geometry: Any)
     for tap in reversed(list(itertools.product(*map(range, window.kernel)))):  # the first of equals wins
         starts = [offset * dilation for offset, dilation in zip(tap, window.dilations, strict=True)]
         ends = [a + (n - 1) * s + 1 for a, n, s in zip(starts, y.shape[2:], window.strides, strict=True)]
-        cut: dict[str, Any] = {"starts": [0, 0, *starts], "ends": [None, None, *ends], "steps": [1, 1, *window.strides]}
+        cut: dict[str, Any] = {
+            "starts": [0, 0, *starts],
+            "ends": [None, None, *ends],
+            "steps": [1, 1, *window.strides],
+        }
         found = ops.where(ops.equal(ops.crop(values, **cut), y), ops.crop(positions, **cut), found)
     return [y, found]
 
 
 @rule("MaxUnpool")
 def max_unpool(
-    x: Value, indices: Value, output_shape: Value | None = None, *, kernel_shape: list[int], pads: Ints = None, strides: Ints = None
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: Ints = None,
+    strides: Ints = None,
 ) -> Value:
     strides = strides or _spatial_ones(x)
     before, after = _padding(x, kernel_shape, strides, "NOTSET", pads)
@@ -189,13 +230,24 @@ def max_unpool(
 
 @rule("Col2Im")
 def columns_to_image(
-    x: Value, image_shape: Value, block_shape: Value, *, dilations: Ints = None, pads: Ints = None, strides: Ints = None
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
 ) -> Value:
     image, block = sizes(image_shape), numbers(block_shape)
     count, taps = len(block), math.prod(block)
     strides, dilations, pads = strides or [1] * count, dilations or [1] * count, pads or [0] * 2 * count
-    room = [n + b + a - k for n, b, a, k in zip(image, pads, pads[count:], ops.spans(block, dilations), strict=False)]
-    patches = ops.reshape(x, (-1, taps, *(left // stride + 1 for left, stride in zip(room, strides, strict=True))))
+    room = [
+        n + b + a - k
+        for n, b, a, k in zip(image, pads, pads[count:], ops.spans(block, dilations), strict=False)
+    ]
+    patches = ops.reshape(
+        x, (-1, taps, *(left // stride + 1 for left, stride in zip(room, strides, strict=True)))
+    )
     one_tap_each = ops.cast(ops.equal(ops.unsqueeze(ops.arange(taps), 1), ops.arange(taps)), FLOAT)
     rest = [fixed(left) % stride for left, stride in zip(room, strides, strict=True)]
     weight = ops.reshape(one_tap_each, (taps, 1, *block))

@@ -40,7 +40,9 @@ def if_node(condition: Value, *inputs: Value, then_branch: Graph, else_branch: G
     for a, b in zip(then_branch.outputs, else_branch.outputs, strict=True):
         if a.rank != b.rank:
             raise UnsupportedError(f"has branches whose results have different ranks, {a.rank} and {b.rank}")
-        types.append((a.dtype, [p if p == q else None for p, q in zip(a.known_shape, b.known_shape, strict=True)]))
+        types.append(
+            (a.dtype, [p if p == q else None for p, q in zip(a.known_shape, b.known_shape, strict=True)])
+        )
     return make_many("If", [condition, *inputs], types, then_branch=then_branch, else_branch=else_branch)
 
 

@@ -51,14 +51,17 @@ def _typed(*operands: Any) -> list[Value]:
     return [operand if type(operand) is Value else constant(operand, dtype) for operand in operands]
 
 
-def _apply(op: str, function: Callable[..., Any], inputs: Sequence[Value], dtype: Any, **attributes: Any) -> Value:
+def _apply(
+    op: str, function: Callable[..., Any], inputs: Sequence[Value], dtype: Any, **attributes: Any
+) -> Value:
     shape = inputs[0].shape if len(inputs) == 1 else broadcast_shape(*(value.shape for value in inputs))
     if (folded := fold(lambda *arrays: function(*arrays, **attributes), inputs, dtype, shape)) is not None:
         return folded
     if (packed := per_element(op, inputs, shape, **attributes)) is not None:
         return packed
     aligned = [
-        reshape(value, (1,) * (len(shape) - value.rank) + value.shape) if value.rank else value for value in inputs
+        reshape(value, (1,) * (len(shape) - value.rank) + value.shape) if value.rank else value
+        for value in inputs
     ]
     if any(value.data is None and value.rank for value in aligned):
         aligned = [value if number(value) is None else reshape(value, ()) for value in aligned]
@@ -73,7 +76,9 @@ def _unary(op: str, function: Callable[..., Any]) -> Callable[..., Value]:
     return core(op)(build)
 
 
-def _binary(op: str, function: Callable[..., Any], dtype: Any = None, neutral: Any = None) -> Callable[[Any, Any], Value]:
+def _binary(
+    op: str, function: Callable[..., Any], dtype: Any = None, neutral: Any = None
+) -> Callable[[Any, Any], Value]:
     commutes = op in ("Add", "Mul", "Max", "Min", "Equal", "And", "Or")
 
     def build(a: Any, b: Any) -> Value:

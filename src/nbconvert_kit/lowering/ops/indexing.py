@@ -11,7 +11,16 @@ from nbconvert_kit.lowering.ops.folding import ShapeError, move
 from nbconvert_kit.lowering.ops.movement import along, arange, concat, flatten, reshape, scalar, slice_axis
 from nbconvert_kit.lowering.sizes import is_size
 
-__all__ = ["flat_index", "from_end", "gather", "gather_along", "non_zero", "positions_along", "scatter", "suppress"]
+__all__ = [
+    "flat_index",
+    "from_end",
+    "gather",
+    "gather_along",
+    "non_zero",
+    "positions_along",
+    "scatter",
+    "suppress",
+]
 
 
 @core("Gather")
@@ -21,7 +30,10 @@ def gather(x: Value, indices: Value, *, axis: int) -> Value:
     if (positions := indices.data) is not None and positions.size:
         if type(x.shape[axis]) is int and positions.max() >= x.shape[axis]:
             raise ShapeError(f"reads position {positions.max()} of an axis of size {x.shape[axis]}")
-        if x.data is not None and (moved := move(lambda array: array.take(positions, axis), [x], shape)) is not None:
+        if (
+            x.data is not None
+            and (moved := move(lambda array: array.take(positions, axis), [x], shape)) is not None
+        ):
             moved.weight = x.weight
             return moved
         first, last = int(positions.flat[0]), int(positions.flat[-1])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbconvert_kit.lowering.graph import INT, Dim, Shape, Value, constant, core, make
+from nbconvert_kit.lowering.graph import INT, Dim, Value, constant, core, make
 from nbconvert_kit.lowering.ops.folding import ShapeError, fold, move, pack
 from nbconvert_kit.lowering.sizes import dim, dims, fixed, quotient, same, same_shape
 
@@ -42,7 +42,9 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         return x
     if (moved := move(lambda array: array.reshape(sizes), [x], sizes)) is not None:
         return moved
-    stated = tuple(size if type(size) is int else -1 for size in sizes) if free == 1 and 0 not in sizes else sizes
+    stated = (
+        tuple(size if type(size) is int else -1 for size in sizes) if free == 1 and 0 not in sizes else sizes
+    )
     return make("Reshape", [x], x.dtype, sizes, shape=stated)
 
 
@@ -90,7 +92,9 @@ def crop(x: Value, *, starts: Sequence[Dim], ends: Sequence[Dim | None], steps: 
         return x
     window = tuple(map(builtins.slice, starts, ends, steps))
     moved = move(lambda array: array[window], [x], tuple(shape))
-    return make("Slice", [x], x.dtype, shape, starts=starts, ends=ends, steps=steps) if moved is None else moved
+    return (
+        make("Slice", [x], x.dtype, shape, starts=starts, ends=ends, steps=steps) if moved is None else moved
+    )
 
 
 def _cut(size: Dim, start: Dim, end: Dim | None, step: int) -> tuple[Dim, Dim | None, int, Dim | None]:
@@ -115,7 +119,9 @@ def reverse(x: Value, *, axes: Sequence[int]) -> Value:
 
 
 @core("Pad")
-def pad(x: Value, *, before: Sequence[Dim], after: Sequence[Dim], mode: str = "constant", value: Any = 0) -> Value:
+def pad(
+    x: Value, *, before: Sequence[Dim], after: Sequence[Dim], mode: str = "constant", value: Any = 0
+) -> Value:
     """`mode` is "constant" or "reflect". Amounts are not negative, and `value` is a Python number."""
     before, after = dims(before), dims(after)
     if all(amount == 0 for amount in before + after):

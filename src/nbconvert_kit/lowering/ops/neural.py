@@ -45,7 +45,9 @@ def _joined(x: Value, channels: Dim, sizes: Sequence[Dim | None], channels_last:
     return (x.shape[0], *sizes, channels) if channels_last else (x.shape[0], channels, *sizes)
 
 
-def _slid(sizes: Shape, window: Ints, strides: Ints, before: Ints, after: Ints, same: bool) -> list[Dim | None]:
+def _slid(
+    sizes: Shape, window: Ints, strides: Ints, before: Ints, after: Ints, same: bool
+) -> list[Dim | None]:
     result = []
     for size, span, stride, low, high in zip(sizes, window, strides, before, after, strict=True):
         extra = -1 if same else low + high - span
@@ -77,27 +79,62 @@ def conv(
     if type(channels) is int and weight.is_static and channels != weight.shape[1] * group:
         raise ShapeError(f"is given {channels} channels, and its weights expect {weight.shape[1] * group}")
     slid = _slid(sizes, spans(weight.shape[2:], dilations), strides, before, after, same)
-    window = {"strides": tuple(strides), "dilations": tuple(dilations), "before": tuple(before), "after": tuple(after)}
+    window = {
+        "strides": tuple(strides),
+        "dilations": tuple(dilations),
+        "before": tuple(before),
+        "after": tuple(after),
+    }
     shape = _joined(x, weight.shape[0], slid, channels_last)
-    return make("Conv", [x, weight, bias], x.dtype, shape, **window, same=same, group=group, channels_last=channels_last)
+    return make(
+        "Conv",
+        [x, weight, bias],
+        x.dtype,
+        shape,
+        **window,
+        same=same,
+        group=group,
+        channels_last=channels_last,
+    )
 
 
 @core("ConvTranspose")
-def conv_transpose(x: Value, weight: Value, bias: Value | None = None, *, strides: Ints, channels_last: bool = False) -> Value:
+def conv_transpose(
+    x: Value, weight: Value, bias: Value | None = None, *, strides: Ints, channels_last: bool = False
+) -> Value:
     """`weight` is [in, out, *kernel], no smaller than the strides. No padding, dilation or groups."""
     steps = zip(_parts(x, channels_last)[1], strides, weight.shape[2:], strict=True)
     sizes = [dim(size * stride + (span - stride)) for size, stride, span in steps]
     shape = _joined(x, weight.shape[1], sizes, channels_last)
-    return make("ConvTranspose", [x, weight, bias], x.dtype, shape, strides=tuple(strides), channels_last=channels_last)
+    return make(
+        "ConvTranspose",
+        [x, weight, bias],
+        x.dtype,
+        shape,
+        strides=tuple(strides),
+        channels_last=channels_last,
+    )
 
 
 def _pool(op: str) -> Any:
     def build(
-        x: Value, *, kernel: Ints, strides: Ints, before: Ints, after: Ints, same: bool = False, channels_last: bool = False
+        x: Value,
+        *,
+        kernel: Ints,
+        strides: Ints,
+        before: Ints,
+        after: Ints,
+        same: bool = False,
+        channels_last: bool = False,
     ) -> Value:
         channels, sizes = _parts(x, channels_last)
         shape = _joined(x, channels, _slid(sizes, kernel, strides, before, after, same), channels_last)
-        window = {"kernel": tuple(kernel), "strides": tuple(strides), "before": tuple(before), "after": tuple(after)}
+        window = {
+            "kernel": tuple(kernel),
+            "strides": tuple(strides),
+            "before": tuple(before),
+            "after": tuple(after),
+        }
         return make(op, [x], x.dtype, shape, **window, same=same, channels_last=channels_last)
 
     return core(op)(build)
@@ -109,13 +146,24 @@ average_pool = _pool("AveragePool")
 
 
 @core("Resize")
-def resize(x: Value, *, sizes: Sequence[Dim], mode: str, coordinates: str, channels_last: bool = False) -> Value:
+def resize(
+    x: Value, *, sizes: Sequence[Dim], mode: str, coordinates: str, channels_last: bool = False
+) -> Value:
     """To two spatial `sizes`, as TensorFlow's ResizeNearestNeighbor ("nearest") or ResizeBilinear ("linear").
 
     `coordinates` is "half_pixel", "align_corners" or "asymmetric" (neither of TensorFlow's flags).
     """
     shape = _joined(x, _parts(x, channels_last)[0], dims(sizes), channels_last)
-    return make("Resize", [x], x.dtype, shape, sizes=dims(sizes), mode=mode, coordinates=coordinates, channels_last=channels_last)
+    return make(
+        "Resize",
+        [x],
+        x.dtype,
+        shape,
+        sizes=dims(sizes),
+        mode=mode,
+        coordinates=coordinates,
+        channels_last=channels_last,
+    )
 
 
 @core("MatMul")
@@ -141,20 +189,30 @@ def dense(x: Value, weight: Value, bias: Value | None = None) -> Value:
 
 
 @core("BatchNorm")
-def batch_norm(x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, axis: int, epsilon: float) -> Value:
+def batch_norm(
+    x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, axis: int, epsilon: float
+) -> Value:
     """With learned statistics. All four are constant vectors along `axis`."""
     return make("BatchNorm", [x, scale, bias, mean, variance], x.dtype, x.shape, axis=axis, epsilon=epsilon)
 
 
 @core("LayerNorm")
-def layer_norm(x: Value, scale: Value | None = None, bias: Value | None = None, *, axis: int, epsilon: float) -> Value:
+def layer_norm(
+    x: Value, scale: Value | None = None, bias: Value | None = None, *, axis: int, epsilon: float
+) -> Value:
     """Along one axis, of fixed size. The scale and bias are constant vectors."""
     return make("LayerNorm", [x, scale, bias], x.dtype, x.shape, axis=axis, epsilon=epsilon)
 
 
 @core("Recurrent")
 def recurrent(
-    x: Value, weight: Value, recurrence: Value, bias: Value, *state: Value, cell: str, reset_after: bool = False
+    x: Value,
+    weight: Value,
+    recurrence: Value,
+    bias: Value,
+    *state: Value,
+    cell: str,
+    reset_after: bool = False,
 ) -> list[Value]:
     """One forward "LSTM", "GRU" or "RNN" layer with the usual activations: all steps, then the last state.
 
@@ -163,4 +221,6 @@ def recurrent(
     """
     hidden = (x.shape[1], recurrence.shape[1])
     types = [(x.dtype, (x.shape[0], *hidden)), *[(x.dtype, hidden)] * len(state)]
-    return make_many("Recurrent", [x, weight, recurrence, bias, *state], types, cell=cell, reset_after=reset_after)
+    return make_many(
+        "Recurrent", [x, weight, recurrence, bias, *state], types, cell=cell, reset_after=reset_after
+    )

@@ -25,7 +25,9 @@ def extreme(dtype: np.dtype[Any], sign: int) -> Any:
     return np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
 
 
-def _reduction(op: str, function: Callable[..., Any], of_nothing: Callable[[Any], Any]) -> Callable[..., Value]:
+def _reduction(
+    op: str, function: Callable[..., Any], of_nothing: Callable[[Any], Any]
+) -> Callable[..., Value]:
     def build(x: Value, axes: Sequence[int]) -> Value:
         axes = tuple(sorted({axis % x.rank for axis in axes if x.shape[axis] != 1}))
         if not axes:
