@@ -94,10 +94,10 @@ class CoreMLPackage(Artifact):
         return "int8" if types & {"int8", "uint8"} else "float16" if "float16" in types else "float32"
 
     @cached_property
-    def pixel_scaling(self) -> dict[str, tuple[float, Array]]:  # type: ignore[override]
-        """For each image input that `convert` made: the source's input is pixels * scale + bias."""
+    def pixel_scaling(self) -> dict[str, tuple[Array, Array]]:
         stored = json.loads(self.proto.description.metadata.userDefined.get(features.SCALING_KEY, "{}"))
-        return {name: (scale, np.float32(bias).reshape(-1, 1, 1)) for name, (scale, bias) in stored.items()}
+        pairs = {name: np.array(pair, np.float32).reshape(2, -1, 1, 1) for name, pair in stored.items()}
+        return {name: (scale, bias) for name, (scale, bias) in pairs.items()}
 
     @cached_property
     def outline(self) -> Outline:
@@ -176,9 +176,7 @@ class CoreMLPackage(Artifact):
         if ON_MACOS and set(tensors or ()) <= set(outputs):  # Core ML itself shows no inner tensors
             return WORKER.call("formats.coreml.runtime:run", self._saved.path, samples, self.outputs)
         simulation, names = self._simulation
-        if missing := [name for name in tensors or () if name not in names]:
-            raise ModelError(f"This model computes no tensor {missing[0]!r} outside its branches and loops.")
-        wanted = {name: names[name] for name in tensors or outputs}
+        wanted = {name: names[name] for name in tensors or outputs if name in names}
         results = simulation.run(samples, list(dict.fromkeys(wanted.values())))
         return [{name: result[inner] for name, inner in wanted.items()} for result in results]
 

@@ -33,6 +33,11 @@ DTYPES: dict[int, np.dtype[Any]] = (
     | {code: np.dtype(np.int8 if code == mil.INT4 else np.uint8) for code in PACKED_BITS}
     | {mil.STRING: np.dtype(str)}
 )
+LISTED_TYPES: dict[np.dtype[Any], str] = {
+    np.dtype(name): field
+    for name, field in (("float32", "floats"), ("int32", "ints"), ("int64", "longInts"), ("bool", "bools"))
+}
+"""Constants of other types are held as bytes."""
 DTYPE_NAMES = {dtype.name.replace("float", "fp"): dtype for dtype in TYPE_CODES}
 """The types as operators such as `cast` spell them."""
 
@@ -83,6 +88,17 @@ def array_of(value: Message, files: Mapping[str, memoryview]) -> Array:
         return np.frombuffer(content, dtype).reshape(shape)
     numbers = unpacked(np.frombuffer(content, np.uint8), PACKED_BITS[tensor.dataType], math.prod(shape))
     return ((numbers << 4).view(np.int8) >> 4 if dtype == np.int8 else numbers).reshape(shape)
+
+
+def set_value(value: Message, data: Array) -> None:
+    """Hold a constant in the specification itself."""
+    set_type(value.type, data.dtype, data.shape)
+    tensor = value.immediateValue.tensor
+    if field := "strings" if data.dtype.kind == "U" else LISTED_TYPES.get(data.dtype):
+        getattr(tensor, field).SetInParent()
+        getattr(tensor, field).values.extend(data.ravel().tolist())
+    else:
+        tensor.bytes.values = data.tobytes()
 
 
 def unpacked(content: Array, bits: int, count: int, order: Any = "little") -> Array:

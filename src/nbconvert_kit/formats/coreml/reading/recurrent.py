@@ -8,15 +8,12 @@ import numpy as np
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.coreml.reading.graph import Graph, Unsupported, Value
 from nbconvert_kit.formats.coreml.reading.table import reads
+from nbconvert_kit.formats.coreml.twins import GATE_ORDERS
 
 ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "relu": "Relu"}
 ACTIVATIONS |= dict.fromkeys(("hard_sigmoid", "sigmoid_hard"), "HardSigmoid")
-LSTM_GATES = (0, 2, 1, 3)
-"""Core ML stores input, forget, output, cell; ONNX has the output gate second."""
 LOOSE_CLIP = 50
 """ONNX can't clip a cell. Converters write limits from here up to mean that there is none."""
-GRU_GATES = (2, 0, 1)
-"""Core ML stores reset, output, update; ONNX has the update gate first."""
 
 
 def _stacked(order: Sequence[int], *directions: Array | None) -> Array | None:
@@ -93,9 +90,9 @@ def lstm(
         g,
         "LSTM",
         x,
-        [_stacked(LSTM_GATES, *pair[:count]) for pair in pairs],
+        [_stacked(GATE_ORDERS["LSTM"], *pair[:count]) for pair in pairs],
         [initial_h, initial_c],
-        _stacked(LSTM_GATES[:3], *(peephole, peephole_back)[:count]),
+        _stacked(GATE_ORDERS["LSTM"][:3], *(peephole, peephole_back)[:count]),
         direction=direction,
         output_sequence=output_sequence,
         activations=[recurrent_activation, cell_activation, activation],
@@ -118,8 +115,8 @@ def gru(
     activation: str = "tanh",
     reset_after: bool = False,
 ) -> list[Value]:
-    biases = _stacked(GRU_GATES, *((input_bias, bias) if reset_after else (bias,)))
-    weights = [_stacked(GRU_GATES, weight_ih), _stacked(GRU_GATES, weight_hh)]
+    biases = _stacked(GATE_ORDERS["GRU"], *((input_bias, bias) if reset_after else (bias,)))
+    weights = [_stacked(GATE_ORDERS["GRU"], weight_ih), _stacked(GATE_ORDERS["GRU"], weight_hh)]
     return _recur(
         g,
         "GRU",
@@ -146,6 +143,6 @@ def rnn(
     output_sequence: bool = False,
     activation: str = "tanh",
 ) -> list[Value]:
-    weights = [_stacked([0], part) for part in (weight_ih, weight_hh, bias)]
+    weights = [_stacked(GATE_ORDERS["RNN"], part) for part in (weight_ih, weight_hh, bias)]
     options: dict[str, Any] = {"direction": direction, "output_sequence": output_sequence}
     return _recur(g, "RNN", x, weights, [initial_h], activations=[activation], **options)

@@ -1,0 +1,98 @@
+"""Chooses each layer's precision, and stores weights and activations as int8."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from nbconvert_kit.core.specs import Array
+from nbconvert_kit.formats.coreml.writing.program import HALF, Program, Var, converted
+from nbconvert_kit.lowering.graph import Graph, Node, Value
+
+INT8 = np.dtype(np.int8)
+MOVES = {"Reshape", "Transpose", "Slice", "Reverse", "Expand", "Tile", "Size"}
+WEIGHTED = {"Conv": (1, 0), "ConvTranspose": (1, 1), "Dense": (1, 0), "Gather": (0, 0)}
+"""Which input of an operator is its weight, and the axis along which each channel gets a scale."""
+PRODUCTS = {"Conv", "ConvTranspose", "Dense", "MatMul"}
+QUANTIZED_ELEMENTS = 2048
+"""Smaller weights save too little to be worth the error."""
+INFINITE = 1e38
+"""A constant beyond this stands for infinity, which float16 has too."""
+
+Ranges = Mapping[Value, tuple[float, float]]
+
+
+def kept_layers(graph: Graph, tensors: frozenset[str]) -> set[str]:
+    """The source's layers that make these ONNX tensors."""
+    return {n.name for n in graph.walk() if any(y.origin and y.origin.tensor in tensors for y in n.outputs)}
+
+
+def needing_float32(graph: Graph, layers: set[str]) -> set[Node]:
+    """The nodes of `layers`, those that float16 can't serve, and those that only move what they make."""
+    nodes: set[Node] = set()
+    wide: set[Value] = set(graph.inputs)
+    counts: set[Value] = set()  # floats made of integers alone, such as sizes: float16 has too few digits
+    for node in graph.walk():
+        floats = [x for x in node.inputs if x is not None and x.dtype.kind == "f" and x.data is None]
+        from_integers = node.op == "Cast" and node.inputs[0].dtype.kind in "iu"
+        if from_integers or (floats and node.op not in PRODUCTS and counts.issuperset(floats)):
+            counts.update(node.outputs)
+        is_move = node.op in MOVES or all(y.dtype.kind != "f" for y in node.outputs)
+        if (
+            node.name in layers
+            or node.op == "Recurrent"  # float32 only, before iOS 17
+            or node.outputs[0] in counts
+            or (is_move and wide.issuperset(floats) and not (node.op == "Expand" and not floats))
+            or any(_overflows(x.data) for x in node.inputs if x is not None and x.data is not None)
+        ):
+            nodes.add(node)
+            wide.update(node.outputs)
+    return nodes
+
+
+def _overflows(data: Array) -> bool:
+    limit = np.finfo(HALF).max.item()
+    if data.dtype.kind != "f" or not data.size or (-limit <= data.min() and data.max() <= limit):
+        return False
+    return bool(((abs(data) > limit) & (abs(data) < INFINITE)).any())
+
+
+def int8_weight(p: Program, weight: Var, axis: int) -> Var:
+    """Symmetric, with a scale for each channel, as coremltools quantizes by default."""
+    data = weight.data
+    if data is None or data.dtype.kind != "f" or data.size < QUANTIZED_ELEMENTS or data.ndim < 2:
+        return weight
+    others = tuple(index for index in range(data.ndim) if index != axis)
+    peaks = np.maximum(data.max(others, keepdims=True), -data.min(others, keepdims=True))
+    if not np.isfinite(peaks).all():
+        return weight
+    scale = np.maximum(converted(peaks / 127, p.float), np.finfo(p.float).smallest_subnormal)
+    codes = data / scale.astype(np.float32)
+    return p.constant(
+        "constexpr_affine_dequantize",
+        weight.name or "weight",
+        Var("", p.float, data.shape),
+        quantized_data=np.rint(codes, out=codes).clip(-127, 127, out=codes).astype(INT8),
+        scale=scale.ravel(),
+        zero_point=np.zeros(scale.size, INT8),
+        axis=np.array(axis, np.int32),
+    )
+
+
+def int8_activation(p: Program, x: Var, low: float, high: float) -> Var:
+    """A quantize and dequantize pair, from which Core ML takes that the next layer may run in int8."""
+    low, high = min(low, 0.0), max(high, 0.0)
+    scale = converted(np.array((high - low) / 255), p.float)
+    if not 0 < scale < np.inf:
+        return x
+    zero = np.array(np.clip(round(-128 - low / scale.item()), -128, 127), INT8)
+    parameters = {"scale": p.literal(scale), "zero_point": p.literal(zero)}
+    codes = p.add("quantize", x.shape, INT8, input=x, output_dtype="int8", **parameters)
+    return p.add("dequantize", x.shape, x.dtype, input=codes, **parameters)
+
+
+def quantized_inputs(nodes: Iterable[Node]) -> list[Value]:
+    """The activations that meet a weight."""
+    found = (
+        n.inputs[0] for n in nodes if n.op in PRODUCTS & WEIGHTED.keys() and n.inputs[1].data is not None
+    )
+    return [x for x in dict.fromkeys(found) if x.data is None and x.dtype.kind == "f"]
