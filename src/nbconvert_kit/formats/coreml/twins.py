@@ -25,4 +25,4 @@ REDUCTIONS = {
     "ReduceSumSquare": "reduce_sum_square",
 }
 GATE_ORDERS = {"LSTM": (0, 2, 1, 3), "GRU": (2, 0, 1), "RNN": (0,)}
-"""Where Core ML stores each of ONNX's gates. It has input, forget, output, cell; and reset, output, update."""
+"""Where Core ML, whose orders are ifoc and roz, stores each of ONNX's gates."""

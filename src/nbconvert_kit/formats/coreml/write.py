@@ -144,7 +144,7 @@ def _written(
     p, count = walk.p, len(source.inputs)
     names = interface.claim(source.inputs + source.outputs)
     inputs = list(map(interface.enter, source.inputs, graph.inputs, names[:count]))
-    results = walk.graph(graph, inputs, [""] + names[count + 1 :] if labels else names[count:])
+    results = walk.graph(graph, inputs, ["", *names[count + 1 :]] if labels else names[count:])
     for index, (spec, result, name) in enumerate(zip(source.outputs, results, names[count:], strict=True)):
         if labels and not index:
             interface.classify(result, name, labels)

@@ -9,7 +9,7 @@ import numpy as np
 from nbconvert_kit.formats.coreml.twins import BINARY, REDUCTIONS, UNARY
 from nbconvert_kit.formats.coreml.writing.program import BOOL, FLOAT, HALF, INT, Program, Var, narrowed
 from nbconvert_kit.formats.coreml.writing.table import WRITERS, vector, writes
-from nbconvert_kit.lowering.graph import BUILDERS, Node
+from nbconvert_kit.lowering import Node, ops
 
 
 def _numeric(p: Program, x: Var) -> Var:
@@ -43,10 +43,10 @@ def _type_like(p: Program, x: Var) -> np.dtype[Any]:
 
 
 # Round and Mod are left to be decomposed: Apple documents neither ties nor negative operands.
-WRITERS.update({op: _unary(kind) for op, kind in UNARY.items() if op in BUILDERS and op != "Round"})
-WRITERS.update({op: _binary(kind) for op, kind in BINARY.items() if op in BUILDERS})
+WRITERS.update({op: _unary(kind) for op, kind in UNARY.items() if op in ops.ELEMENTWISE and op != "Round"})
+WRITERS.update({op: _binary(kind) for op, kind in BINARY.items() if op in ops.ELEMENTWISE})
 WRITERS.update({op: _comparison(BINARY[op]) for op in ("Equal", "Less", "LessOrEqual")})
-WRITERS.update({op: _reduction(kind) for op, kind in REDUCTIONS.items() if op in BUILDERS})
+WRITERS.update({op: _reduction(kind) for op, kind in REDUCTIONS.items() if op in ops.REDUCTIONS})
 WRITERS.update(
     ArgMax=_position("reduce_argmax"),
     ArgMin=_position("reduce_argmin"),

@@ -171,8 +171,8 @@ class Interface:
         flexible = sum(bool(features.allowed_shapes(feature)) for feature in self.p.model.description.input)
         if several and (flexible > several or (several > 1 and self.p.version < SEVERAL_ENUMERATED_VERSION)):
             raise ModelError(
-                "Core ML can't mix listed shapes with ranges, and before iOS 18 takes a list for one input only. "
-                "Give every flexible input ranges, or all of them lists and minimum_deployment_target='iOS18'."
+                "Core ML can't mix listed shapes with ranges, and before iOS 18 only one input has a list. "
+                "Give every flexible input ranges, or all lists and minimum_deployment_target='iOS18'."
             )
 
 

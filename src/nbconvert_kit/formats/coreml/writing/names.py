@@ -3,10 +3,21 @@
 import re
 from collections import Counter
 
-KEYWORDS = frozenset(
-    ("any", "bool", "dict", "false", "func", "list", "program", "string", "tensor", "true", "tuple", "bf16")
-    + tuple(f"{kind}{bits}" for kind in ("fp", "int", "uint") for bits in (1, 2, 3, 4, 6, 8, 16, 32, 64))
-)
+KEYWORDS = {
+    "any",
+    "bool",
+    "dict",
+    "false",
+    "func",
+    "list",
+    "program",
+    "string",
+    "tensor",
+    "true",
+    "tuple",
+    "bf16",
+}
+KEYWORDS |= {f"{kind}{bits}" for kind in ("fp", "int", "uint") for bits in (1, 2, 3, 4, 6, 8, 16, 32, 64)}
 STATE_VERSION = 9
 """The version of the specification that made `state` a type, and so a keyword."""
 
@@ -15,7 +26,7 @@ class Identifiers:
     """Hands out each identifier once."""
 
     def __init__(self, version: int) -> None:
-        self._taken = set(KEYWORDS) | ({"state"} if version >= STATE_VERSION else set())
+        self._taken = KEYWORDS | ({"state"} if version >= STATE_VERSION else set())
         self._counts: Counter[str] = Counter()
 
     def claim(self, wanted: str) -> str:
