@@ -9,7 +9,8 @@ import numpy as np
 from nbconvert_kit.formats.coreml.twins import BINARY, REDUCTIONS, UNARY
 from nbconvert_kit.formats.coreml.writing.program import BOOL, FLOAT, HALF, INT, Program, Var, narrowed
 from nbconvert_kit.formats.coreml.writing.table import WRITERS, vector, writes
-from nbconvert_kit.lowering import Node, ops
+from nbconvert_kit.lowering import ops
+from nbconvert_kit.lowering.graph import Node
 
 
 def _numeric(p: Program, x: Var) -> Var:
