@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nbconvert_kit import examples as examples
     from nbconvert_kit import fixes as fixes
     from nbconvert_kit.comparing import compare as compare
     from nbconvert_kit.comparison.result import Comparison as Comparison
@@ -26,17 +27,18 @@ _HOMES = {
     "TensorSpec": "core.specs",
     "compare": "comparing",
     "load": "loading",
-    "rewrite": "lowering.custom",
+    "report": "display.report",
+    "rewrite": "formats.onnx.rewrites",
     "tradeoffs": "sweep",
     "workbench": "widgets.workbench",
 }
-__all__ = ["fixes"]
-__all__ += _HOMES
+_MODULES = ("examples", "fixes")
+__all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "fixes":
-        return import_module(f"{__name__}.fixes")
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
