@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from nbconvert_kit.core.artifact import Artifact, Origin
 from nbconvert_kit.core.errors import ModelError, reading
 from nbconvert_kit.core.findings import Findings, Fix
+from nbconvert_kit.core.names import spelling
 from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.core.text import printable, table
@@ -148,9 +149,14 @@ class Model(Shown):
         options.update(precision=precision, samples=samples, layout=layout, check=check, max_error=max_error)
         return convert(self, to, **options)
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs for one `{input name: array}`."""
-        return self.artifact.run([{**self.artifact.optional_inputs, **feeds}])[0]
+    def run(self, feeds: Any) -> dict[str, Array]:
+        """The outputs for one `{input name: array}`. A training flag that is left out means inference."""
+        from nbconvert_kit.comparison.fitting import fit
+
+        given = feeds if isinstance(feeds, Mapping) else {}
+        flags = {name: value for name, value in self.artifact.optional_inputs.items() if spelling(name, given) is None}
+        specs = [spec for spec in self.inputs if spec.name not in flags]
+        return self.artifact.run([{**flags, **fit(specs, feeds)}])[0]
 
     def view(self, **options: Any) -> Any:
         """Netron, inline."""
@@ -164,7 +170,7 @@ class Model(Shown):
 
         saved = save(self.artifact, path, self.history[0].model.change.files)
         if (check := self.conversion_check) and check.verdict != "agrees":
-            warnings.warn(f"{saved} is saved, but its conversion is not confirmed. {check}", stacklevel=2)
+            warnings.warn(f"{saved} is saved, but its conversion is not confirmed. {check.headline}", stacklevel=2)
         return saved
 
     @property

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbconvert_kit.core import progress
-from nbconvert_kit.core.errors import CancelledError, ModelError
+from nbconvert_kit.core.edits import Edit
+from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import Fix
 from nbconvert_kit.model import Change, Model
 
@@ -19,7 +20,7 @@ def patch(model: Model, fixes: Sequence[Fix], *, check: bool = True) -> Model:
             # One edit may only make sense together with the next, so the last one is checked for all.
             patched = _apply(patched, fix, check=check and index == len(fixes) - 1)
     applied = [step.model.change.fix for step in patched.history[len(model.history) :]]
-    if check and any(fix and not fix.keeps_results for fix in applied):
+    if check and (any(map(_is_measured, fixes)) or any(fix and not fix.keeps_results for fix in applied)):
         return _measured(model, patched)
     return patched
 
@@ -37,6 +38,10 @@ def repair(model: Model, *, may_change_results: bool) -> Model:
         model = _apply(model, fix, check=True)
 
 
+def _is_measured(fix: Fix) -> bool:
+    return isinstance(fix, Edit) or not fix.keeps_results
+
+
 def _checked(fix: object) -> Fix:
     if isinstance(fix, Fix):
         return fix
@@ -47,23 +52,41 @@ def _checked(fix: object) -> Fix:
 
 
 def _apply(model: Model, fix: Fix, *, check: bool) -> Model:
-    code = f"model = model.patch({fix.code}{'' if check or fix.keeps_results else ', check=False'})"
+    code = f"model = model.patch({fix.code}{'' if check or not _is_measured(fix) else ', check=False'})"
     title = fix.description[:1].upper() + fix.description[1:]
     artifact = fix.apply(model.artifact)
     return Model(artifact, Change(title, code, before=model, fix=fix, origins=fix.origins(model.artifact)))
 
 
 def _measured(before: Model, after: Model) -> Model:
-    """`after`, with how far its outputs moved. Refuses an edit that stops a working model from running."""
+    """`after`, with how far its outputs moved. Refuses a change that stops a working model from running."""
     from nbconvert_kit.comparing import compare
+    from nbconvert_kit.comparison.result import Comparison
 
     progress.stage("measuring the effect on the outputs", 0.7)
-    try:
-        return replace(after, comparison=compare(before, after))
-    except CancelledError:
-        raise
-    except ModelError as error:
+    renames = {name for step in after.history[len(before.history) :] for name in step.model.change.origins}
+    kept = {spec.name for spec in before.outputs} | renames
+    if all(spec.name not in kept for spec in after.outputs):
+        comparison = Comparison("unchecked", "the outputs are other tensors now, so there is nothing to compare.")
+    else:
+        comparison = compare(before, after)
+    # A comparison only feeds what both models take, so it doesn't try a size that was just freed.
+    is_proven = comparison.outputs and [s.shape for s in after.inputs] == [s.shape for s in before.inputs]
+    if not is_proven and (failure := _failure(after)) and not _failure(before):
         raise ModelError(
-            f"The model no longer runs after this change, so it was not made. {error}\n"
+            f"The model no longer runs after this change, so it was not made. {failure}\n"
             "To go on regardless, pass check=False."
-        ) from error
+        )
+    return replace(after, comparison=comparison)
+
+
+def _failure(model: Model) -> ModelError | None:
+    """Why the model doesn't run on generated samples."""
+    from nbconvert_kit.comparing import runner_of
+    from nbconvert_kit.comparison.recording import record_generated
+    from nbconvert_kit.comparison.runner import attempt
+
+    runner, failures = runner_of(model), list[ModelError]()
+    with attempt(failures):
+        record_generated([runner], runner.inputs, {})
+    return failures[0] if failures else None

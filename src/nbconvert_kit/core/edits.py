@@ -314,7 +314,7 @@ def _value_for(spec: TensorSpec, value: Any) -> Array:
     if spec.shape is None:
         return array
     if array.ndim == 0 and spec.is_static:
-        return np.full(spec.shape, array)  # type: ignore[arg-type]
+        return np.full(spec.shape, array)
     sizes = zip(spec.shape, array.shape, strict=False)
     if array.ndim != len(spec.shape) or any(isinstance(size, int) and size != got for size, got in sizes):
         raise ModelError(f"A value of shape {list(array.shape)} doesn't fit {spec}.")

@@ -1,6 +1,5 @@
 """Finds what a user means by a name."""
 
-import difflib
 from collections.abc import Collection
 from itertools import islice
 
@@ -21,6 +20,8 @@ def resolve(name: object, known: Collection[str], kind: str) -> str:
         raise ModelError(f"Expected the name of the {kind} as a string, not {name!r}.")
     if (found := spelling(name, known)) is not None:
         return found
+    import difflib
+
     if close := difflib.get_close_matches(name, list(islice(known, NAMES_SEARCHED)), n=3):
         hint = f"Did you mean {' or '.join(map(repr, close))}?"
     else:

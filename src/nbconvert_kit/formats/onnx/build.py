@@ -116,7 +116,7 @@ class Builder:
             operands.pop()
         wanted = [None] * outputs if isinstance(outputs, int) else outputs
         results = [self._name(result, op) for result in wanted]
-        title = self._node_names.claim(name or (wanted and wanted[0]) or self._stem(op))
+        title = self._node_names.claim(name or next(filter(None, wanted), self._stem(op)))
         node = self.graph.node.add(op_type=op, name=title, input=operands, output=results)
         for key, value in attributes.items():
             if isinstance(value, Builder):

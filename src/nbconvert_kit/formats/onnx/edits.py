@@ -177,7 +177,7 @@ def _attribute(draft: Draft, node: NodeProto, key: str, value: Any) -> Attribute
             raise ModelError(
                 f"{node.op_type} has no attribute {key!r}. It has {listed(declared, 12) or 'none'}."
             )
-        kind = int(declared[key].type)
+        kind = declared[key].type.value
     try:
         if kind in (AttributeProto.FLOAT, AttributeProto.FLOATS):
             value = np.asarray(value, float).tolist()

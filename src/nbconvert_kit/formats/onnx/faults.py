@@ -45,7 +45,8 @@ class Survey:
     def _walk(self, graph: GraphProto, outer: Sequence[Container[str]]) -> None:
         nodes, given = list(graph.node), topology.given(graph)
         made = [name for node in nodes for name in node.output if name]
-        scopes = (given | set(made), *outer)
+        defined = given | set(made)
+        scopes = (defined, *outer)
         ready, early = {"", *given}, []
         for node in nodes:
             domain = "" if node.domain == "ai.onnx" else node.domain
@@ -54,11 +55,11 @@ class Survey:
             if node.op_type in ("If", "Loop", "Scan", "SequenceMap") or domain:
                 for inner in topology.subgraphs(node):
                     self._walk(inner, scopes)
-                    names += [name for name in topology.captured(inner) if name in scopes[0]]
+                    names += [name for name in topology.captured(inner) if name in defined]
             for name in names:
                 if name in ready:
                     continue
-                if name in scopes[0]:
+                if name in defined:
                     early.append(title(node))
                 elif not any(name in scope for scope in outer):
                     self._missing.setdefault(name, title(node))
@@ -70,7 +71,7 @@ class Survey:
             self._note_order(graph, early)
         self._note_repeats("initializer", graph.initializer, lambda t: repairs.weight_key(t, self._file))
         self._note_repeats("input", graph.input, lambda info: info.type.SerializeToString())
-        if len(scopes[0]) < len(given) + len(made):
+        if len(defined) < len(given) + len(made):
             self._note_remade(nodes, given)
         self._namesakes += _repeated(node.name for node in nodes if node.name)
 

@@ -9,8 +9,9 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.names import resolve
 from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.formats.onnx import shapes
+from nbconvert_kit.formats.onnx.build import Names
 from nbconvert_kit.formats.onnx.file import OnnxFile
-from nbconvert_kit.formats.onnx.proto import GraphProto
+from nbconvert_kit.formats.onnx.proto import GraphProto, TensorProto
 from nbconvert_kit.formats.onnx.topology import given, prune, refill
 from nbconvert_kit.formats.onnx.values import info_of, spec_of
 
@@ -41,6 +42,10 @@ def select(file: OnnxFile, inputs: InputChoice, outputs: Sequence[str] | None) -
         graph.input, [info_of(resized[info.name]) if info.name in resized else info for info in graph.input]
     )
     only_pins = all(_only_pins(spec, shape) for spec, shape in changes)
+    for spec, shape in changes:
+        if spec.shape and isinstance(spec.shape[0], int) and shape[0] != spec.shape[0]:
+            _let_batch_through(file, graph, spec.shape[0])
+            model.ir_version = max(model.ir_version, 4)
     shapes.refresh(model, still_true=only_pins)
     if not only_pins and (cause := shapes.contradiction(model)) and not shapes.contradiction(file.proto):
         was = ", ".join(str(spec) for spec, _ in changes)
@@ -77,6 +82,21 @@ def _cut(file: OnnxFile, graph: GraphProto, inputs: Sequence[str], outputs: Sequ
     order = dict.fromkeys([*inputs, *names] if inner else names)
     graph.input.extend(infos[name] for name in order if name in used)
     refill(graph.value_info, [info for info in graph.value_info if info.name not in (*inner, *outputs)])
+
+
+def _let_batch_through(file: OnnxFile, graph: GraphProto, batch: int) -> None:
+    """Exporters write the batch size into each Reshape. A 0 there copies it from the Reshape's input."""
+    outline = file.detailed_outline
+    names = Names([*outline.tensors, *outline.producers, *given(graph)])
+    for node in graph.node:
+        if node.op_type != "Reshape" or len(node.input) < 2 or node.input[1] not in outline.weights:
+            continue
+        target, [source] = file.weight(node.input[1]), outline.specs(node.input[:1])
+        if target[:1].tolist() == [batch] and (source.shape or ())[:1] == (batch,) and target.all():
+            node.input[1] = names.fresh(node.input[1])
+            sizes = [0, *target[1:].tolist()]
+            graph.initializer.add(name=node.input[1], data_type=TensorProto.INT64, dims=[len(sizes)], int64_data=sizes)
+            del node.attribute[:]  # allowzero
 
 
 def _resized(spec: TensorSpec, shape: tuple[Size, ...]) -> TensorSpec:

@@ -1,0 +1,1 @@
+"""TensorRT, as a target: ONNX within the rules that its parser documents."""

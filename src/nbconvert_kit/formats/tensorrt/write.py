@@ -1,0 +1,112 @@
+"""TensorRT as a target."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from nbconvert_kit.core.artifact import Request, Translation
+from nbconvert_kit.core.errors import CancelledError, ModelError
+from nbconvert_kit.core.findings import BlockedError, Finding
+from nbconvert_kit.core.text import counted, listed
+from nbconvert_kit.formats.onnx import write as onnx_writer
+from nbconvert_kit.formats.onnx.file import WORKER as WORKER
+from nbconvert_kit.formats.onnx.file import OnnxFile
+from nbconvert_kit.formats.onnx.topology import title
+from nbconvert_kit.formats.tensorrt import rules
+from nbconvert_kit.formats.tensorrt.command import trtexec
+from nbconvert_kit.formats.tensorrt.rewriting import rewritten
+from nbconvert_kit.formats.tensorrt.rules import Facts
+
+NO_BLOCKER = "TensorRT: no documented blocker. TensorRT itself was not run, so only building the engine is proof."
+_WAYS_ROUND = "Use nk.fixes.replace_node or cut, or supply a TensorRT plugin."
+
+
+def blockers(source: OnnxFile) -> list[Finding]:
+    try:
+        findings = _findings(_prepared(source)[0])
+    except BlockedError as error:
+        return list(error.findings)
+    if any(finding.severity == "error" for finding in findings):
+        return findings
+    return [*findings, Finding("no-blocker", "info", NO_BLOCKER)]
+
+
+def write(source: OnnxFile, request: Request) -> Translation[OnnxFile]:
+    file, notes = _prepared(source)
+    findings = _findings(file)
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        raise BlockedError(errors)
+    written = onnx_writer.write(file, request)
+    is_static = all(spec.is_static for spec in file.inputs)
+    notes += [*written.notes, *(finding.message for finding in findings), NO_BLOCKER]
+    notes.append(
+        "Save it as model.onnx, then build the engine"
+        + (":" if is_static else ", with the ranges of the free sizes set to those that you will feed:")
+    )
+    notes.append(trtexec(file.inputs, {} if is_static else request.example_shapes()))
+    return Translation(written.artifact, written.origins, tuple(notes))
+
+
+def _prepared(source: OnnxFile) -> tuple[OnnxFile, list[str]]:
+    try:
+        return rewritten(source)
+    except (CancelledError, BlockedError):
+        raise
+    except ModelError as error:
+        raise BlockedError([Finding("tensorrt-opset", "error", str(error))]) from error
+
+
+def _findings(file: OnnxFile) -> list[Finding]:
+    facts = Facts(file)
+    absent, restricted = defaultdict(list), defaultdict(list)
+    for node in facts.nodes:
+        if rules.is_absent(node):
+            absent[node.op_type].append(title(node))
+            continue
+        for rule in rules.restrictions(node, facts):
+            restricted[rule].append(title(node))
+    return [
+        *_grouped("unsupported-operator", absent, _WAYS_ROUND),
+        *_grouped("tensorrt-restriction", restricted, "Use nk.fixes.set_attribute, replace_node or cut."),
+        *_grouped("tensorrt-tensor", _unfit_tensors(facts), "Use nk.fixes.set_dtype, set_shape or cut."),
+        *_warnings(facts),
+    ]
+
+
+def _grouped(code: str, names: Mapping[str, Sequence[str]], advice: str) -> Iterator[Finding]:
+    for lack, nodes in names.items():
+        yield Finding(code, "error", f"TensorRT has no {lack}: {listed(nodes, 3)}. {advice}", tuple(nodes))
+
+
+def _unfit_tensors(facts: Facts) -> dict[str, list[str]]:
+    unfit, file = defaultdict(list), facts.file
+    ends = {spec.name for spec in file.inputs + file.outputs}
+    made = {name: title(node) for node in facts.nodes if not rules.is_absent(node) for name in node.output if name}
+    for name, owner in {**{spec.name: spec.name for spec in file.inputs}, **made}.items():
+        spec = facts.spec(name)
+        if len(spec.shape or ()) > rules.MAX_RANK:
+            unfit[f"tensors of rank over {rules.MAX_RANK}"].append(owner)
+        if spec.dtype is not None and spec.dtype.name in rules.ABSENT_DTYPES:
+            unfit[f"{'string' if spec.dtype.kind == 'O' else spec.dtype} tensors"].append(owner)
+        if spec.dtype == "uint8" and name not in ends:
+            unfit["uint8 tensors but for inputs and outputs"].append(owner)
+    for spec in file.inputs:
+        if spec.shape is None:
+            unfit["inputs of unknown rank"].append(spec.name)
+    return unfit
+
+
+def _warnings(facts: Facts) -> Iterator[Finding]:
+    doubles = [title(n) for n in facts.nodes if any(facts.spec(name).dtype == "float64" for name in n.output)]
+    if doubles:
+        message = f"TensorRT computes {counted(len(doubles), 'float64 node')} in float32 (first: {doubles[0]})."
+        yield Finding("tensorrt-float64", "warning", message, tuple(doubles))
+    uneven = [
+        title(node)
+        for node in facts.nodes
+        if node.op_type == "If"
+        for first, second in rules.branch_shapes(node, facts)
+        if any(a != b and isinstance(a, int) and isinstance(b, int) for a, b in zip(first, second, strict=False))
+    ]
+    if uneven:
+        message = f"The branches of {listed(uneven, 3)} give different shapes, which TensorRT 10.10 and older refuse."
+        yield Finding("tensorrt-branch-shapes", "warning", message, tuple(uneven))
