@@ -154,7 +154,11 @@ class Model(Shown):
         from nbconvert_kit.comparison.fitting import fit
 
         given = feeds if isinstance(feeds, Mapping) else {}
-        flags = {name: value for name, value in self.artifact.optional_inputs.items() if spelling(name, given) is None}
+        flags = {
+            name: value
+            for name, value in self.artifact.optional_inputs.items()
+            if spelling(name, given) is None
+        }
         specs = [spec for spec in self.inputs if spec.name not in flags]
         return self.artifact.run([{**flags, **fit(specs, feeds)}])[0]
 
@@ -170,7 +174,9 @@ class Model(Shown):
 
         saved = save(self.artifact, path, self.history[0].model.change.files)
         if (check := self.conversion_check) and check.verdict != "agrees":
-            warnings.warn(f"{saved} is saved, but its conversion is not confirmed. {check.headline}", stacklevel=2)
+            warnings.warn(
+                f"{saved} is saved, but its conversion is not confirmed. {check.headline}", stacklevel=2
+            )
         return saved
 
     @property

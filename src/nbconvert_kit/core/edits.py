@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -184,7 +185,7 @@ class SetAttribute(Edit):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class SetWeight(Edit):
-    """Give a weight a new value of the same shape, or fill it with one number."""
+    """Give a weight a new value: an array of its shape, the path of a `.npy` file, or one number for all."""
 
     name: str
     value: Any
@@ -195,7 +196,15 @@ class SetWeight(Edit):
 
     def apply(self, artifact: Artifact) -> Artifact:
         spec = artifact.outline.tensors[resolve(self.name, artifact.outline.weights, "weight")]
-        return self.dispatch(artifact, spec.name, _value_for(spec, self.value))
+        return self.dispatch(artifact, spec.name, _value_for(spec, self._array()))
+
+    def _array(self) -> Any:
+        if not isinstance(self.value, str | os.PathLike):
+            return self.value
+        try:
+            return np.load(os.path.expanduser(self.value))
+        except (OSError, ValueError, EOFError) as error:
+            raise ModelError(f"Can't read {self.value} as a .npy file: {error}") from None
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -1,6 +1,8 @@
 """The hand edits that apply to a part of a model, as forms to fill in."""
 
 import ast
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +12,7 @@ from nbconvert_kit.core.artifact import Artifact
 from nbconvert_kit.core.code import literal
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import Fix
+from nbconvert_kit.core.names import resolve
 from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.specs import TensorSpec
 
@@ -21,14 +24,11 @@ class Field:
     name: str
     default: str = ""
     choices: tuple[str, ...] = ()
-    is_text: bool = False
-    """Taken as typed. Other fields hold a Python literal."""
+    read: Callable[[str], Any] = ast.literal_eval
 
     def parse(self, text: str) -> Any:
-        if self.is_text:
-            return text
         try:
-            return ast.literal_eval(text.strip())
+            return self.read(text)
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             raise ModelError(
                 f"{self.name}: {text!r} is no Python literal. Write it like 0.5, True, 'text' or [1, None]."
@@ -68,6 +68,27 @@ def _for_model(artifact: Artifact) -> Iterator[Offer]:
     forms = tuple(Field(side, literal([spec.name for spec in specs])) for side, specs in ends.items())
     yield Offer("Cut", edits.Cut, {}, forms)
     yield Offer("Reorder", edits.Reorder, {}, forms)
+    if names := tuple(_user_functions()):
+        yield Offer("Apply a function", edits.Apply, {}, (Field("function", names[-1], names, _function),))
+
+
+def _user_functions() -> dict[str, Any]:
+    """Those that the notebook defines."""
+    variables = list(vars(sys.modules["__main__"]).items())
+    return {
+        name: f
+        for name, f in variables
+        if inspect.isfunction(f) and f.__module__ == "__main__" and name[0] != "_"
+    }
+
+
+def _function(name: str) -> Any:
+    functions = _user_functions()
+    return functions[resolve(name, functions, "function")]
+
+
+def _literal_or_file(text: str) -> Any:
+    return text.strip() if text.strip().lower().endswith(".npy") else ast.literal_eval(text)
 
 
 def _for_name(artifact: Artifact, name: str) -> Iterator[Offer]:
@@ -78,15 +99,15 @@ def _for_name(artifact: Artifact, name: str) -> Iterator[Offer]:
     for spec in inputs:
         yield from _for_input(spec)
     for spec in (spec for spec in artifact.inputs + artifact.outputs if spec.name in tensors):
-        yield Offer("Rename", edits.Rename, {"old": spec.name}, (Field("new", spec.name, is_text=True),))
-        dtype = Field("dtype", str(spec.dtype), tuple(dict.fromkeys((*DTYPES, str(spec.dtype)))), True)
+        yield Offer("Rename", edits.Rename, {"old": spec.name}, (Field("new", spec.name, read=str),))
+        dtype = Field("dtype", str(spec.dtype), tuple(dict.fromkeys((*DTYPES, str(spec.dtype)))), str)
         yield Offer("Change the dtype", edits.SetDtype, {"name": spec.name}, (dtype,))
     if node and not inputs:
         yield from _for_node(node)
     if weights := tuple(
         n for n in (*sorted(tensors), *(node.inputs if node else ())) if n in outline.weights
     ):
-        forms = Field("name", weights[0], weights, is_text=True), Field("value", "0.0")
+        forms = Field("name", weights[0], weights, read=str), Field("value", "0.0", read=_literal_or_file)
         yield Offer("Set a weight", edits.SetWeight, {}, forms)
 
 
@@ -101,7 +122,7 @@ def _for_input(spec: TensorSpec) -> Iterator[Offer]:
             Field("mean", "0.0"),
             Field("scale", "1.0"),
             Field("reverse_channels", "False", ("False", "True")),
-            Field("dtype", spec.dtype.name, DTYPES[:4], is_text=True),
+            Field("dtype", spec.dtype.name, DTYPES[:4], read=str),
             Field("channel_axis", "None"),
         )
         yield Offer("Build preprocessing in", edits.Preprocess, known, forms)
@@ -114,8 +135,8 @@ def _for_node(node: Node) -> Iterator[Offer]:
     known = {"node": node.name}
     yield Offer("Remove", edits.RemoveNode, known)
     yield Offer(
-        "Replace", edits.ReplaceNode, known, (Field("op", node.op, is_text=True), Field("attributes", "{}"))
+        "Replace", edits.ReplaceNode, known, (Field("op", node.op, read=str), Field("attributes", "{}"))
     )
     key, value = next(iter(node.attributes.items()), ("", None))
-    forms = Field("name", key, is_text=True), Field("value", literal(value))
+    forms = Field("name", key, read=str), Field("value", literal(value))
     yield Offer("Set an attribute", edits.SetAttribute, known, forms)

@@ -95,7 +95,9 @@ def _let_batch_through(file: OnnxFile, graph: GraphProto, batch: int) -> None:
         if target[:1].tolist() == [batch] and (source.shape or ())[:1] == (batch,) and target.all():
             node.input[1] = names.fresh(node.input[1])
             sizes = [0, *target[1:].tolist()]
-            graph.initializer.add(name=node.input[1], data_type=TensorProto.INT64, dims=[len(sizes)], int64_data=sizes)
+            graph.initializer.add(
+                name=node.input[1], data_type=TensorProto.INT64, dims=[len(sizes)], int64_data=sizes
+            )
             del node.attribute[:]  # allowzero
 
 

@@ -19,7 +19,9 @@ def trtexec(inputs: Sequence[TensorSpec], examples: Mapping[str, tuple[int, ...]
         batch = {size for size in first[:1] if isinstance(size, str) and first.count(size) == 1}
         ranges = {spec.name: _ranges(spec, examples.get(spec.name), batch) for spec in free}
         for index, bound in enumerate(("min", "opt", "max")):
-            shapes = (f"{_quoted(name)}:{'x'.join(str(r[index]) for r in sizes)}" for name, sizes in ranges.items())
+            shapes = (
+                f"{_quoted(name)}:{'x'.join(str(r[index]) for r in sizes)}" for name, sizes in ranges.items()
+            )
             words.append(f"--{bound}Shapes={','.join(shapes)}")
     return shlex.join(words)
 

@@ -35,8 +35,8 @@ def rewritten(file: OnnxFile) -> tuple[OnnxFile, list[str]]:
             rewrite(rewriter, graph, node)
     if rewriter.asymmetric:
         notes.append(
-            f"Wrote {counted(rewriter.asymmetric, 'quantization node')} as float arithmetic, since TensorRT's "
-            "int8 has no zero point. For int8 speed, convert the float model with precision='int8'."
+            f"Wrote {counted(rewriter.asymmetric, 'quantization node')} as float arithmetic, since "
+            "TensorRT has no zero points. For int8 speed, convert the float model with precision='int8'."
         )
     return rewriter.draft.finish(), notes
 
@@ -46,9 +46,15 @@ def _with_constants_folded(file: OnnxFile) -> OnnxFile:
     facts, wanted = Facts(file), list[str]()
     nodes = file.proto.graph.node
     for node in nodes:
-        if rules.is_absent(node) and node.domain in opsets.STANDARD_DOMAINS and "Sequence" not in node.op_type:
+        if (
+            rules.is_absent(node)
+            and node.domain in opsets.STANDARD_DOMAINS
+            and "Sequence" not in node.op_type
+        ):
             wanted += node.output
-        wanted += (name for index in rules.CONSTANT_INPUTS.get(node.op_type, ()) for name in node.input[index:][:1])
+        wanted += (
+            name for index in rules.CONSTANT_INPUTS.get(node.op_type, ()) for name in node.input[index:][:1]
+        )
     computed = {name for node in nodes if node.op_type != "Constant" for name in node.output}
     names = [name for name in dict.fromkeys(wanted) if name and name in computed and name in facts.constants]
     if not names or any(finding.code == "unknown-operator" for finding in file.findings()):
@@ -117,7 +123,9 @@ class _Rewriter:
             return
         (scale, zero, dtype), add = parts, self.draft.add
         if (stored := self._facts.value(node, 0)) is not None:
-            become(node, "Identity", self.draft.constant(np.asarray((stored.astype(scale.dtype) - zero) * scale)))
+            become(
+                node, "Identity", self.draft.constant(np.asarray((stored.astype(scale.dtype) - zero) * scale))
+            )
             return
         if source in self._codes:
             codes = self._codes[source]
@@ -144,7 +152,11 @@ class _Rewriter:
                 return None
             shape = (-1, *[1] * (len(spec.shape) - attributes.get("axis", 1) % len(spec.shape) - 1))
         self.asymmetric += 1
-        return scale.reshape(shape), zero.astype(scale.dtype).reshape(shape if zero.size > 1 else ()), spec.dtype
+        return (
+            scale.reshape(shape),
+            zero.astype(scale.dtype).reshape(shape if zero.size > 1 else ()),
+            spec.dtype,
+        )
 
 
 _REWRITES: dict[str, Callable[[_Rewriter, GraphProto, NodeProto], None]] = {

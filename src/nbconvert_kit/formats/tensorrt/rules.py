@@ -154,7 +154,10 @@ def _quantization(node: NodeProto, attributes: Mapping[str, Any], facts: Facts) 
 
 def _recurrence(node: NodeProto, attributes: Mapping[str, Any], facts: Facts) -> Iterator[str]:
     names = attributes.get("activations", [])
-    if attributes.get("direction") == "bidirectional" and names[: len(names) // 2] != names[len(names) // 2 :]:
+    if (
+        attributes.get("direction") == "bidirectional"
+        and names[: len(names) // 2] != names[len(names) // 2 :]
+    ):
         yield f"bidirectional {node.op_type} with other activations in each direction"
 
 

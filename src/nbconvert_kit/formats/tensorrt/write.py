@@ -16,7 +16,9 @@ from nbconvert_kit.formats.tensorrt.command import trtexec
 from nbconvert_kit.formats.tensorrt.rewriting import rewritten
 from nbconvert_kit.formats.tensorrt.rules import Facts
 
-NO_BLOCKER = "TensorRT: no documented blocker. TensorRT itself was not run, so only building the engine is proof."
+NO_BLOCKER = (
+    "TensorRT: no documented blocker. TensorRT itself was not run, so only building the engine is proof."
+)
 _WAYS_ROUND = "Use nk.fixes.replace_node or cut, or supply a TensorRT plugin."
 
 
@@ -80,7 +82,9 @@ def _grouped(code: str, names: Mapping[str, Sequence[str]], advice: str) -> Iter
 def _unfit_tensors(facts: Facts) -> dict[str, list[str]]:
     unfit, file = defaultdict(list), facts.file
     ends = {spec.name for spec in file.inputs + file.outputs}
-    made = {name: title(node) for node in facts.nodes if not rules.is_absent(node) for name in node.output if name}
+    made = {
+        name: title(node) for node in facts.nodes if not rules.is_absent(node) for name in node.output if name
+    }
     for name, owner in {**{spec.name: spec.name for spec in file.inputs}, **made}.items():
         spec = facts.spec(name)
         if len(spec.shape or ()) > rules.MAX_RANK:
@@ -98,15 +102,20 @@ def _unfit_tensors(facts: Facts) -> dict[str, list[str]]:
 def _warnings(facts: Facts) -> Iterator[Finding]:
     doubles = [title(n) for n in facts.nodes if any(facts.spec(name).dtype == "float64" for name in n.output)]
     if doubles:
-        message = f"TensorRT computes {counted(len(doubles), 'float64 node')} in float32 (first: {doubles[0]})."
+        message = (
+            f"TensorRT computes {counted(len(doubles), 'float64 node')} in float32 (first: {doubles[0]})."
+        )
         yield Finding("tensorrt-float64", "warning", message, tuple(doubles))
     uneven = [
         title(node)
         for node in facts.nodes
         if node.op_type == "If"
         for first, second in rules.branch_shapes(node, facts)
-        if any(a != b and isinstance(a, int) and isinstance(b, int) for a, b in zip(first, second, strict=False))
+        if len(first) == len(second)
+        if any(
+            a != b and isinstance(a, int) and isinstance(b, int) for a, b in zip(first, second, strict=False)
+        )
     ]
     if uneven:
-        message = f"The branches of {listed(uneven, 3)} give different shapes, which TensorRT 10.10 and older refuse."
+        message = f"The branches of {listed(uneven, 3)} differ in shape, which TensorRT 10.10 refuses."
         yield Finding("tensorrt-branch-shapes", "warning", message, tuple(uneven))
