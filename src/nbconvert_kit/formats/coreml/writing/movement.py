@@ -12,22 +12,15 @@ from nbconvert_kit.lowering.graph import Node
 Sizes = Sequence[int | Var]
 
 
-def _element(p: Program, x: Var, position: Sequence[int]) -> Var:
-    masks = dict.fromkeys(("begin_mask", "end_mask"), [False] * x.rank) | {"squeeze_mask": [True] * x.rank}
-    return p.add(
-        "slice_by_index", (), x=x, begin=position, end=np.add(position, 1), stride=[1] * x.rank, **masks
-    )
-
-
 @writes("Size")
 def size(p: Program, x: Var, *, axis: int) -> Var:
-    return _element(p, p.shape_of(x), [axis])
+    return p.add("gather", x=p.shape_of(x), indices=axis, axis=0)
 
 
 @writes("Reshape")
 def reshape(p: Program, x: Var, *, shape: Sizes) -> Var:
     if not shape:
-        return _element(p, x, [0] * x.rank)
+        return p.add("squeeze", (), x=x if tuple(x.shape) == (1,) else p.add("reshape", [1], x=x, shape=[1]), axes=[0])
     if 0 in shape:  # to Core ML a zero means "as before"
         return _empty(p, x, shape)
     if not x.rank:
@@ -55,13 +48,20 @@ def concat(p: Program, *parts: Var, axis: int) -> Var:
     return p.add("concat", None, parts[0].dtype, values=list(parts), axis=axis, interleave=False)
 
 
+def _bounds(p: Program, sizes: Sizes) -> Any:
+    if all(isinstance(size, int) for size in sizes) and np.min(sizes) < 0:
+        # With a name it is not shared: coremltools' loader resolves negative bounds in place.
+        return Var(f"{p.layer}_bounds", INT, [len(sizes)], np.array(sizes))
+    return vector(p, sizes)
+
+
 @writes("Slice")
 def crop(p: Program, x: Var, *, starts: Sizes, ends: Sequence[Any], steps: Sequence[int]) -> Var:
     return p.add(
         "slice_by_index",
         x=x,
-        begin=vector(p, starts),
-        end=vector(p, [0 if end is None else end for end in ends]),
+        begin=_bounds(p, starts),
+        end=_bounds(p, [0 if end is None else end for end in ends]),
         stride=steps,
         begin_mask=[start == 0 for start in starts],
         end_mask=[end is None or end == size for end, size in zip(ends, x.shape, strict=True)],
