@@ -35,7 +35,10 @@ def cases() -> list[Any]:
         case
         for case in found
         if "_expanded" not in case.name
-        and all(v.type.tensor_type.elem_type in PLAIN_TYPES for v in [*case.model.graph.input, *case.model.graph.output])
+        and all(
+            v.type.tensor_type.elem_type in PLAIN_TYPES
+            for v in [*case.model.graph.input, *case.model.graph.output]
+        )
     ]
 
 
@@ -48,7 +51,9 @@ def _array(value: Any) -> np.ndarray:
 
 
 def _difference(actual: np.ndarray, expected: np.ndarray) -> str | None:
-    if actual.shape != expected.shape and not (expected.shape == () and actual.shape == (1,)):  # Core ML has no scalars
+    if actual.shape != expected.shape and not (
+        expected.shape == () and actual.shape == (1,)
+    ):  # Core ML has no scalars
         return f"shape {actual.shape}, not {expected.shape}"
     actual, finite = actual.reshape(expected.shape), np.isfinite(expected)
     allowed = TOLERANCE * np.abs(expected[finite]).max(initial=1e-6) if expected.dtype.kind == "f" else 0
@@ -74,7 +79,9 @@ def judge(case: Any, target: str) -> tuple[str, str]:
     except Exception as error:
         return "crashed", repr(error)
     try:
-        results = converted.run({spec.name: value for spec, value in zip(converted.inputs, inputs, strict=False)})
+        results = converted.run(
+            {spec.name: value for spec, value in zip(converted.inputs, inputs, strict=False)}
+        )
     except nk.ModelError as error:
         return "wrong", str(error)
     for spec, value in zip(converted.outputs, expected, strict=True):
@@ -86,14 +93,24 @@ def judge(case: Any, target: str) -> tuple[str, str]:
 def tables(chosen: Sequence[Any], outcomes: Mapping[str, Sequence[str]]) -> str:
     titles = [TITLES[target] for target in outcomes]
     totals = [
-        [kind, *(f"{found.count(kind):,} ({found.count(kind) / len(found):.1%})" for found in outcomes.values())]
+        [
+            kind,
+            *(f"{found.count(kind):,} ({found.count(kind) / len(found):.1%})" for found in outcomes.values()),
+        ]
         for kind in ("passed", "refused", "wrong", "crashed")
     ]
     by_operator = defaultdict(list)
     for case, *results in zip(chosen, *outcomes.values(), strict=True):
         by_operator[operator_of(case)].append(results)
-    passed = {op: [column.count("passed") for column in zip(*rows, strict=True)] for op, rows in sorted(by_operator.items())}
-    partial = [[op, len(by_operator[op]), *counts] for op, counts in passed.items() if min(counts) < len(by_operator[op])]
+    passed = {
+        op: [column.count("passed") for column in zip(*rows, strict=True)]
+        for op, rows in sorted(by_operator.items())
+    }
+    partial = [
+        [op, len(by_operator[op]), *counts]
+        for op, counts in passed.items()
+        if min(counts) < len(by_operator[op])
+    ]
     whole = [op for op, counts in passed.items() if min(counts) == len(by_operator[op])]
     return "\n\n".join(
         [
@@ -106,7 +123,9 @@ def tables(chosen: Sequence[Any], outcomes: Mapping[str, Sequence[str]]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--to", default="tflite,tensorflow,keras,coreml")
     parser.add_argument("--only", default="", help="a regular expression for test names")
     parser.add_argument("--write", type=Path, help="the page whose tables to replace")

@@ -64,7 +64,11 @@ _BY_NODE: dict[str, Rule] = {
 
 
 def objection(node: Node, target: Target) -> str | None:
-    return target.objection(node) if node.op in target.operators else f"has no counterpart in {target.title}"
+    if node.op in target.operators:
+        return target.objection(node)
+    if node.op == "While":
+        return f"runs a number of steps that is not fixed, and a {target.title} file holds no loops"
+    return f"has no counterpart in {target.title}"
 
 
 def decompose(graph: Graph, target: Target, *, padding: bool = True) -> Graph:

@@ -44,12 +44,12 @@ def atan(x: Value) -> Value:
 
 def log1p(x: Value) -> Value:
     series = x * polynomial(x, [1, -1 / 2, 1 / 3, -1 / 4, 1 / 5])
-    return ops.where(ops.absolute(x) < 0.04, series, ops.log(x + 1))
+    return ops.where(ops.absolute(x) > 0.04, ops.log(x + 1), series)
 
 
 def expm1(x: Value) -> Value:
     series = x * polynomial(x, [1, 1 / 2, 1 / 6, 1 / 24, 1 / 120])
-    return ops.where(ops.absolute(x) < 0.1, series, ops.exp(x) - 1)
+    return ops.where(ops.absolute(x) > 0.1, ops.exp(x) - 1, series)
 
 
 def gelu(x: Value, *, approximate: bool) -> Value:

@@ -36,11 +36,20 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return ops.gather(*_rows(x, indices, batch_dims), axis=0)
 
 
+def _scatter(x: Value, positions: Value, updates: Value, reduction: str) -> Value:
+    if reduction in ("none", "add", "mul", "max", "min"):
+        return ops.scatter(x, positions, updates, reduction=reduction)
+    if reduction != "mean" or x.dtype != FLOAT:
+        raise UnsupportedError(f"has the reduction {reduction!r} on {x.dtype}")
+    counts = _scatter(ops.full(x.shape[:1], 1, FLOAT), positions, ops.full(positions.shape, 1, FLOAT), "add")
+    return _scatter(x, positions, updates, "add") / ops.along(counts, 0, x.rank)
+
+
 @rule("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     rows, positions = _rows(x, indices, 0)
     updates = ops.reshape(updates, (math.prod(positions.shape), *rows.shape[1:]))
-    return ops.reshape(ops.scatter(rows, ops.flatten(positions), updates, reduction=reduction), x.shape)
+    return ops.reshape(_scatter(rows, ops.flatten(positions), updates, reduction), x.shape)
 
 
 @rule("ScatterElements", "Scatter")
@@ -48,7 +57,7 @@ def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     positions = ops.positions_along(x, ops.from_end(indices, x.shape[axis]), axis % x.rank)
-    flat = ops.scatter(ops.flatten(x), ops.flatten(positions), ops.flatten(updates), reduction=reduction)
+    flat = _scatter(ops.flatten(x), ops.flatten(positions), ops.flatten(updates), reduction)
     return ops.reshape(flat, x.shape)
 
 

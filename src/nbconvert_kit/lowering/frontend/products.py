@@ -17,7 +17,7 @@ def matmul(a: Value, b: Value) -> Value:
         return ops.squeeze(matmul(a, ops.unsqueeze(b, 1)), -1)
     if a.rank == 1:
         return ops.squeeze(matmul(ops.unsqueeze(a, 0), b), -2)
-    if a.dtype != FLOAT:  # runtimes multiply only floats, which would round large integers
+    if a.dtype != FLOAT or a.shape[-1] == 0:  # runtimes multiply only floats, and no empty ones
         return ops.squeeze(ops.reduce_sum(ops.unsqueeze(a, -1) * ops.unsqueeze(b, -3), [-2]), -2)
     rank = max(a.rank, b.rank)
     a = ops.reshape(a, (1,) * (rank - a.rank) + a.shape)
@@ -39,7 +39,7 @@ def gemm(
     broadcast: int = 0,
 ) -> Value:
     product = (
-        matmul(ops.transpose(a, (1, 0)) if transA else a, ops.transpose(b, (1, 0)) if transB else b) * alpha
+        matmul(ops.move_axis(a, -1, -2) if transA else a, ops.transpose(b, (1, 0)) if transB else b) * alpha
     )
     return product if c is None or not beta else product + c * beta
 

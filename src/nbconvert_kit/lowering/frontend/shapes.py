@@ -176,7 +176,11 @@ def pad(x: Value, pads: Any, value: Any = None, axes: Any = None, *, mode: str =
     for axis, low, high in zip(axes_of(x, axes), amounts, amounts[len(amounts) // 2 :], strict=False):
         before[axis], after[axis] = _positive_part(low), _positive_part(high)
         if not (same(before[axis], low) and same(after[axis], high)):  # a negative amount crops
-            x = ops.slice_axis(x, axis, before[axis] - low, x.shape[axis] - (after[axis] - high))
+            size = x.shape[axis]
+            x = ops.slice_axis(x, axis, _positive_part(-low), _positive_part(ops.minimum(size + high, size)))
+            if type(low) is type(size) is type(high) is int:  # it may crop the other side's padding too
+                before[axis] = min(before[axis], low + size + high)
+                after[axis] = low + size + high - before[axis] - x.shape[axis]
     if mode == "constant":
         if isinstance(value, Value) and value.data is None:
             inside = ops.pad(ops.full(x.shape, 1.0, FLOAT), before=before, after=after)

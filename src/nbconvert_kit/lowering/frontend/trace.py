@@ -4,7 +4,6 @@ import functools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,6 @@ from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.frontend.registry import RULES
 from nbconvert_kit.lowering.graph import FLOAT, Graph, UnsupportedError, Value, constant, current_layer
 from nbconvert_kit.lowering.refusals import Refusals
-
-_RULE_MODULES = "arithmetic control indexing products quantized recurrent reductions resizing sampling shapes signal windows"
-for _module in _RULE_MODULES.split():
-    import_module(f"{__package__}.{_module}")
 
 DEEPEST_NESTING = 32
 _BLOCKED: Any = object()
@@ -163,13 +158,15 @@ class Tracer:
     def _apply(self, node: NodeProto, inputs: list[Any], scope: _Scope, layer: str) -> list[Any]:
         if scope.depth > DEEPEST_NESTING:
             raise UnsupportedError(f"is nested in more than {DEEPEST_NESTING} branches, loops or functions")
+        node = _with_own_attributes(node, scope)
         domain = "" if node.domain == "ai.onnx" else node.domain
         if (function := self.functions.get((node.domain, node.op_type, node.overload))) is not None:
             return self._call(function, node, inputs, scope, layer)
         if domain or node.op_type not in RULES:
             return self._without_rule(node, inputs, scope, layer)
         rule, settings = RULES[node.op_type], {}
-        for name, attribute in _attributes(node, scope).items():
+        for attribute in node.attribute:
+            name = attribute.name
             settings[name] = attribute_value(
                 attribute, lambda t: _as_constant(self.source.array(t), node.output[0])
             )
@@ -203,9 +200,7 @@ class Tracer:
         self, function: Any, node: NodeProto, inputs: Sequence[Any], outer: _Scope, layer: str
     ) -> list[Any]:
         tensors = ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)))
-        attributes = {default.name: default for default in function.attribute_proto} | _attributes(
-            node, outer
-        )
+        attributes = {a.name: a for a in [*function.attribute_proto, *node.attribute]}
         scope = _Scope(tensors, {**outer.opsets, **_opsets(function)}, attributes, layer, outer.depth + 1)
         for inner in function.node:
             tensors.update(zip(inner.output, self._node(inner, scope), strict=False))
@@ -224,13 +219,21 @@ class Tracer:
         if are_constant and (arrays := functions.evaluate(node, inputs, scope.opsets)) is not None:
             return [_as_constant(np.asarray(array), "") for array in arrays]
         raise UnsupportedError(
-            f"is a custom operator of {node.domain}" if node.domain else "is not supported"
+            f"of the domain {node.domain} is not supported" if node.domain else "is not supported"
         )
 
 
-def _attributes(node: NodeProto, scope: _Scope) -> dict[str, AttributeProto]:
-    found = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
-    return {name: attribute for name, attribute in found.items() if attribute is not None}
+def _with_own_attributes(node: NodeProto, scope: _Scope) -> NodeProto:
+    """Inside a function, an attribute may refer to one of the call's."""
+    if not scope.layer or not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    bound = NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
+    for attribute in node.attribute:
+        given = scope.attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if given is not None:
+            bound.attribute.append(given)
+            bound.attribute[-1].name = attribute.name
+    return bound
 
 
 def _stand_in(spec: TensorSpec) -> Any:

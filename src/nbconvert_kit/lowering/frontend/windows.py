@@ -166,6 +166,8 @@ def _ceiling_padding(size: Dim, span: int, stride: int, low: int, high: int) -> 
 @rule("AveragePool")
 def average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
     window = _Window(x, **geometry)
+    if count_include_pad and max(window.dilations) > 1 and window.after != window.stated_after:
+        raise UnsupportedError("is dilated and overhangs its padding, where ONNX and onnxruntime disagree")
     if not count_include_pad or all(amount == 0 for amount in window.before + window.stated_after):
         return window.pool(x, average=True)
     beyond = dims(

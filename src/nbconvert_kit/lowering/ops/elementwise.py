@@ -15,9 +15,10 @@ from nbconvert_kit.lowering.ops.movement import expand, reshape
 from nbconvert_kit.lowering.sizes import is_size, same
 
 __all__ = [
-    "ELEMENTWISE", "absolute", "add", "atan", "broadcast_shape", "cast", "ceil", "clip", "cos", "elu", "equal",
-    "erf", "exp", "floor", "gelu", "hard_swish", "leaky_relu", "log", "maximum", "minimum", "multiply", "number",
-    "prelu", "relu", "round_even", "rsqrt", "sigmoid", "sign", "sin", "softplus", "sqrt", "tanh", "where",
+    "ELEMENTWISE", "absolute", "add", "atan", "broadcast_shape", "cast", "ceil", "clip", "cos", "elu",
+    "equal", "erf", "exp", "floor", "gelu", "hard_swish", "leaky_relu", "log", "maximum", "minimum",
+    "multiply", "number", "prelu", "relu", "round_even", "rsqrt", "sigmoid", "sign", "sin", "softplus",
+    "sqrt", "tanh", "where",
 ]  # fmt: skip
 
 ELEMENTWISE: set[str] = {"Cast", "Where"}

@@ -22,6 +22,8 @@ def extreme(dtype: np.dtype[Any], sign: int) -> Any:
     """The largest (`sign` 1) or the smallest (-1) value of a dtype."""
     if dtype.kind == "f":
         return sign * np.inf
+    if dtype.kind == "b":
+        return sign > 0
     return np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
 
 
