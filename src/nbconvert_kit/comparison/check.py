@@ -1,14 +1,12 @@
 """Holds a reference and its samples, and compares candidates with it."""
 
-import contextvars
-import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Self
 
+from nbconvert_kit.comparison.background import Background
 from nbconvert_kit.comparison.fitting import SampleError, matches
 from nbconvert_kit.comparison.judging import Judge
 from nbconvert_kit.comparison.pairing import Pairing
@@ -27,23 +25,17 @@ KEPT_BYTES = 32 << 20
 _KEPT: weakref.WeakKeyDictionary[Artifact, tuple[object, Recording]] = weakref.WeakKeyDictionary()
 
 
-class Check:
+class Check(Background):
     """Runs the reference in the background, so that a conversion can work meanwhile.
 
     `runners` compute the same, oldest first; the oldest that runs is the reference.
     """
 
     def __init__(self, runners: Sequence[Runner]) -> None:
+        super().__init__()
         self._runners = runners
         self._first: Future[Recording] = Future()
         self._later: Iterator[list[Feeds]] | None = None
-        self._listener = progress.Listener(lambda stage, done: None)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._listener.cancelled.set()
 
     def start_generated(self, specs: Sequence[TensorSpec], count: int = 2) -> None:
         owner, key = self._runners[0].artifact, (tuple(specs), count, self._signature())
@@ -57,27 +49,15 @@ class Check:
                 _KEPT[owner] = key, recording
             return recording
 
-        self._start(recall_or_record)
+        self._first = self.submit(recall_or_record)
 
     def start_on(self, samples: Iterable[Feeds]) -> None:
         self._later = batches(samples)
-        self._start(partial(record, self._runners, next(self._later)))
+        self._first = self.submit(partial(record, self._runners, next(self._later)))
 
     def _signature(self) -> object:
         bound = {name: value.tolist() for name, value in self._runners[0].bound.items()}
         return len(self._runners), self._runners[0].outputs, bound
-
-    def _start(self, work: Callable[[], Recording]) -> None:
-        future = self._first = Future()
-
-        def run() -> None:
-            try:
-                with progress.listening(self._listener):
-                    future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=contextvars.Context().run, args=(run,), daemon=True).start()
 
     @property
     def first(self) -> Recording:

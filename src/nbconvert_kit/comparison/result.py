@@ -14,9 +14,11 @@ from nbconvert_kit.core.text import counted
 if TYPE_CHECKING:
     import pandas
 
+    from nbconvert_kit.comparison.alignment import Alignment
     from nbconvert_kit.comparison.pairing import Pairing
 
 Verdict = Literal["agrees", "differs", "unchecked"]
+Basis = Literal["provenance", "name", "values", "structure"]
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,7 @@ class Layer:
     rms_error: float
     incoming_error: float
     """The largest `rms_error` among the matched layers that feed it."""
-    matched_by: Literal["provenance", "name", "values", "structure"]
-    permutation: tuple[int, ...] | None = None
+    matched_by: Basis
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class Evidence:
     outputs: Mapping[str, tuple[Array, Array]]
     ranks: Mapping[str, Array]
     """For each list of scores: how often the reference's best was the candidate's first, second, ..."""
+    alignments: Mapping[str, Alignment | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -34,10 +34,13 @@ def kind(node: Node) -> str:
     return _plain(node.op)
 
 
+def is_any(node: Node, kinds: frozenset[str]) -> bool:
+    """Keras keeps an activation as an attribute of the layer before it."""
+    return kind(node) in kinds or str(node.attributes.get("activation")) in kinds
+
+
 def has_any(outline: Outline, kinds: frozenset[str]) -> bool:
-    return any(
-        kind(node) in kinds or str(node.attributes.get("activation")) in kinds for node in outline.nodes
-    )
+    return any(is_any(node, kinds) for node in outline.nodes)
 
 
 def readers(outline: Outline, tensor: str, through: Callable[[Node], bool]) -> Iterator[tuple[Node, str]]:

@@ -1,0 +1,280 @@
+"""Names the node behind a difference, among those that a converter fused, and its likely cause."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from nbconvert_kit.comparison import patterns
+from nbconvert_kit.comparison.metrics import errors, peak, real
+from nbconvert_kit.comparison.result import Details, Divergence, Layer
+from nbconvert_kit.comparison.tracing import Trace, fetch
+from nbconvert_kit.comparison.traits import MOVES_VALUES, kind, source_of
+from nbconvert_kit.core.outline import Node
+from nbconvert_kit.core.specs import Array
+from nbconvert_kit.core.text import listed
+
+FLOAT16_MAX = 65504
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "realdiv", "biasadd", "multiply", "subtract"})
+_WRAPS_WEIGHT = MOVES_VALUES | {"dequantize", "dequantizelinear"}
+
+Blame = tuple[Node, str]
+
+
+def divergence_at(
+    layer: Layer, layers: Sequence[Layer], reference: Trace, candidate: Trace, pair: tuple[Array, Array]
+) -> Divergence:
+    ours = reference.region(layer.tensor, {other.tensor for other in layers})
+    theirs = candidate.region(layer.candidate_tensor, {other.candidate_tensor for other in layers})
+    scene = _Scene(reference, ours, layer.tensor, real(pair[0]), real(pair[1]))
+    with np.errstate(all="ignore"):
+        node, cause = scene.blame()
+    twin = next((other for other in theirs if other.name == node.name or kind(other) == kind(node)), None)
+    details = _details(reference, node), _details(candidate, twin or _weightiest(candidate, theirs))
+    changes = list(_changes(*details, is_alone=len(scene.working) == 1))
+    if not cause and scene.is_strided_window(node, details, changes):
+        cause = "padding, most likely on the other side, since the weights are the same"
+    cause = f"{cause} ({'; '.join(changes)})" if cause and changes else cause or "; ".join(changes)
+    return Divergence(node.name, node.op, cause, layer, *details)
+
+
+@dataclass(frozen=True)
+class _Scene:
+    """`nodes` turn tensors that agree into `tensor`, which doesn't."""
+
+    trace: Trace
+    nodes: Sequence[Node]
+    tensor: str
+    expected: Array
+    actual: Array
+
+    @cached_property
+    def working(self) -> Sequence[Node]:
+        return [node for node in self.nodes if kind(node) not in MOVES_VALUES] or self.nodes
+
+    @cached_property
+    def main(self) -> Node:
+        return _weightiest(self.trace, self.working)
+
+    def _first(self, *words: str) -> Node | None:
+        return next((node for node in self.nodes if any(word in kind(node) for word in words)), None)
+
+    def blame(self) -> Blame:
+        if self.expected.shape != self.actual.shape:
+            shapes = f"its shape is {list(self.actual.shape)}, not {list(self.expected.shape)}"
+            if patterns.transposition(self.expected, self.actual):
+                return self._first("transpose", "permute") or self.main, f"transposed axes: {shapes}"
+            window = self._first("pad", "conv", "pool")
+            return window or self.main, f"padding or stride: {shapes}" if window else shapes
+        tests: Sequence[Callable[[], Blame | None]] = (
+            *(self._overflow, self._padding, self._order, self._resize),
+            *(self._scale, self._activation, self._saturation, self._input),
+        )
+        return next(filter(None, (test() for test in tests)), (self.main, ""))
+
+    def _overflow(self) -> Blame | None:
+        if np.isfinite(self.actual).all() and np.isfinite(self.expected).all():
+            return None
+        for node in self.nodes:
+            values = [self.trace.values.get(name) for name in node.outputs]
+            top = max((peak(v) for v in (*values, *_weights(self.trace, node).values()) if v is not None), default=0)
+            if top > FLOAT16_MAX:
+                return node, f"overflow: values reach {top:.2g}, and float16 ends at {FLOAT16_MAX:,}"
+        return self.main, "overflow" if np.isinf(self.actual).any() else "NaN from finite inputs"
+
+    def _padding(self) -> Blame | None:
+        window = self._first("pad") or self._first("conv", "pool")
+        if window and patterns.shift(self.expected, self.actual):
+            return window, "padding off by one: the result is shifted"
+        if window and not self._first("resize", "upsampl") and patterns.on_borders(self.actual - self.expected):
+            return window, "padding: only the borders differ"
+        return None
+
+    def _order(self) -> Blame | None:
+        if self._first("resize", "upsampl"):
+            return None
+        if order := patterns.transposition(self.expected, self.actual):
+            return self._first("transpose", "permute") or self.main, f"transposed axes, in the order {list(order)}"
+        if (axis := patterns.shuffled_axis(self.expected, self.actual)) is not None:
+            return self.main, f"swapped channels: axis {axis} has the same values in another order"
+        return None
+
+    def _resize(self) -> Blame | None:
+        node = self._first("resize", "upsampl")
+        return node and (node, "resize mode: another interpolation, or other pixel coordinates")
+
+    @cached_property
+    def _activated(self) -> tuple[str, list[Node]]:
+        """The tensor from which `tensor` follows value by value, and the nodes that take it there."""
+        start, tail = self.tensor, list[Node]()
+        for index in reversed(range(len(self.nodes))):
+            node = self.nodes[index]
+            fed = [name for name in node.inputs if name in self.trace.values or name in self.trace.sample]
+            if not fed or any(weight.size > 1 for weight in _weights(self.trace, node).values()) or _is_norm(node):
+                break
+            if not all(patterns.is_function_of(self._value(name), self.expected) for name in fed[:1]):
+                continue
+            start, tail = fed[0], list(self.nodes[index:])
+        return start, tail
+
+    def _value(self, name: str) -> Array:
+        return self.trace.values[name] if name in self.trace.values else self.trace.sample[name]
+
+    def _activation(self) -> Blame | None:
+        start, tail = self._activated
+        curved = [node for node in tail if kind(node) not in MOVES_VALUES | _ARITHMETIC]
+        if not tail or not patterns.is_function_of(self._value(start), self.actual - self.expected):
+            return None
+        if curved and (limits := patterns.clipping(self.expected, self.actual)):
+            return curved[0], f"saturation: the activation stops at {limits[0]:.3g} and {limits[1]:.3g}"
+        if curved:
+            return curved[0], "another activation function"
+        node = next((node for node in tail if node in self.working), tail[0])
+        return node, "input scale or offset" if start in self.trace.sample else "another constant"
+
+    def _scale(self) -> Blame | None:
+        """A wrong factor stretches a layer's result about its bias, which tells it from its neighbours."""
+        start, tail = self._activated
+        change = patterns.undone(self._value(start), self.expected, self.actual) if tail else self.actual - self.expected
+        head = [node for node in self.working if node not in tail]
+        if not head or not np.nan_to_num(change).any():
+            return None
+        fitting = [(node, found) for node in head if (found := self._gains(node, start, change)) is not None]
+        norm = next((fit for fit in fitting if _is_norm(fit[0])), None)
+        if norm and (not patterns.is_even(norm[1]) or abs(np.median(norm[1])) < 2e-3):
+            return norm[0], "epsilon, or the variance: the normalised values are stretched"
+        if not fitting:
+            return None
+        node, found = fitting[0]
+        if not patterns.is_even(found):
+            root = self._first("sqrt")
+            adds = (n for n in self.nodes if root and kind(n) == "add" and n.outputs[0] in root.inputs)
+            return (next(adds, root), "epsilon") if root else (node, "weights: each channel has another gain")
+        factor = 1 + float(np.median(found))
+        if abs(factor - 1) > 0.3 and self._is_first:
+            return node, f"input scale: the candidate acts as if its input were multiplied by {factor:.4g}"
+        return node, f"weights scaled by {factor:.4g}"
+
+    def _gains(self, node: Node, start: str, change: Array) -> Array | None:
+        own, result = self.trace.values.get(node.outputs[0]), self._value(start)
+        if own is None or own.shape != change.shape or not own.ndim:
+            return None
+        last = own.ndim - 1
+        for axis in dict.fromkeys((min(1, last), last)):
+            others = tuple(other for other in range(own.ndim) if other != axis)
+            shape = [size if other == axis else 1 for other, size in enumerate(own.shape)]
+            biases = [w.reshape(shape) for w in _weights(self.trace, node).values() if w.size == own.shape[axis]]
+            slope = 1 if own is result else _slopes(own, result, others)
+            for bias in (0, *biases):
+                for shared in (tuple(range(own.ndim)), others, *([(axis,)] if _is_norm(node) or self._first("sqrt") else [])):
+                    if (found := patterns.gains((own - bias) * slope, change, shared)) is not None:
+                        return found
+        return None
+
+    def _saturation(self) -> Blame | None:
+        limits = patterns.clipping(self.expected, self.actual)
+        return limits and (self.main, f"saturation: the candidate stops at {limits[0]:.3g} and {limits[1]:.3g}")
+
+    @property
+    def _is_first(self) -> bool:
+        return any(source_of(self.trace.outline, name) in self.trace.sample for node in self.nodes for name in node.inputs)
+
+    def _input(self) -> Blame | None:
+        """Tries the usual mistakes of preprocessing on the reference."""
+        if not self._is_first or errors(self.expected, self.actual)[1] < 0.05:
+            return None
+        for name, value in self.trace.sample.items():
+            for cause, altered in _preprocessing_mistakes(value):
+                result = fetch(self.trace.runner, {**self.trace.sample, name: altered}, [self.tensor])
+                if result and patterns.fits(result[self.tensor] - self.actual, self.expected - self.actual):
+                    return self.main, cause
+        return None
+
+    def is_strided_window(self, node: Node, details: tuple[Details, Details], changes: Sequence[str]) -> bool:
+        is_window = "conv" in kind(node) or "pool" in kind(node)
+        kernels = [_largest(side) for side in details]
+        is_same = all(k is None for k in kernels) or _weight_gap(*kernels) == 0
+        return is_window and is_same and not changes and errors(self.expected, self.actual)[1] > 0.05
+
+
+def _preprocessing_mistakes(value: Array) -> Iterator[tuple[str, Array]]:
+    if value.dtype.kind != "f":
+        return
+    for axis in (axis for axis in {1, value.ndim - 1} if value.ndim > 2 and value.shape[axis] == 3):
+        yield "swapped channels: the candidate takes BGR for RGB", np.flip(value, axis).copy()
+    for axis in (axis for axis in range(1, value.ndim - 1) if value.shape[axis] == value.shape[axis + 1] > 3):
+        yield f"transposed axes {axis} and {axis + 1} of the input", value.swapaxes(axis, axis + 1).copy()
+    for text, scale, offset in (
+        *(("x / 255", 1 / 255, 0), ("255 x", 255, 0), ("2 x - 1", 2, -1)),
+        *(("(x + 1) / 2", 0.5, 0.5), ("x / 127.5 - 1", 1 / 127.5, -1)),
+    ):
+        yield f"input scale: the candidate acts as if it were fed {text}", value * scale + offset
+
+
+def _slopes(source: Array, result: Array, shared_axes: tuple[int, ...]) -> Array:
+    """How much `result` moves with `source`, in each channel."""
+    centred = source - source.mean(shared_axes, keepdims=True, dtype=np.float64)
+    spread = (centred * centred).sum(shared_axes, keepdims=True)
+    return np.where(spread > 0, (centred * result).sum(shared_axes, keepdims=True) / spread, 1)
+
+
+def _is_norm(node: Node) -> bool:
+    return "norm" in kind(node)
+
+
+def _weight_names(trace: Trace, node: Node) -> list[str]:
+    sources = (source_of(trace.outline, name, _WRAPS_WEIGHT) for name in node.inputs if name not in trace.producers)
+    return [name for name in sources if name in trace.outline.weights]
+
+
+def _weights(trace: Trace, node: Node) -> dict[str, Array]:
+    found = {name: trace.runner.artifact.weight(name) for name in _weight_names(trace, node)}
+    return {name: value for name, value in found.items() if value.dtype.kind == "f"}
+
+
+def _weightiest(trace: Trace, nodes: Sequence[Node]) -> Node:
+    """The first node with a kernel or, if there is none, the first with any weights, or that computes."""
+
+    def rank(node: Node) -> tuple[int, bool]:
+        axes = [sum(size > 1 for size in weight.shape) for weight in _weights(trace, node).values()]
+        return min(max(axes, default=0), 2), kind(node) not in MOVES_VALUES
+
+    return max(nodes, key=rank)
+
+
+def _details(trace: Trace, node: Node) -> Details:
+    weights = {name: trace.runner.artifact.weight(name) for name in _weight_names(trace, node)}
+    return Details(node.name, node.op, dict(node.attributes), weights)
+
+
+def _largest(details: Details) -> Array | None:
+    return max((w for w in details.weights.values() if w.dtype.kind == "f"), key=np.size, default=None)
+
+
+def _weight_gap(ours: Array | None, theirs: Array | None) -> float | None:
+    """How far apart two kernels are, whatever their layouts."""
+    if ours is None or theirs is None or ours.size != theirs.size:
+        return None
+    return errors(np.sort(ours, None), np.sort(theirs, None))[1]
+
+
+def _changes(ours: Details, theirs: Details, *, is_alone: bool) -> Iterator[str]:
+    """What is plainly not the same. Only operators of one format can be compared in detail."""
+    if ours.op != theirs.op:
+        if is_alone and (_weight_gap(_largest(ours), _largest(theirs)) or 0) > 1e-5:
+            yield "the weights differ"
+        return
+    keys = [k for k in {**ours.attributes, **theirs.attributes} if k != "name"]
+    if changed := [k for k in keys if str(ours.attributes.get(k)) != str(theirs.attributes.get(k))]:
+        values = (f"{k} is {_shown(theirs, k)}, not {_shown(ours, k)}" for k in changed)
+        yield listed(values, 3)
+    for (name, a), b in zip(ours.weights.items(), theirs.weights.values(), strict=False):
+        if is_alone and a.shape == b.shape and a.dtype.kind in "fiu" and not np.array_equal(a, b):
+            is_moved = _weight_gap(a, b) == 0
+            yield f"the weights {name!r} " + ("are transposed or reordered" if is_moved else f"differ by {errors(a, b)[1]:.2%}")
+
+
+def _shown(details: Details, key: str) -> str:
+    value = details.attributes.get(key, "unset")
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
