@@ -27,8 +27,7 @@ def unpack(path: Path, label: str) -> Blob | None:
     """None if `path` is no archive."""
     if (members := _members(path, label)) is None:
         return None
-    plausible = max(10**9, path.stat().st_size * limits.MAX_COMPRESSION)
-    intake = Intake(label, min(plausible, limits.MAX_UNPACKED_BYTES))
+    intake = Intake(label, max(10**9, path.stat().st_size * limits.MAX_COMPRESSION))
     for name, content in members:
         with content:
             if not any(map(is_litter, PurePosixPath(name).parts)):

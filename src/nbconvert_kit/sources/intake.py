@@ -1,5 +1,6 @@
 """A private folder that streams are written into, within the limits."""
 
+import math
 from pathlib import Path
 from typing import IO
 
@@ -11,10 +12,10 @@ from nbconvert_kit.core.text import byte_size
 
 
 class Intake:
-    def __init__(self, label: str, byte_limit: int = limits.MAX_UNPACKED_BYTES) -> None:
+    def __init__(self, label: str, byte_limit: float = math.inf) -> None:
         self.folder = Blob()
         self.folder.path.mkdir()
-        self._label, self._byte_limit = label, byte_limit
+        self._label, self._byte_limit = label, min(byte_limit, limits.MAX_UNPACKED_BYTES)
         self._bytes = self._files = 0
 
     def add(self, name: str, content: IO[bytes]) -> Path:

@@ -98,8 +98,10 @@ def _only_model(folder: Path, label: str) -> Path:
         return found[0]
     if not found:
         return _stand_in(folder, others, label)
-    if all(path.name.isdecimal() and path.is_dir() and path.parent == found[0].parent for path in found):
-        return max(found, key=lambda path: int(path.name))  # a serving folder's newest version
+    versions = [path if path.name.isdecimal() else path.parent for path in found]
+    is_serving = len({path.parent for path in versions}) == 1 and len(set(versions)) == len(found)
+    if is_serving and all(path.name.isdecimal() and path.is_dir() for path in versions):
+        return max(zip(versions, found, strict=True), key=lambda pair: int(pair[0].name))[1]  # the newest
     members = {path.relative_to(folder).as_posix(): name for name, path in models.values()}
     lines = [f"  member={member!r}  ({formats.TITLES[name]})" for member, name in members.items()]
     headline = (
