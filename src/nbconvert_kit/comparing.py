@@ -76,11 +76,7 @@ def layouts_of(pairing: Pairing) -> list[Layout]:
 
 def runner_of(model: Model, bound: Feeds | None = None) -> Runner:
     """The model with its training flags at their inference values."""
-    artifact, flags = model.artifact, dict(bound or {})
-    if len(artifact.inputs) > 1:
-        for fix in (finding.fixes[0] for finding in artifact.findings() if finding.fixes):
-            flags = {**fix.bound_inputs(artifact), **flags} if fix.keeps_results else flags
-    return Runner(artifact, artifact, flags)
+    return Runner(model.artifact, model.artifact, {**model.artifact.optional_inputs, **(bound or {})})
 
 
 def equivalents(model: Model) -> list[tuple[Model, Runner]]:

@@ -154,6 +154,8 @@ class _Conversion:
     def __init__(self, source: Model, order: Order, checker: Check, findings: Sequence[Finding]) -> None:
         self._source, self._order, self._checker, self._findings = source, order, checker, findings
         self._specs = _pinned(source.inputs, order.inputs)
+        if pins := getattr(formats.writer(order.to), "pins", None):  # options that fix sizes too
+            self._specs = _pinned(self._specs, pins(self._specs, **order.options))
         self._given: Samples | None = None
 
     def run(self) -> Model:
@@ -178,11 +180,12 @@ class _Conversion:
     def _hub(self) -> Translation[Any]:
         artifact, order = self._source.artifact, self._order
         shapes = {spec.name: spec.shape for spec in self._specs}
-        if order.inputs:
+        is_pinned = tuple(self._specs) != artifact.inputs
+        if is_pinned:
             with attempt():  # a format that can't be resized is pinned as ONNX
                 artifact = artifact.select(shapes, [spec.name for spec in artifact.outputs])
-        hub = getattr(artifact, "to_trainable_onnx", artifact.to_onnx)() if order.to == "keras" else artifact.to_onnx()
-        if order.inputs and artifact is self._source.artifact:
+        hub = artifact.to_trainable_onnx() if order.to == "keras" else artifact.to_onnx()
+        if is_pinned and artifact is self._source.artifact:
             pins = dict(zip((spec.name for spec in hub.artifact.inputs), shapes.values(), strict=True))
             hub = replace(hub, artifact=hub.artifact.select(pins, None))
         if order.layout is None:
@@ -198,8 +201,7 @@ class _Conversion:
     def _write(self, to_hub: Pairing) -> Translation[Any]:
         if self._given and self._order.check:
             self._checker.start_on(self._given)
-        request = Request()
-        object.__setattr__(request, "example_shapes", lambda: self._example_shapes(to_hub))
+        request = Request(example_shapes=lambda: self._example_shapes(to_hub))
         return formats.writer(self._order.to).write(to_hub.candidate.artifact, request, **self._order.options)  # type: ignore[no-any-return]
 
     def _example_shapes(self, to_hub: Pairing) -> dict[str, tuple[int, ...]]:

@@ -115,13 +115,13 @@ class Pairing:
         return found
 
     def _pixel_scaling(self, link: Link) -> tuple[Any, Any] | None:
-        if link.reference.name in getattr(self.reference.artifact, "pixel_scaling", {}):
+        if link.reference.name in self.reference.artifact.pixel_scaling:
             return None
-        return getattr(self.candidate.artifact, "pixel_scaling", {}).get(link.candidate.name)
+        return self.candidate.artifact.pixel_scaling.get(link.candidate.name)
 
     def _quantizations(self, link: Link) -> tuple[Any, Any]:
-        ours = getattr(self.reference.artifact, "quantization", {}).get(link.reference.name)
-        theirs = getattr(self.candidate.artifact, "quantization", {}).get(link.candidate.name)
+        ours = self.reference.artifact.quantization.get(link.reference.name)
+        theirs = self.candidate.artifact.quantization.get(link.candidate.name)
         if link.reference.dtype == link.candidate.dtype and not (ours and theirs):
             return None, None  # the same integers, though only one format can say what they mean
         return ours, theirs

@@ -13,6 +13,7 @@ from nbconvert_kit.core.text import counted
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.figure import Figure
 
     from nbconvert_kit.comparison.alignment import Alignment
     from nbconvert_kit.comparison.pairing import Pairing
@@ -127,6 +128,10 @@ class Comparison(Shown):
         return max((output.error for output in self.outputs), default=None)
 
     @property
+    def worst_output(self) -> Output:
+        return max(self.outputs, key=lambda output: (bool(output.problem), output.error))
+
+    @property
     def broken(self) -> bool:
         """Whether the candidate doesn't run, gives NaN or other shapes, or has collapsed."""
         return self.verdict == "differs" and (not self.outputs or any(o.broken for o in self.outputs))
@@ -142,6 +147,53 @@ class Comparison(Shown):
         if self.first_divergence:
             lines.append(repr(self.first_divergence))
         return "\n".join([*lines, *self.notes])
+
+    def values(self, of: str | None = None) -> tuple[Array, Array]:
+        """Both models' values for an output or a matched layer, on the sample that differs most.
+
+        They come in the reference's layout. Left out, `of` is the output that differs most.
+        """
+        from nbconvert_kit.comparison.tracing import fetch
+
+        if self.evidence is None:
+            raise ModelError(f"Nothing was measured, because {self.reason}")
+        pairing, sample = self.evidence.pairing, self.evidence.sample
+        of = self.worst_output.name if of is None else of
+        if of in self.evidence.outputs:
+            return self.evidence.outputs[of]
+        layer = self.layer(of)
+        if layer.tensor in self.evidence.outputs:
+            return self.evidence.outputs[layer.tensor]
+        ours = fetch(pairing.reference, sample, [layer.tensor])[layer.tensor]
+        theirs = fetch(pairing.candidate, pairing.feeds(sample), [layer.candidate_tensor])[layer.candidate_tensor]
+        alignment = self.evidence.alignments[layer.tensor]
+        return ours, alignment.apply(theirs, ours.shape) if alignment else theirs
+
+    def layer(self, name: str) -> Layer:
+        """A matched layer, by its name or its tensor's in the reference."""
+        if found := next((layer for layer in self.layers if name in (layer.name, layer.tensor)), None):
+            return found
+        if self.first_divergence and name == self.first_divergence.name:
+            return self.first_divergence.layer
+        advice = "`to_pandas()` lists them" if self.layers else "compare with `layers=True` to match layers"
+        raise ModelError(f"No output or matched layer is named {name!r}; {advice}.")
+
+    def plot(self, kind: str = "overview", of: str | None = None) -> Figure:
+        """One of "overview", "layers", "scatter", "histogram", "maps" and "top_k", of an output or layer."""
+        from nbconvert_kit.display.plots import plot
+
+        return plot(self, kind, of)
+
+    def view(self, side: Literal["reference", "candidate"] = "reference", **options: Any) -> Any:
+        """Netron, with each matched layer coloured by its error and the first that differs selected."""
+        if side not in ("reference", "candidate"):
+            raise ModelError(f"There is no side {side!r}. Choose 'reference' or 'candidate'.")
+        is_ours = side == "reference"
+        errors = {o.name if is_ours else o.candidate_name: o.error for o in self.outputs}
+        errors |= {k.tensor if is_ours else k.candidate_tensor: k.error for k in self.layers}
+        if self.first_divergence:
+            options.setdefault("highlight", [getattr(self.first_divergence, side).name])
+        return getattr(self, side).view(errors=errors, **options)
 
     def to_pandas(self, table: Literal["layers", "outputs"] | None = None) -> pandas.DataFrame:
         """A row for each matched layer or, if layers were not compared, for each output."""

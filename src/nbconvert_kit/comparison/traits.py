@@ -77,7 +77,7 @@ def precision_of(artifact: Artifact, *, count_storage: bool = True) -> str:
     types = {str(spec.dtype) for name, spec in outline.tensors.items() if name not in outline.weights}
     types |= {str(value) for node in outline.nodes if kind(node) == "cast" for value in node.attributes.values()}
     halves = _HALF_TYPES & (types | stored if count_storage else types)
-    return coarsest(getattr(artifact, "precision", "float32"), "float16" if halves else "float32")
+    return coarsest(artifact.precision, "float16" if halves else "float32")
 
 
 def _rounds_to_integers(node: Node) -> bool:

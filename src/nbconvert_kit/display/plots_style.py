@@ -1,0 +1,37 @@
+"""What every plot shares."""
+
+import io
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# From Okabe and Ito's palette, which readers with any kind of colour blindness can tell apart.
+BLUE, VERMILION, GREY = "#0072B2", "#D55E00", "#767676"
+
+
+class Plot(Figure):
+    """A Figure that shows itself in a notebook without pyplot, which is not safe in threads."""
+
+    def __init__(self, width: float = 9.0, height: float = 3.2, **options: Any) -> None:
+        super().__init__(**{"figsize": (width, height), "layout": "constrained", "facecolor": "white", **options})
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=100)
+        return image.getvalue()
+
+
+def label(axes: Axes, title: str, x: str = "", y: str = "") -> None:
+    """Names from a model stay text: a dollar sign starts no formula."""
+    axes.set_title(title, loc="left", fontsize=10, parse_math=False)
+    axes.set_xlabel(x, fontsize=9, parse_math=False)
+    axes.set_ylabel(y, fontsize=9, parse_math=False)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def shortened(name: str, limit: int = 40) -> str:
+    """On one line, keeping the end, where a layer's name is most telling."""
+    text = " ".join(name.split())
+    return text if len(text) <= limit else "…" + text[1 - limit :]
