@@ -94,7 +94,7 @@ def _gelu(x: Value, gate: Value) -> tuple[Value, float] | None:
 
 def _is_gelu_cubic(value: Value, x: Value) -> bool:
     number, factors = _product(value, x)
-    terms = _operands(factors[0], "Add") if len(factors) == 1 else ()
+    terms = _operands(factors[0] if len(factors) == 1 else None, "Add")
     if x not in terms or not _is_about(number, math.sqrt(2 / math.pi)):
         return False
     coefficient, cube = _product(terms[terms[0] is x], x)

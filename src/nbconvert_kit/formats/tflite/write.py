@@ -65,7 +65,7 @@ def write(source: OnnxFile, request: Request) -> Translation[TfliteFile]:
         _named(outputs, main.table.outputs),
     )
     file.model.signatureDefs = [signature]
-    notes = ()
+    notes: tuple[str, ...] = ()
     if file.narrowed:
         notes = (
             f"LiteRT has no 64-bit kernel for {listed(file.narrowed, 3)}: integers there must fit 32 bits.",

@@ -64,10 +64,10 @@ def pool_by_taps(
             value = functools.reduce(ops.add if average else ops.maximum, taps)
         return value
 
-    return combined(x) / combined(_ones_like_image(x)) if average else combined(x)
+    return combined(x) / combined(ones_like_image(x)) if average else combined(x)
 
 
-def _ones_like_image(x: Value) -> Value:
+def ones_like_image(x: Value) -> Value:
     return ops.full((1, 1, *x.shape[2:]), 1, FLOAT)
 
 
@@ -91,7 +91,7 @@ def without_explicit_padding(node: Node) -> Value:
     y = build(node, [padded(x, before, after, fill), *node.inputs[1:]], **unpadded)
     if node.op != "AveragePool":
         return y
-    share = padded(_ones_like_image(x), before, after)
+    share = padded(ones_like_image(x), before, after)
     return y / pool_by_taps(
         share, node["kernel"], node["strides"], [1] * len(before), *unpadded.values(), average=True
     )

@@ -30,7 +30,6 @@ RULES.update(
     Acosh=lambda x: ops.log(x + ops.sqrt(x - 1) * ops.sqrt(x + 1)),
     Atanh=lambda x: (log1p(x) - log1p(-x)) * 0.5,
     IsNaN=lambda x: ~ops.equal(x, x),
-    Relu=lambda x: clip(x, 0),
     Softsign=lambda x: x / (ops.absolute(x) + 1),
     Mish=lambda x: x * ops.tanh(ops.softplus(x)),
     PRelu=ops.prelu,
@@ -63,7 +62,7 @@ def _power(a: Value, b: Value) -> Value:
     if exponent in (2, 3):
         return a * a if exponent == 2 else a * a * a
     if a.dtype == FLOAT and exponent in (0.5, -0.5, -1):
-        return {0.5: ops.sqrt, -0.5: ops.rsqrt, -1: RULES["Reciprocal"]}[exponent](a)  # type: ignore[index]
+        return {0.5: ops.sqrt, -0.5: ops.rsqrt, -1: RULES["Reciprocal"]}[exponent](a)
     if a.dtype == FLOAT or b.dtype == FLOAT:
         return ops.cast(ops.cast(a, FLOAT) ** ops.cast(b, FLOAT), a.dtype)
     return a ** ops.cast(b, a.dtype)
@@ -132,6 +131,11 @@ def clip(x: Value, min: Any = None, max: Any = None) -> Value:
             return x if (low, high) == (-math.inf, math.inf) else ops.clip(x, low=low, high=high)
     x = x if min is None else ops.maximum(x, min)
     return x if max is None else ops.minimum(x, max)
+
+
+@rule("Relu")
+def relu(x: Value) -> Value:
+    return clip(x, 0)
 
 
 @rule("IsInf")

@@ -6,6 +6,7 @@ Imported only when needed, because `import onnx` is slow.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from nbconvert_kit.core.specs import Array, TensorSpec
@@ -53,6 +54,6 @@ def evaluate(node: onnx.NodeProto, inputs: Sequence[Any], opsets: Mapping[str, i
         return None
     feeds = {name: value.data for name, value in zip(node.input, inputs, strict=True) if name}
     try:
-        return list(ReferenceEvaluator(node, opsets=dict(opsets)).run(None, feeds))
+        return [np.asarray(y) for y in ReferenceEvaluator(node, opsets=dict(opsets)).run(None, feeds)]
     except Exception:  # it raises all kinds for what it lacks
         return None

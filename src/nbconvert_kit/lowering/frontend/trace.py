@@ -217,7 +217,7 @@ class Tracer:
             value is None or (type(value) is Value and value.data is not None) for value in inputs
         )
         if are_constant and (arrays := functions.evaluate(node, inputs, scope.opsets)) is not None:
-            return [_as_constant(np.asarray(array), "") for array in arrays]
+            return [_as_constant(array, "") for array in arrays]
         raise UnsupportedError(
             f"of the domain {node.domain} is not supported" if node.domain else "is not supported"
         )

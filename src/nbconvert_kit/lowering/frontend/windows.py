@@ -1,11 +1,18 @@
 """ONNX's convolutions and pools."""
 
+import functools
 import itertools
 import math
 from typing import Any
 
 from nbconvert_kit.lowering import ops
-from nbconvert_kit.lowering.decompose.windows import padded, pool_by_taps, spaced_out, transposed_by_spacing
+from nbconvert_kit.lowering.decompose.windows import (
+    ones_like_image,
+    padded,
+    pool_by_taps,
+    spaced_out,
+    transposed_by_spacing,
+)
 from nbconvert_kit.lowering.frontend.registry import numbers, rule, sizes
 from nbconvert_kit.lowering.graph import FLOAT, INT, Dim, Shape, UnsupportedError, Value
 from nbconvert_kit.lowering.sizes import dim, dims, fixed
@@ -132,6 +139,9 @@ class _Window:
             self.after = dims(
                 map(_ceiling_padding, x.shape[2:], spans, self.strides, self.before, self.after)
             )
+        if _are_fixed(*x.shape[2:], *self.before, *self.after):  # onnxruntime cuts a window that is too large
+            room = zip(x.shape[2:], spans, self.before, self.after, strict=True)
+            self.after = tuple(max(high, span - size - low) for size, span, low, high in room)
 
     def pool(
         self, x: Value, *, average: bool, before: Shape | None = None, after: Shape | None = None
@@ -151,7 +161,12 @@ class _Window:
             return pool(x, kernel=self.kernel, strides=self.strides, before=before, after=after)
         if self.auto_pad == "SAME_UPPER":
             return pool(x, kernel=self.kernel, strides=self.strides, before=zeros, after=zeros, same=True)
-        return pool_by_taps(x, self.kernel, self.strides, self.dilations, before, after, average=average)
+        unpadded = functools.partial(
+            pool, kernel=self.kernel, strides=self.strides, before=zeros, after=zeros
+        )
+        if not average:
+            return unpadded(padded(x, before, after, -math.inf))
+        return unpadded(padded(x, before, after)) / unpadded(padded(ones_like_image(x), before, after))
 
 
 def _ceiling_padding(size: Dim, span: int, stride: int, low: int, high: int) -> Dim:

@@ -34,7 +34,7 @@ def number(value: Any) -> Any:
 def broadcast_shape(*shapes: Sequence[Dim]) -> tuple[Dim | None, ...]:
     """None where free sizes meet, since either may turn out to be 1."""
     rank = max(map(len, shapes))
-    result = []
+    result: list[Dim | None] = []
     for sizes in zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True):
         long = [size for size in sizes if size != 1]
         known = {size for size in long if type(size) is int}

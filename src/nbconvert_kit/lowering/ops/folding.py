@@ -63,7 +63,7 @@ def from_elements(scalars: Any, shape: Shape) -> Value:
 def pack(*scalars: Value, shape: Shape) -> Value:
     """A small tensor of fixed `shape` from its scalars, in row-major order."""
     if all(scalar.data is not None for scalar in scalars):
-        return constant(np.reshape([scalar.data for scalar in scalars], shape), scalars[0].dtype)  # type: ignore[arg-type]
+        return constant(np.reshape([scalar.data for scalar in scalars], shape), scalars[0].dtype)
     return make("Pack", scalars, scalars[0].dtype, shape, shape=shape) if shape else scalars[0]
 
 

@@ -106,6 +106,8 @@ def dense(graph: Builder, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 
 @writes("MatMul")
 def matmul(graph: Builder, a: Tensor, b: Tensor, *, transpose_b: bool) -> Tensor:
+    if a is b:  # XNNPACK folds a transpose into one operand, and so spoils the other
+        b = graph.add("RESHAPE", [b, graph.shape_of(b)], shape=b.shape)
     return graph.add("BATCH_MATMUL", [a, b], fb.BatchMatMulOptionsT(adjY=transpose_b))
 
 
