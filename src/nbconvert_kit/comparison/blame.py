@@ -1,5 +1,6 @@
 """Names the node behind a difference, among those that a converter fused, and its likely cause."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,13 +11,13 @@ from nbconvert_kit.comparison import patterns
 from nbconvert_kit.comparison.metrics import errors, peak, real
 from nbconvert_kit.comparison.result import Details, Divergence, Layer
 from nbconvert_kit.comparison.tracing import Trace, fetch
-from nbconvert_kit.comparison.traits import MOVES_VALUES, kind, source_of
+from nbconvert_kit.comparison.traits import ARITHMETIC, MOVES_VALUES, family, kind, source_of
 from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import listed
 
 FLOAT16_MAX = 65504
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "realdiv", "biasadd", "multiply", "subtract"})
+_EPSILON = "epsilon, or the variance: the normalised values are stretched"
 _WRAPS_WEIGHT = MOVES_VALUES | {"dequantize", "dequantizelinear"}
 
 Blame = tuple[Node, str]
@@ -33,8 +34,7 @@ def divergence_at(
     twin = next((other for other in theirs if other.name == node.name or kind(other) == kind(node)), None)
     details = _details(reference, node), _details(candidate, twin or _weightiest(candidate, theirs))
     changes = list(_changes(*details, is_alone=len(scene.working) == 1))
-    if not cause and scene.is_strided_window(node, details, changes):
-        cause = "padding, most likely on the other side, since the weights are the same"
+    cause = cause or scene.guess(node, *details)
     cause = f"{cause} ({'; '.join(changes)})" if cause and changes else cause or "; ".join(changes)
     return Divergence(node.name, node.op, cause, layer, *details)
 
@@ -123,7 +123,7 @@ class _Scene:
 
     def _activation(self) -> Blame | None:
         start, tail = self._activated
-        curved = [node for node in tail if kind(node) not in MOVES_VALUES | _ARITHMETIC]
+        curved = [node for node in tail if kind(node) not in MOVES_VALUES | ARITHMETIC]
         if not tail or not patterns.is_function_of(self._value(start), self.actual - self.expected):
             return None
         if curved and (limits := patterns.clipping(self.expected, self.actual)):
@@ -143,18 +143,26 @@ class _Scene:
         fitting = [(node, found) for node in head if (found := self._gains(node, start, change)) is not None]
         norm = next((fit for fit in fitting if _is_norm(fit[0])), None)
         if norm and (not patterns.is_even(norm[1]) or abs(np.median(norm[1])) < 2e-3):
-            return norm[0], "epsilon, or the variance: the normalised values are stretched"
-        if not fitting:
-            return None
+            return norm[0], _EPSILON
+        if not fitting:  # a norm's gains may have been folded into the product after it
+            hidden = next((node for node in head if _is_norm(node)), None) or self._epsilon_term
+            is_stretched = hidden and patterns.stretches_rows(self._value(start), change)
+            return (hidden, _EPSILON) if hidden and is_stretched else None
         node, found = fitting[0]
         if not patterns.is_even(found):
-            root = self._first("sqrt")
-            adds = (n for n in self.nodes if root and kind(n) == "add" and n.outputs[0] in root.inputs)
-            return (next(adds, root), "epsilon") if root else (node, "weights: each channel has another gain")
+            term = self._epsilon_term
+            return (term, _EPSILON) if term else (node, "weights: each channel has another gain")
         factor = 1 + float(np.median(found))
         if abs(factor - 1) > 0.3 and self._is_first:
             return node, f"input scale: the candidate acts as if its input were multiplied by {factor:.4g}"
         return node, f"weights scaled by {factor:.4g}"
+
+    @property
+    def _epsilon_term(self) -> Node | None:
+        """In a norm that is spelled out, the addition under the root."""
+        root = self._first("sqrt")
+        sums = (node for node in self.nodes if root and kind(node) == "add" and node.outputs[0] in root.inputs)
+        return next(sums, root)
 
     def _gains(self, node: Node, start: str, change: Array) -> Array | None:
         own, result = self.trace.values.get(node.outputs[0]), self._value(start)
@@ -191,11 +199,28 @@ class _Scene:
                     return self.main, cause
         return None
 
-    def is_strided_window(self, node: Node, details: tuple[Details, Details], changes: Sequence[str]) -> bool:
-        is_window = "conv" in kind(node) or "pool" in kind(node)
-        kernels = [_largest(side) for side in details]
-        is_same = all(k is None for k in kernels) or _weight_gap(*kernels) == 0
-        return is_window and is_same and not changes and errors(self.expected, self.actual)[1] > 0.05
+    def guess(self, node: Node, ours: Details, theirs: Details) -> str:
+        """When the difference has no pattern, the kernels tell whether the weights or the windows moved."""
+        kernels = _largest(ours), _largest(theirs)
+        if kernels[0] is not None and kernels[1] is not None and kernels[0].ndim > 1:
+            gap = _kernel_gap(kernels[0], kernels[1])
+            if gap > 1e-4:
+                return "" if math.isinf(gap) else "other weights"
+        is_window = family(node) == "window" and errors(self.expected, self.actual)[1] > 0.05
+        return "padding, or the order of the kernel's axes: the weights are the same" if is_window else ""
+
+
+def _kernel_gap(ours: Array, theirs: Array) -> float:
+    """How far apart two kernels are, whatever their layouts and the gains folded into their channels."""
+
+    def forms(kernel: Array) -> Iterator[Array]:
+        for axis in range(kernel.ndim):
+            rows = np.abs(np.moveaxis(kernel, axis, 0)).reshape(kernel.shape[axis], -1).astype(np.float32)
+            if rows.shape[1] > 1:
+                yield np.sort(rows / np.maximum(rows.max(1, keepdims=True), 1e-30), 1)
+
+    others = list(forms(theirs))
+    return min((errors(a, b)[1] for a in forms(ours) for b in others if a.shape == b.shape), default=math.inf)
 
 
 def _preprocessing_mistakes(value: Array) -> Iterator[tuple[str, Array]]:
@@ -252,18 +277,9 @@ def _largest(details: Details) -> Array | None:
     return max((w for w in details.weights.values() if w.dtype.kind == "f"), key=np.size, default=None)
 
 
-def _weight_gap(ours: Array | None, theirs: Array | None) -> float | None:
-    """How far apart two kernels are, whatever their layouts."""
-    if ours is None or theirs is None or ours.size != theirs.size:
-        return None
-    return errors(np.sort(ours, None), np.sort(theirs, None))[1]
-
-
 def _changes(ours: Details, theirs: Details, *, is_alone: bool) -> Iterator[str]:
     """What is plainly not the same. Only operators of one format can be compared in detail."""
     if ours.op != theirs.op:
-        if is_alone and (_weight_gap(_largest(ours), _largest(theirs)) or 0) > 1e-5:
-            yield "the weights differ"
         return
     keys = [k for k in {**ours.attributes, **theirs.attributes} if k != "name"]
     if changed := [k for k in keys if str(ours.attributes.get(k)) != str(theirs.attributes.get(k))]:
@@ -271,7 +287,7 @@ def _changes(ours: Details, theirs: Details, *, is_alone: bool) -> Iterator[str]
         yield listed(values, 3)
     for (name, a), b in zip(ours.weights.items(), theirs.weights.values(), strict=False):
         if is_alone and a.shape == b.shape and a.dtype.kind in "fiu" and not np.array_equal(a, b):
-            is_moved = _weight_gap(a, b) == 0
+            is_moved = np.array_equal(np.sort(a, None), np.sort(b, None))
             yield f"the weights {name!r} " + ("are transposed or reordered" if is_moved else f"differ by {errors(a, b)[1]:.2%}")
 
 

@@ -12,17 +12,21 @@ from nbconvert_kit.comparison.alignment import Alignment, Shape, alignments, pro
 from nbconvert_kit.comparison.metrics import energy
 from nbconvert_kit.comparison.result import Basis
 from nbconvert_kit.comparison.tracing import Trace
-from nbconvert_kit.comparison.traits import MOVES_VALUES, kind
+from nbconvert_kit.comparison.traits import activates, family
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.artifact import Origin
 from nbconvert_kit.core.specs import Array
 
 EQUAL = 3e-5
-SIMILAR = 0.3
-"""Distances between probes: the same but for rounding, and the same but for a fault or for quantization."""
+CLOSE = 0.05
+SIMILAR = 0.5
+"""Distances between probes: the same but for rounding; for quantization or a small fault; for a large one."""
 LOOKALIKES = 4
 NEIGHBOURS = 12
 _SEARCHED_NODES = 60
+
+Work = tuple[str, ...]
+"""The families of the nodes on a path."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class _Matcher:
         self._found: dict[str, Match] = {}
         self._anchors = {theirs: (ours,) for theirs, ours in inputs.items()}
         """For each candidate tensor, the nearest reference tensors that are known to lead to it."""
+        self._work: dict[str, Work] = {}
+        """And what the candidate has done since then."""
         self._by_size: dict[int, list[str]] = defaultdict(list)
         self._names: dict[str, str] = {}
         for name, value in reference.values.items():
@@ -68,8 +74,9 @@ class _Matcher:
         for node in self._candidate.nodes:
             progress.checkpoint()
             anchors = tuple(dict.fromkeys(a for name in node.inputs for a in self._anchors.get(name, ())))[-8:]
+            work = max((self._work.get(name, ()) for name in node.inputs), key=_kernels)[-_SEARCHED_NODES:]
             for name in node.outputs:
-                self._anchors[name] = anchors
+                self._anchors[name], self._work[name] = anchors, (*work, family(node))
                 if name in self._candidate.values and (found := self._match(name, anchors)):
                     self._keep(found)
         return self._found
@@ -79,32 +86,58 @@ class _Matcher:
         is_better = holder is None or (holder.basis != "provenance" and found.distance < 0.9 * holder.distance)
         if is_better:
             self._found[found.tensor] = found
-        if is_better or found.distance < EQUAL:
-            own = self._anchors[found.candidate_tensor] if found.distance > EQUAL else ()
-            self._anchors[found.candidate_tensor] = (*own[-3:], found.tensor)
+        # A guess may be replaced by a later tensor, which must then find the same neighbours.
+        if found.distance < EQUAL or (is_better and (found.basis != "structure" or _kernels(self._work[found.candidate_tensor]))):
+            self._anchors[found.candidate_tensor], self._work[found.candidate_tensor] = (found.tensor,), ()
 
     def _match(self, name: str, anchors: tuple[str, ...]) -> Match | None:
         if traced := self._by_provenance(name):
             return traced
-        named = self._by_name(name)
-        if named and named.distance < EQUAL:
-            return named
-        value = self._candidate.values[name]
-        near = list(islice(self._downstream(anchors, value.size), NEIGHBOURS))
-        # A constant tensor would equal any other.
-        options = [*near, *self._lookalikes(value)] if np.ptp(probe(value, None)) or value.size == 1 else []
-        best = None
-        for twin in dict.fromkeys(options):
+        named = sorted(self._by_name(name), key=lambda found: found.distance)
+        if named and named[0].distance < EQUAL:
+            return named[0]
+        size, paths = self._candidate.values[name].size, self._downstream(anchors)
+        near = [twin for twin in paths if self._reference.values[twin].size == size][:NEIGHBOURS]
+        level = {twin: work for twin, work in paths.items() if _kernels(work) == _kernels(self._work[name])}
+        # Generated names, such as "Relu_1", are often the same by chance.
+        by_name = next((found for found in named if found.distance < CLOSE or found.tensor in level), None)
+        best = self._by_values(name, near)
+        if by_name and not (best and best.distance < 0.2 * min(by_name.distance, SIMILAR)):
+            return by_name
+        if best and best.distance < CLOSE:
+            return best
+        alike = (twin for twin in near if twin in level and self._is_like_work(name, twin, level[twin]))
+        options = [self._measured(twin, name, "structure") for twin in islice(alike, LOOKALIKES)]
+        closest = min(options, key=lambda found: found.distance, default=None)
+        return closest if closest is None or closest.distance < SIMILAR else options[0]
+
+    def _by_values(self, name: str, near: list[str]) -> Match | None:
+        value, best = self._candidate.values[name], None
+        if value.size > 1 and not np.ptp(probe(value, None)):
+            return None  # a constant tensor would equal any other
+
+        def options() -> Iterator[str]:
+            yield from near
+            yield from (twin for twin in self._lookalikes(value) if twin not in near)
+
+        for twin in options():
             found = self._measured(twin, name, "values")
             if best is None or self._rank(found) < self._rank(best):
                 best = found
             if found.distance < EQUAL and twin not in self._found:
                 break
-        if named and not (best and best.distance < 0.2 * min(named.distance, SIMILAR)):
-            return named
-        if best and best.distance < SIMILAR:
-            return best
-        return self._by_structure(name, near)
+        if best and best.distance >= EQUAL and activates(self._candidate.producers[name]):
+            return self._past_activation(best)
+        return best
+
+    def _past_activation(self, found: Match) -> Match:
+        """A wrong activation may be more like its own input than like the right one."""
+        following = self._reference.outline.consumers.get(found.tensor, ())
+        if len(following) != 1 or activates(self._reference.producers[found.tensor]):
+            return found
+        if family(following[0]) != "activation" or following[0].outputs[0] not in self._reference.values:
+            return found
+        return self._measured(following[0].outputs[0], found.candidate_tensor, "structure")
 
     def _rank(self, found: Match) -> tuple[float, bool]:
         """Among tensors of equal values, such as the two sides of a Reshape, one that is still free."""
@@ -120,40 +153,37 @@ class _Matcher:
             return self._measured(origin.tensor, name, "provenance") if ours.size == theirs.size else None
         return self._measured(origin.tensor, name, "provenance", [Alignment(origin.permutation)])
 
-    def _by_name(self, name: str) -> Match | None:
+    def _by_name(self, name: str) -> Iterator[Match]:
         """TensorFlow's converter joins the names of what it fused with semicolons, the last layer first."""
-        node = self._candidate.producers[name]
+        node, theirs = self._candidate.producers[name], self._candidate.values[name]
         spellings = (name, name.partition(";")[0], node.name if len(node.outputs) == 1 else name)
-        twin = name if name in self._reference.values else None
-        twin = twin or next((self._names[key] for key in map(_plain, spellings) if key in self._names), None)
-        if twin is None:
-            return None
-        ours, theirs = self._reference.values[twin], self._candidate.values[name]
-        is_same_graph = self._is_same_format and twin == name
-        if ours.size != theirs.size:
-            return Match(twin, name, "name", None, math.inf) if twin == name and ours.ndim == theirs.ndim else None
-        return self._measured(twin, name, "name", [Alignment()] if is_same_graph and ours.shape == theirs.shape else None)
+        twins = [name, *(self._names.get(_plain(spelling), "") for spelling in spellings)]
+        for twin in filter(self._reference.values.__contains__, dict.fromkeys(twins)):
+            ours = self._reference.values[twin]
+            if self._is_same_format and twin == name and ours.shape == theirs.shape:
+                yield self._measured(twin, name, "name", [Alignment()])
+            elif ours.size == theirs.size:
+                yield self._measured(twin, name, "name")
+            elif twin == name and ours.ndim == theirs.ndim:
+                yield Match(twin, name, "name", None, math.inf)
 
-    def _by_structure(self, name: str, near: Iterable[str]) -> Match | None:
-        """The closest of the free tensors that follow the same layers, however unlike it is."""
-        if kind(self._candidate.producers[name]) in MOVES_VALUES:
-            return None
-        free = (twin for twin in near if twin not in self._found or self._found[twin].basis == "structure")
-        options = [self._measured(twin, name, "structure") for twin in islice(free, 4)]
-        best = min(options, key=lambda found: found.distance, default=None)
-        return best if best is None or best.distance < 2 * SIMILAR else options[0]
+    def _is_like_work(self, name: str, twin: str, work: Work) -> bool:
+        node, maker = self._candidate.producers[name], self._reference.producers[twin]
+        if "move" in (family(node), family(maker)) or (twin in self._found and self._found[twin].distance < CLOSE):
+            return False
+        is_spelled_out = family(node) == "arithmetic" and family(maker) == "activation"
+        return is_spelled_out or (family(node) in work and activates(node) == activates(maker))
 
-    def _downstream(self, anchors: tuple[str, ...], size: int) -> Iterator[str]:
-        """Reference tensors of this size, nearest first."""
-        pending, seen = deque(anchors[::-1]), set(anchors)
-        while pending and len(seen) < _SEARCHED_NODES:
-            for node in self._reference.outline.consumers.get(pending.popleft(), ()):
-                for name in node.outputs:
-                    if name not in seen and name in self._reference.producers:
-                        seen.add(name)
-                        pending.append(name)
-                        if name in self._reference.values and self._reference.values[name].size == size:
-                            yield name
+    def _downstream(self, anchors: tuple[str, ...]) -> dict[str, Work]:
+        """Reference tensors that follow these, nearest first, with the work on the way to each."""
+        pending, paths = deque(anchors[::-1]), dict.fromkeys(anchors, Work())
+        while pending and len(paths) < _SEARCHED_NODES:
+            name = pending.popleft()
+            for node in self._reference.outline.consumers.get(name, ()):
+                fresh = [new for new in node.outputs if new not in paths and new in self._reference.producers]
+                paths.update(dict.fromkeys(fresh, (*paths[name], family(node))))
+                pending.extend(fresh)
+        return {name: work for name, work in paths.items() if name in self._reference.values}
 
     def _lookalikes(self, value: Array) -> list[str]:
         """The reference tensors of this size whose statistics, which no layout changes, are closest."""
@@ -178,6 +208,11 @@ class _Matcher:
                 break
         assert best
         return best
+
+
+def _kernels(work: Work) -> int:
+    """Converters fuse and split much, but seldom these."""
+    return sum(step in ("window", "product", "resize") for step in work)
 
 
 def _plain(name: str) -> str:

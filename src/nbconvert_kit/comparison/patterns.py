@@ -59,7 +59,7 @@ def clipping(expected: Array, actual: Array) -> tuple[float, float] | None:
     """The limits at which `actual` stops following `expected`."""
     low, high = float(actual.min()), float(actual.max())
     residual = actual - np.clip(expected, low, high)
-    return (low, high) if low < high and fits(residual / 3, actual - expected) else None
+    return (low, high) if low < high and fits(residual, actual - expected) else None
 
 
 def is_function_of(source: Array, result: Array) -> bool:
@@ -95,6 +95,21 @@ def gains(base: Array, change: Array, shared_axes: tuple[int, ...]) -> Array | N
         return None
     found = (base * change).sum(shared_axes, keepdims=True) / np.where(norms, norms, math.inf)
     return found[norms > 0] if fits((change - found * base) * 3, change) else None
+
+
+def stretches_rows(base: Array, change: Array) -> bool:
+    """Whether each row moves by a factor of its own, about one point that all rows share."""
+    if base.ndim < 2 or base.shape[-1] < 4:
+        return False
+    base, change = (part.reshape(-1, base.shape[-1])[:4096].astype(np.float64) for part in (base, change))
+    is_known, change = ~np.isnan(change), np.nan_to_num(change)
+    centre = np.zeros(base.shape[-1])
+    for _ in range(30):  # alternating least squares
+        arms = (base - centre) * is_known
+        factors = (arms * change).sum(1, keepdims=True) / np.maximum((arms * arms).sum(1, keepdims=True), 1e-300)
+        weights = factors * is_known
+        centre = (weights * (factors * base - change)).sum(0) / np.maximum((weights * weights).sum(0), 1e-300)
+    return len(base) > 2 and fits(change - factors * arms, change) and not is_even(factors)
 
 
 def is_even(factors: Array) -> bool:

@@ -19,6 +19,9 @@ MOVES_VALUES = frozenset(
     }
 )
 _HALF_TYPES = frozenset({"float16", "bfloat16", "fp16", "10", "16"})  # the numbers are ONNX's
+ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "div", "realdiv", "biasadd", "multiply", "subtract", "maximum", "minimum", "max", "min"}
+)
 SQUASHES = frozenset({"sigmoid", "logistic", "softmax", "tanh", "erf"})
 PICKS_INDICES = frozenset({"argmax", "argmin", "topk", "reduceargmax", "reduceargmin"})
 RANKS = frozenset({"topk", "nonmaxsuppression", "nonmaximumsuppression", "argsort"})
@@ -32,6 +35,36 @@ def _plain(op: str) -> str:
 def kind(node: Node) -> str:
     """`GatherV2`, `GATHER` and `gather` are all "gather"."""
     return _plain(node.op)
+
+
+_FAMILIES = {
+    "window": ("conv", "pool"),
+    "product": ("matmul", "gemm", "dense", "fullyconnected", "linear", "innerproduct", "einsum"),
+    "norm": ("norm",),
+    "resize": ("resize", "upsampl"),
+    "activation": ("elu", "sigmoid", "logistic", "tanh", "swish", "silu", "mish", "clip", "softplus", "activation"),
+    "softmax": ("softmax",),
+    "mean": ("mean",),
+}
+
+
+def family(node: Node) -> str:
+    """A coarse class of work, which converters keep even when they choose another operator."""
+    return _family(kind(node))
+
+
+@functools.cache
+def _family(name: str) -> str:
+    if name in MOVES_VALUES:
+        return "move"
+    matching = (title for title, words in _FAMILIES.items() if any(word in name for word in words))
+    return "resize" if "bilinear" in name else next(matching, "arithmetic" if name in ARITHMETIC else name)
+
+
+def activates(node: Node) -> bool:
+    """Whether the node is an activation, or has one fused into it."""
+    fused = (str(value).lower() for key, value in node.attributes.items() if "activation" in key)
+    return family(node) == "activation" or any(name not in ("none", "linear", "0") for name in fused)
 
 
 def is_any(node: Node, kinds: frozenset[str]) -> bool:
