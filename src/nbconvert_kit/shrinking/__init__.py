@@ -105,7 +105,7 @@ def _named(shrinker: Shrinker, names: Iterable[str]) -> set[str]:
     if unknown := wanted.difference(*(layer.sources for layer in shrinker.layers)):
         raise ModelError(
             f"`keep_float32` names no layer of the converted model: {listed(map(repr, sorted(unknown)))}. "
-            "A layer that is fused with the next goes by that one's name: convert to float32 and see `.find()`."
+            "Fused layers go by the last one's name: convert to float32, and see `.find()`."
         )
     return {layer.name for layer in shrinker.layers if not wanted.isdisjoint(layer.sources)}
 

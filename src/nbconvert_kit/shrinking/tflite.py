@@ -70,6 +70,7 @@ CHANNEL_AXES = {
 }
 """The operands that are learned matrices, and the axis that gets a scale for each index."""
 
+LARGEST_GAIN = 127
 _ABOVE_INT8 = (Level.DYNAMIC_INT8, Level.STORED_INT8, Level.STORED_FLOAT16, Level.FLOAT32)
 
 
@@ -191,7 +192,19 @@ class _Rewriter:
             return False  # and a square has too wide a range
         # Only a layer with weights gains enough to pay for quantizing its input.
         at_hand = all(tensor in self.integers or tensor in self.graph.source.inputs for tensor in variable)
-        return bool(variable) and at_hand and (operator.op in KEEPING_SCALE or operator.op in RESCALING)
+        if not variable or not at_hand:
+            return False
+        return operator.op in KEEPING_SCALE or (operator.op in RESCALING and self._can_rescale(operator))
+
+    def _can_rescale(self, operator: Operator) -> bool:
+        """XNNPACK's kernels take only so much of a change of scale."""
+        scales = [self._steps(tensor).scale.item() for tensor in _floats(operator.inputs)]
+        result = self._steps(operator.outputs[0]).scale.item()
+        if operator.op == "MUL":
+            return 2**-15 < math.prod(scales) / result < LARGEST_GAIN
+        return operator.op in FIXED_STEPS or all(
+            1 / LARGEST_GAIN < scale / result < LARGEST_GAIN for scale in scales
+        )
 
     def _in_float(self, operator: Operator, level: Level) -> None:
         dynamic = level in (Level.INT8, Level.DYNAMIC_INT8) and self._suits_dynamic_int8(operator)
@@ -301,7 +314,10 @@ class _Rewriter:
         }
         constants[kernel] = self._constant(kernel, steps, content)
         inputs = [constants[t] if t in constants else self._integer(t) for t in operator.inputs]
-        result = self._result(operator.outputs[0], self._steps(operator.outputs[0]))
+        result_steps = self._steps(operator.outputs[0])
+        if result_steps.scale.item() < (finest := sums.scale.max() / LARGEST_GAIN):
+            result_steps = Quantization.of(finest, result_steps.zero_point.item())
+        result = self._result(operator.outputs[0], result_steps)
         self.graph.repeat(operator, inputs, [result], WEIGHTED[operator.op])
 
 

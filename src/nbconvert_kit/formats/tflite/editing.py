@@ -4,23 +4,14 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import flatbuffers
 import numpy as np
 
-from nbconvert_kit.core.blob import Blob
 from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tflite.file import TfliteFile
 from nbconvert_kit.formats.tflite.graph import Operator, Subgraph, Tensor
-from nbconvert_kit.formats.tflite.schema import IDENTIFIER, TENSOR_TYPES, fb
-
-ALIGNMENT = 16
-
-
-class _AlignedBuffer(fb.BufferT):
-    def Pack(self, builder: flatbuffers.Builder) -> int:
-        builder.Prep(ALIGNMENT, self.data.nbytes)
-        return super().Pack(builder)
+from nbconvert_kit.formats.tflite.pack import pack
+from nbconvert_kit.formats.tflite.schema import TENSOR_TYPES, fb
 
 
 class Draft:
@@ -49,10 +40,8 @@ class Draft:
         if content is None:
             return 0
         if id(content) not in self._buffers:
-            buffer = _AlignedBuffer()
-            buffer.data, buffer.owner = np.ascontiguousarray(content).reshape(-1).view(np.uint8), content
             self._buffers[id(content)] = len(self.model.buffers)
-            self.model.buffers.append(buffer)
+            self.model.buffers.append(fb.BufferT(data=content))
         return self._buffers[id(content)]
 
     def finish(self) -> TfliteFile:
@@ -64,11 +53,7 @@ class Draft:
         for signature in model.signatureDefs or ():
             for entry in (*(signature.inputs or ()), *(signature.outputs or ())):
                 entry.tensorIndex = self.subgraphs[signature.subgraphIndex].ends[entry.tensorIndex]
-        builder = flatbuffers.Builder(
-            sum(buffer.data.nbytes for buffer in model.buffers[1:]) * 9 // 8 + 2**20
-        )
-        builder.Finish(model.Pack(builder), IDENTIFIER)
-        return TfliteFile(Blob.holding(memoryview(builder.Bytes)[builder.Head() :]), self._source.signature)
+        return TfliteFile(pack(model), self._source.signature)
 
 
 class SubgraphDraft:
