@@ -1,7 +1,7 @@
 """Carries out `nk.fixes` on an ONNX model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -177,7 +177,7 @@ def _attribute(draft: Draft, node: NodeProto, key: str, value: Any) -> Attribute
             raise ModelError(
                 f"{node.op_type} has no attribute {key!r}. It has {listed(declared, 12) or 'none'}."
             )
-        kind = declared[key].type.value
+        kind = cast(Any, declared[key].type).value
     try:
         if kind in (AttributeProto.FLOAT, AttributeProto.FLOATS):
             value = np.asarray(value, float).tolist()

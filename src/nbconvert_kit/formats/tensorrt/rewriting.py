@@ -1,6 +1,7 @@
 """Rewrites an ONNX graph around the rules that it breaks, where the same results can be had."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -85,8 +86,8 @@ class _Rewriter:
         if "pads" in attributes:
             attributes["pads"] = [attributes["pads"][0], 0, attributes["pads"][1], 0]
         axes = np.array([3])
-        is_input = self.draft.opset >= 13
-        operands, axes_attribute = ([self.draft.constant(axes)], {}) if is_input else ([], {"axes": axes})
+        operands = [self.draft.constant(axes)] if self.draft.opset >= 13 else []
+        axes_attribute: dict[str, Any] = {} if operands else {"axes": axes}
         wide = self.draft.add(graph, "Unsqueeze", node.input[0], *operands, **axes_attribute)
         become(node, "Squeeze", self.draft.add(graph, op, wide, **attributes), *operands)
         node.attribute.extend(attribute_of(*item) for item in axes_attribute.items())
