@@ -10,14 +10,20 @@ import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from nbconvert_kit import formats
+from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import byte_size, counted, listed
 from nbconvert_kit.display.scene import MOST_VALUES_SHOWN, attribute_text
 
+RESULT = "display/templates/result.html"
+
 
 def render(result: object) -> str:
     """Draw a result with the macro of `results.html` that is named after its class."""
-    return fill("display/templates/result.html", result=result, kind=type(result).__name__)
+    try:
+        return fill(RESULT, result=result, kind=type(result).__name__)
+    except ModelError:  # too damaged to summarise; its text says why
+        return fill(RESULT, result=result, kind="")
 
 
 def fill(template: str, **values: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import nbconvert_kit as nk
 from nbconvert_kit import formats
-from nbconvert_kit.core.errors import CancelledError, MismatchError, ModelError
+from nbconvert_kit.core.errors import MismatchError, ModelError
 from nbconvert_kit.core.findings import BlockedError
 from nbconvert_kit.core.text import byte_size, counted
 from nbconvert_kit.model import Model
@@ -215,8 +215,7 @@ class Actions:
         try:
             work()
         except Exception as error:
-            text = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-            self._session.message = Message(text, "info" if isinstance(error, CancelledError) else "error")
+            self._session.message = Message.of(error)
             return False
         return True
 

@@ -13,7 +13,7 @@ class Job:
         self.title, self.stage, self.done = title, "", 0.0
         self._changed = changed
         self._listener = progress.Listener(self._advance)
-        self.thread = threading.Thread(target=self._run, args=(work,), daemon=True)
+        self.thread = threading.Thread(target=self._run, args=(work,), name="workbench step", daemon=True)
 
     def cancel(self) -> None:
         self._listener.cancelled.set()

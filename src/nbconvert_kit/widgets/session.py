@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from nbconvert_kit.core.errors import CancelledError, ModelError
 from nbconvert_kit.core.findings import Findings
 from nbconvert_kit.model import Model
 from nbconvert_kit.widgets.jobs import Job
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 class Message:
     text: str
     tone: Literal["info", "error", "agrees", "differs", "unchecked"] = "info"
+
+    @classmethod
+    def of(cls, error: Exception) -> Message:
+        text = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
+        return cls(text, "info" if isinstance(error, CancelledError) else "error")
 
 
 @dataclass

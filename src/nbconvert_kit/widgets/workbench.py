@@ -13,7 +13,7 @@ from nbconvert_kit.display import html
 from nbconvert_kit.model import Model
 from nbconvert_kit.widgets.actions import Actions
 from nbconvert_kit.widgets.panels import Graph, Panel
-from nbconvert_kit.widgets.session import Session
+from nbconvert_kit.widgets.session import Message, Session
 
 TABS = ("model", "findings", "edit", "convert", "compare", "save")
 PANELS = ("open", "timeline", "graph", *TABS)
@@ -31,7 +31,7 @@ class Workbench(ipywidgets.VBox):
     def __init__(self, source: Any = None) -> None:
         self._session = session = Session()
         self._panels = {
-            name: Panel(name, session) for name in ("open", "timeline", "status", "tools", "tabs", *TABS)
+            name: Panel(name, session) for name in ("open", "timeline", "tools", "tabs", *TABS, "status")
         }
         self._graph = Graph(session)
         self._alone: set[str] = set()
@@ -88,10 +88,13 @@ class Workbench(ipywidgets.VBox):
     def _refresh(self) -> None:
         with self._drawing:
             session = self._session
-            self._graph.refresh()
-            for name, panel in self._panels.items():
-                if name not in self._sheets or name == session.tab or name in self._alone:
-                    panel.refresh()
+            hidden = self._sheets.keys() - self._alone - {session.tab}
+            shown = [panel for name, panel in self._panels.items() if name not in hidden]
+            for widget in (self._graph, *shown):
+                try:
+                    widget.refresh()
+                except Exception as error:  # one panel's trouble must not freeze the others
+                    session.message = Message.of(error)
             for name, sheet in self._sheets.items():
                 sheet.layout.display = None if name == session.tab else "none"
             self._body.layout.display = "none" if session.tab == "open" else None

@@ -117,6 +117,8 @@ class Viewer {
   }
 
   async draw() {
+    // Text has no size while the frame is hidden, and the layout needs it.
+    while (!element('nk-credit').offsetWidth) await new Promise(requestAnimationFrame);
     const { boxes, graph, model } = netronModel(this.scene, this.scopes, this.marks);
     await this.view._updateTarget(model, [{ target: graph, signature: null }]);
     this.boxes = boxes;

@@ -61,6 +61,11 @@ function render({ model, el }) {
     event.preventDefault();
     send(event.target, Object.fromEntries(new FormData(event.target)));
   });
+  el.addEventListener('keydown', (event) => {
+    if (event.key !== 'Enter' || event.isComposing || !event.target.matches('input:not([type=file])')) return;
+    event.preventDefault();
+    event.target.form.requestSubmit(); // JupyterLab stops the browser from doing so
+  });
   el.addEventListener('change', ({ target }) => {
     if (target.type === 'file') upload(model, target.files[0]);
     else if (target.dataset.action) send(target, { [target.name]: target.value });

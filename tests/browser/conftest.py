@@ -1,0 +1,25 @@
+import pytest
+
+from support import jupyter
+
+
+@pytest.fixture(scope="module")
+def notebook_factory(tmp_path_factory):
+    with jupyter.serve(tmp_path_factory.mktemp("jupyter")) as server, jupyter.chromium() as browser:
+        yield lambda *args: jupyter.Notebook(browser, server, *args)
+
+
+@pytest.fixture
+def open_notebook(notebook_factory):
+    """Whatever a test does, no request may leave the server's prefix and no name may run as a script."""
+    opened = []
+
+    def open_notebook(cells, front_end="lab"):
+        opened.append(notebook_factory(cells, front_end))
+        return opened[-1]
+
+    yield open_notebook
+    for notebook in opened:
+        notebook.close()
+        assert notebook.foreign_requests == []
+        assert notebook.alerts == []

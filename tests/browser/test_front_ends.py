@@ -1,0 +1,135 @@
+"""Real JupyterLab and Notebook 7 in Chromium, under a URL prefix, with every other host blocked."""
+
+import os
+import re
+
+import numpy as np
+import onnx
+import pytest
+from playwright.sync_api import expect
+
+import nbconvert_kit as nk
+from support.display import HOSTILE, chain, dense, hostile
+
+SHOW = "import nbconvert_kit as nk\nbench = nk.workbench({})\nbench"
+SAME_OUTPUTS = """
+import numpy as np
+feeds = {{s.name: np.random.rand(*[n if isinstance(n, int) else 1 for n in s.shape]) for s in model.inputs}}
+expected, actual = nk.load({!r}).run(feeds), model.run(feeds)
+print("same:", all(np.array_equal(expected[name], actual[name]) for name in expected), model is not bench.model)
+"""
+
+
+@pytest.fixture(scope="module")
+def facenet(tmp_path_factory):
+    return nk.examples.facenet(tmp_path_factory.mktemp("facenet"))
+
+
+class Bench:
+    def __init__(self, output):
+        self.root = output.locator(".nk-bench")
+        self.graph = self.root.frame_locator("iframe")
+        self.status = self.root.locator(".nk-status")
+        self.stage = self.root.locator("[aria-current=step]")
+
+    def click(self, name, tab=None):
+        if tab:
+            self.root.get_by_role("tab", name=tab).click()
+        self.root.get_by_role("button", name=name, exact=True).first.click()
+
+
+def test_netron_draws_in_a_cell_and_in_the_saved_notebook_with_no_kernel(open_notebook):
+    start = "import nbconvert_kit as nk\nmodel = nk.load('dense.onnx')\nmodel.view(height=400)"
+    notebook = open_notebook([start, "nk.workbench(model)"])
+    onnx.save(dense(1000), notebook.path.with_name("dense.onnx"))
+    netron = notebook.run(0).frame_locator("iframe")
+    expect(netron.locator(".graph-node .node-item-type text")).to_have_text(["MatMul", "LeakyRelu", "Neg"])
+    netron.get_by_role("button", name="LeakyRelu leaky").press("Enter")
+    expect(netron.locator("#sidebar")).to_contain_text("0.25")
+    notebook.command("apputils:change-theme", theme="JupyterLab Dark")
+    expect(netron.locator("body")).to_have_css("background-color", "rgb(24, 25, 28)")
+    notebook.command("apputils:change-theme", theme="JupyterLab Light")
+
+    record = notebook.run(1).get_by_text("This is where it was left")
+    expect(notebook.output(1).get_by_role("tab", name="Model")).to_be_attached()
+    expect(record).to_be_attached()
+    expect(record).to_be_hidden()
+    notebook.command("docmanager:save")
+    assert notebook.path.stat().st_size < 300_000
+    notebook.stop_kernel()
+    notebook.page.reload()
+    expect(netron.locator(".graph-node")).to_have_count(3)
+    expect(record).to_be_visible()
+    expect(notebook.output(1)).to_contain_text("nk.load('dense.onnx')")
+
+
+@pytest.mark.parametrize("front_end", ["lab", "notebook"])
+def test_broken_facenet_to_a_saved_file_by_clicks(open_notebook, facenet, front_end):
+    notebook = open_notebook([SHOW.format(""), "", ""], front_end)
+    os.symlink(facenet, notebook.path.with_name(facenet.name))
+    bench = Bench(notebook.run(0))
+    bench.click(facenet.name)
+    bench.root.locator(".nk-note", has_text="Switch").get_by_role("button", name=re.compile("^Show")).click()
+    expect(bench.graph.locator(".graph-node.select[data-mark]")).to_be_visible()
+
+    bench.click("Apply the recommended fixes")
+    expect(bench.status).to_contain_text("Done")
+    repaired = bench.stage.text_content()
+    bench.click("Undo")
+    expect(bench.stage).not_to_have_text(repaired)
+    bench.click("Redo")
+    expect(bench.stage).to_have_text(repaired)
+
+    bench.click("Convert and check", tab="Convert")
+    bench.click("Cancel")
+    expect(bench.status).to_contain_text("Cancelled")
+    expect(bench.stage).to_have_text(repaired)
+    bench.click("Convert and check")
+    expect(bench.stage).to_contain_text(re.compile("TFLite.*agrees", re.DOTALL))
+    expect(bench.root.get_by_alt_text("Plots of the comparison")).to_be_visible()
+    expect(bench.graph.locator("body")).to_have_attribute("data-drawn", "TFLite")
+
+    bench.click("Copy as code", tab="Save")
+    code = notebook.page.evaluate("navigator.clipboard.readText()")
+    bench.click("Save")
+    expect(bench.status).to_contain_text("Saved")
+    [saved] = notebook.path.parent.glob("*.tflite")
+    expect(notebook.run(1, code + SAME_OUTPUTS.format(saved.name))).to_contain_text("same: True True")
+
+
+def test_hostile_names_stay_text(open_notebook, tmp_path):
+    cells = [SHOW.format(""), "bench.model.find()", "bench.model.view()"]
+    notebook = open_notebook(cells)
+    model = hostile()  # larger than one message on Jupyter's socket may be
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(3_000_000, "f4"), "ballast"))
+    onnx.save(model, tmp_path / f"{HOSTILE[0]}.onnx")
+    bench = Bench(notebook.run(0))
+    bench.root.get_by_label("Upload a model").set_input_files(tmp_path / f"{HOSTILE[0]}.onnx")
+    expect(bench.root.locator(".nk-top")).to_contain_text(f"{HOSTILE[0]}.onnx")
+    expect(bench.graph.locator(".graph-input text")).to_have_text(HOSTILE[0] + HOSTILE[2])
+    for name in HOSTILE:
+        bench.graph.get_by_role("button", name=name).click()
+        expect(bench.root.locator(".nk-title + code")).to_have_text(name)
+
+    table = notebook.run(1)
+    for name in HOSTILE:
+        expect(table).to_contain_text(name)
+    netron = notebook.run(2).frame_locator("iframe")
+    netron.get_by_role("button", name=HOSTILE[0]).click()
+    expect(netron.locator("#sidebar")).to_contain_text(HOSTILE[0])
+    expect(netron.locator("img")).to_have_count(0)
+    expect(notebook.page.locator(".nk img, .nk mjx-container")).to_have_count(0)
+
+
+def test_a_large_graph_opens_folded_and_unfolds_to_what_is_sought(open_notebook):
+    notebook = open_notebook(["import nbconvert_kit as nk\nnk.load('deep.onnx').view()"])
+    names = [f"net/block{index // 200}/step{index}" for index in range(6000)]
+    onnx.save(chain(names), notebook.path.with_name("deep.onnx"))
+    netron = notebook.run(0).frame_locator("iframe")
+    expect(netron.locator(".graph-node")).to_have_count(30)
+    netron.get_by_role("button", name="block0").click()
+    expect(netron.locator(".graph-node")).to_have_count(33)
+    netron.get_by_label("Find a name or operator").fill("step4321")
+    netron.get_by_label("Find a name or operator").press("Enter")
+    expect(netron.locator(".graph-node.select")).to_have_attribute("aria-label", "Sin net/block21/step4321")
+    expect(netron.locator(".graph-node.select")).to_be_in_viewport()

@@ -1,0 +1,68 @@
+from dataclasses import replace
+
+import pytest
+
+import nbconvert_kit as nk
+from support.display import HOSTILE, Page, dense, hostile
+
+
+def text_of(result):
+    return " ".join(Page(result._repr_html_()).text.split())
+
+
+def test_the_card_gives_format_interface_size_and_operators():
+    text = text_of(nk.load(dense()))
+    for part in ("ONNX model", "3 nodes", "64 parameters", "x float32[1, 8]", "y float32[1, 8]", "MatMul 1"):
+        assert part in text
+
+
+def test_the_card_says_what_is_wrong_and_how_to_fix_it():
+    assert "model.patch(nk.fixes.sort_nodes())" in text_of(nk.load(hostile()))
+
+
+def test_an_unchecked_conversion_says_so_also_after_later_steps():
+    model = nk.load(dense()).convert("onnx", check=False).patch(nk.fixes.rename("y", "z"))
+    assert "unchecked" in text_of(model).partition("steps")[0]  # not only in the folded history
+
+
+def test_a_simulated_check_says_so_wherever_it_shows():
+    model = nk.load(dense()).convert("onnx")
+    model = replace(model, comparison=replace(model.comparison, simulated=True))
+    for result in (model, model.comparison, model.history, model.history[-1]):
+        assert "agrees simulated" in text_of(result)
+
+
+def test_a_divergence_shows_the_layer_on_both_sides():
+    model = nk.load(dense())
+    wrong = model.patch(nk.fixes.set_attribute("leaky", "alpha", 0.5))
+    text = text_of(nk.compare(model, wrong, layers=True))
+    for part in ("differs", "leaky (LeakyRelu)", "alpha0.25", "alpha0.5"):
+        assert part in text
+
+
+def test_names_stay_text_in_every_result():
+    broken = nk.load(hostile())
+    model = broken.patch().patch(nk.fixes.replace_node(HOSTILE[0], "Cos"))
+    comparison = nk.compare(broken.patch(), model, layers=True)
+    for result in (broken, model, model.summary(), model.find(), model.history, comparison, model.view()):
+        page = Page(result._repr_html_())
+        assert page.is_inert
+        assert HOSTILE[0] in page.text
+
+
+def test_a_report_is_one_inert_file_with_steps_findings_plots_and_versions(tmp_path):
+    model = nk.load(hostile()).convert("onnx")
+    path = nk.report(model, tmp_path / "new" / "report.html")
+    page = Page(path.read_text("utf-8"))
+    assert list(path.parent.iterdir()) == [path]
+    assert page.is_inert
+    assert {"img", "iframe"} <= {tag for tag, _ in page.tags}
+    for part in (model.history.code, model.history[0].model.diagnose()[0].message, "agrees", "onnxruntime"):
+        assert part in page.text
+
+
+def test_a_report_never_replaces_a_model(tmp_path):
+    path = nk.load(dense()).save(tmp_path / "model.onnx")
+    with pytest.raises(nk.ModelError, match=r"end in \.html"):
+        nk.report(nk.load(path), path)
+    assert nk.load(path).summary().node_count == 3

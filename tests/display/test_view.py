@@ -1,0 +1,67 @@
+import json
+import random
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import nbconvert_kit as nk
+from support.display import chain, dense, drawing, onnx_model
+
+
+def saved_size(view):
+    return len(json.dumps([view._repr_html_(), repr(view)]))
+
+
+def test_weights_are_left_out_but_their_shapes_are_not():
+    view = nk.load(dense(1500)).view()
+    nodes, _ = drawing(view)
+    assert nodes[0]["inputs"] == ["x", ["kernel", "float32", ["1500", "1500"]]]
+    assert saved_size(view) < 160_000
+
+
+def test_a_huge_graph_stays_under_300_kB_and_keeps_what_is_highlighted():
+    names = [random.Random(index).randbytes(12).hex() for index in range(12_000)]
+    view = nk.load(chain(names)).view(highlight=names[9000])
+    nodes, marks = drawing(view)
+    assert saved_size(view) < 300_000
+    assert marks == {"marked": [names[9000]]}
+    assert f"{len(nodes):,} of 12,000 nodes" in view.caption
+
+
+def test_a_broken_graph_is_drawn():
+    nodes = [helper.make_node("Add", ["y", "missing"], ["t"], "a"), helper.make_node("Odd", ["t"], ["y"], "b")]
+    assert [node["op"] for node in drawing(nk.load(onnx_model(nodes)).view())[0]] == ["Add", "Odd"]
+
+
+def test_highlight_takes_matches_nodes_tensors_and_weights():
+    model = nk.load(dense())
+    for chosen in (model.find(op="MatMul"), model.find(op="MatMul")[0], "dense", ["product"], "kernel"):
+        assert drawing(model.view(highlight=chosen))[1] == {"marked": ["dense"]}
+
+
+def test_an_unknown_name_is_refused():
+    with pytest.raises(nk.ModelError, match="No node or tensor is named 'dens'"):
+        nk.load(dense()).view(around="dens")
+
+
+def test_a_neighbourhood_holds_the_nearest_nodes():
+    nodes, _ = drawing(nk.load(chain([f"n{index}" for index in range(500)])).view(around="n250"))
+    numbers = [int(node["name"][1:]) for node in nodes]
+    assert numbers == list(range(numbers[0], numbers[0] + 60))
+    assert numbers[0] in (220, 221)
+
+
+def test_a_step_marks_what_it_removed_added_and_changed():
+    model = nk.load(dense())
+    shorter = model.patch(nk.fixes.remove_node("leaky"), check=False)
+    assert drawing(shorter.view(step="before"))[1] == {"removed": ["leaky"], "changed": ["negate"]}
+    wider = model.patch(nk.fixes.set_dtype("y", "float64"), check=False)
+    assert drawing(wider.view(step="after"))[1]["added"] == [wider.find(op="Cast")[0].name]
+    zeroed = model.patch(nk.fixes.set_weight("kernel", np.zeros((8, 8))), check=False)
+    assert drawing(zeroed.view(step="after"))[1] == {"changed": ["dense"]}
+
+
+def test_errors_fall_into_bands_and_nan_is_the_worst():
+    _, marks = drawing(nk.load(dense()).view(errors={"product": 0.0, "active": 0.002, "y": float("nan")}))
+    assert marks == {"error over 0.1": ["negate"], "over 0.001": ["leaky"], "up to 0.0001": ["dense"]}

@@ -1,0 +1,181 @@
+"""The workbench without a browser: controls are found in its HTML, and their messages sent as the page would."""
+
+import json
+import threading
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import nbconvert_kit as nk
+from nbconvert_kit.core import progress
+from nbconvert_kit.widgets.workbench import PANELS
+from support.display import HOSTILE, Page, dense, hostile, marked, onnx_model, unpack
+
+
+class User:
+    def __init__(self, source=None):
+        self.bench = nk.workbench(source)
+
+    def page(self, panel):
+        return Page(self.bench._panels[panel].html)
+
+    def reads(self, panel):
+        return " ".join(self.page(panel).text.split())
+
+    def send(self, action, buffers=(), wait=True, **values):
+        self.bench._hear(self.bench._panels["status"], {"action": action, "values": values}, buffers)
+        for thread in threading.enumerate():
+            if wait and thread.name == "workbench step":
+                thread.join()
+
+    def use(self, panel, action, nth=0, **fields):
+        if panel in PANELS[3:]:
+            self.send("tab", name=panel)
+        controls = [a for _, a in self.page(panel).tags if a.get("data-action") == action]
+        self.send(action, **json.loads(controls[nth]["data-with"]), **fields)
+
+    def edit(self, subject, title, **fields):
+        self.send("inspect", name=subject)
+        nth = [offer.title for offer in nk.fixes.offers(self.bench.model, subject)].index(title)
+        self.use("edit", "edit", nth, **{f"field:{key}": text for key, text in fields.items()})
+
+    @property
+    def marks(self):
+        return marked(*map(unpack, self.bench._graph.drawing))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(dense(), "dense.onnx")
+
+
+def test_a_file_is_chosen_by_browsing():
+    Path("models").mkdir()
+    onnx.save(hostile(), "models/other.onnx")
+    user = User()
+    assert user.bench.model is None
+    user.use("open", "browse", 1)
+    user.use("open", "load", 1)
+    assert user.bench.code.endswith("nk.load('models/other.onnx')")
+
+
+def test_an_upload_arrives_whole_and_replaces_nothing():
+    content, user = Path("dense.onnx").read_bytes(), User()
+    for _ in range(2):
+        for offset in range(0, len(content), 200):
+            user.send("upload", [content[offset : offset + 200]], name="a.onnx", offset=offset, size=len(content))
+    assert {p.name: p.read_bytes() for p in Path("uploads").iterdir()} == {"a.onnx": content, "a-2.onnx": content}
+    assert "uploads/a-2.onnx" in user.bench.code
+
+
+def test_an_error_shows_in_place_and_loses_nothing():
+    user = User("dense.onnx")
+    model = user.bench.model
+    user.send("load", source="absent.onnx")
+    assert "absent.onnx" in user.reads("status")
+    user.edit("leaky", "Set an attribute", name="alpha", value="a lot")
+    assert "no Python literal" in user.reads("status")
+    assert user.bench.model is model
+
+
+def test_a_step_after_undo_starts_a_branch_and_keeps_the_other():
+    user = User("dense.onnx")
+    loaded = user.bench.model
+    user.edit("leaky", "Remove")
+    shorter = user.bench.model
+    assert "differs" in user.reads("status")
+    user.use("timeline", "stage", 0)  # Undo
+    assert user.bench.model is loaded
+    user.edit("y", "Rename", new="z")
+    assert [step.model for step in user.bench.model.history][:-1] == [loaded]
+    assert "1 other branch" in user.reads("timeline")
+    user.use("timeline", "stage", -1)
+    assert user.bench.model is shorter
+
+
+def test_findings_searches_and_steps_light_nodes_up():
+    user = User("dense.onnx")
+    user.use("tools", "search", query="leakyrelu")
+    assert user.marks == {"marked": ["leaky"]}
+    user.edit("leaky", "Remove")
+    user.use("tools", "overlay", 1)
+    assert user.marks == {"removed": ["leaky"], "changed": ["negate"]}
+    user = User(hostile())
+    user.use("findings", "light")
+    assert set(user.marks["marked"]) == set(user.bench.model.diagnose()[0].nodes)
+
+
+def test_a_node_shows_its_attributes_and_weight_statistics():
+    user, kernel = User("dense.onnx"), onnx.numpy_helper.to_array(dense().graph.initializer[0])
+    user.send("inspect", name="dense")
+    assert f"{kernel.min():.3g} to {kernel.max():.3g}, mean {kernel.mean():.3g}" in user.reads("edit")
+    user.send("inspect", name="leaky")
+    assert "alpha0.25" in user.reads("edit")
+
+
+def test_blockers_are_listed_under_findings():
+    model = onnx_model([helper.make_node("Odd", ["x"], ["y"], "strange", domain="custom")])
+    model.opset_import.append(helper.make_opsetid("custom", 1))
+    user = User(model)
+    user.use("convert", "convert", target="tflite")
+    assert "listed under Findings" in user.reads("status")
+    assert "Odd" in user.reads("findings")
+    assert user.bench.model.format == "onnx"
+
+
+def test_a_long_step_shows_progress_and_can_be_cancelled(monkeypatch):
+    started = threading.Event()
+
+    def endless(*args, **options):
+        progress.stage("Lowering", 0.25)
+        started.set()
+        assert progress.current.get().cancelled.wait(30)
+        progress.checkpoint()
+
+    monkeypatch.setattr(nk.Model, "convert", endless)
+    user = User("dense.onnx")
+    user.send("convert", wait=False, target="tflite")
+    assert started.wait(30)
+    assert "Converting to TFLite Lowering" in user.reads("status")
+    user.use("status", "cancel")
+    assert "Cancelled" in user.reads("status")
+    assert len(user.bench.model.history) == 1
+
+
+def test_saving_replaces_a_file_only_when_asked():
+    Path("out.onnx").write_text("precious")
+    user = User("dense.onnx")
+    user.use("save", "save", path="out.onnx")
+    assert Path("out.onnx").read_text() == "precious"
+    user.use("save", "save", path="out.onnx", replace="on")
+    assert nk.load("out.onnx").summary().node_count == 3
+
+
+def test_hostile_names_stay_text_in_every_panel_and_in_the_code():
+    onnx.save(hostile(), "it's.onnx")
+    user = User("it's.onnx")
+    for name in PANELS:
+        user.bench.panel(name)
+    user.use("findings", "fix")
+    for name in HOSTILE:
+        user.edit(name, "Replace", op="Tanh", attributes="{}")
+        assert name in user.page("edit").text
+        assert all(user.page(panel).is_inert for panel in user.bench._panels)
+    again = {}
+    exec(user.bench.code, again)
+    x = np.linspace(-1, 1, 8, dtype="f4")[None]
+    [result] = again["model"].run({user.bench.model.inputs[0].name: x}).values()
+    np.testing.assert_allclose(result, np.tanh(np.tanh(np.tanh(np.tanh(np.tanh(x))))), rtol=1e-5)
+
+
+def test_a_panel_shown_alone_follows_the_workbench():
+    user = User("dense.onnx")
+    assert user.bench._panels["save"] in user.bench.panel("save").children
+    user.edit("y", "Rename", new="z")
+    assert "rename('y', 'z')" in user.reads("save")
+    with pytest.raises(nk.ModelError, match="Choose from 'open'"):
+        user.bench.panel("graphs")
