@@ -4,6 +4,7 @@ from nbconvert_kit.core import edits as _edits
 from nbconvert_kit.core import training as _training
 from nbconvert_kit.diagnosis.offers import offers as offers
 from nbconvert_kit.formats.onnx import repairs as _onnx
+from nbconvert_kit.formats.onnx import rewrites as _rewrites
 
 apply = _edits.Apply
 bind = _edits.Bind
@@ -25,6 +26,7 @@ use_learned_statistics = _training.UseLearnedStatistics
 
 assume_opset = _onnx.AssumeOpset
 drop_unused_nodes = _onnx.DropUnusedNodes
+expand_operator = _rewrites.ExpandOperator
 lower_ir_version = _onnx.LowerIrVersion
 merge_duplicates = _onnx.MergeDuplicates
 number_nodes = _onnx.NumberNodes

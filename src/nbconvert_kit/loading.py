@@ -10,6 +10,7 @@ from typing import Any
 from nbconvert_kit import formats
 from nbconvert_kit.core.artifact import Artifact
 from nbconvert_kit.core.code import literal, variable_name
+from nbconvert_kit.core.collector import young_only
 from nbconvert_kit.core.errors import ModelError, reading
 from nbconvert_kit.core.selection import select
 from nbconvert_kit.core.text import printable
@@ -20,6 +21,7 @@ from nbconvert_kit.sources.locate import format_of, locate
 from nbconvert_kit.sources.misfits import WHAT_IS_READ
 
 
+@young_only()
 def load(
     source: Any,
     *,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbconvert_kit.core.artifact import Artifact, Origin
+from nbconvert_kit.core.collector import young_only
 from nbconvert_kit.core.errors import ModelError, reading
 from nbconvert_kit.core.findings import Findings, Fix
 from nbconvert_kit.core.names import spelling
@@ -97,6 +98,7 @@ class Model(Shown):
             model = model.change.before
         return History(reversed(steps))
 
+    @young_only()
     def summary(self) -> Summary:
         """Operator counts, parameters, size, and each layer's shapes and multiply-adds."""
         from nbconvert_kit.diagnosis.summary import Summary
@@ -104,6 +106,7 @@ class Model(Shown):
         with reading("this model"):
             return Summary(self.artifact)
 
+    @young_only()
     def find(self, op: str | Iterable[str] | None = None, name: str | None = None) -> Matches:
         """The nodes of this operator whose name holds `name`, with what feeds them and what they feed."""
         from nbconvert_kit.diagnosis.search import find
@@ -112,12 +115,14 @@ class Model(Shown):
             outline = self.artifact.detailed_outline
         return find(outline, op, name)
 
+    @young_only()
     def diagnose(self, target: str | None = None) -> Findings:
         """What is wrong with the model and, given a target, what blocks the way to it."""
         from nbconvert_kit.diagnosing import diagnose
 
         return diagnose(self, target)
 
+    @young_only()
     def patch(self, *fixes: Fix, check: bool = True) -> Model:
         """A new Model with these fixes applied or, with none given, every recommended one.
 
@@ -129,6 +134,7 @@ class Model(Shown):
         with shown("Patching"):
             return patch(self, fixes, check=check)
 
+    @young_only()
     def convert(
         self,
         to: str,

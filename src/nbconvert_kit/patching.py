@@ -56,7 +56,7 @@ def _apply(model: Model, fix: Fix, *, check: bool) -> Model:
     code = f"model = model.patch({fix.code}{'' if check or not _is_measured(fix) else ', check=False'})"
     title = fix.description[:1].upper() + fix.description[1:]
     artifact = fix.apply(model.artifact)
-    return Model(artifact, Change(title, code, before=model, fix=fix, origins=fix.origins(model.artifact)))
+    return Model(artifact, Change(title, code, fix.notes, model, fix, fix.origins(model.artifact)))
 
 
 def _measured(before: Model, after: Model) -> Model:

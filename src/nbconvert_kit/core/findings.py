@@ -33,6 +33,11 @@ class Fix(ABC):
     def code(self) -> str:
         """The Python expression that makes it, such as `nk.fixes.bind('phase_train', False)`."""
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What users should know of it, for its Step."""
+        return ()
+
     @abstractmethod
     def apply(self, artifact: Artifact) -> Artifact:
         """Return the changed model, or raise a ModelError that says why the fix doesn't apply."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from nbconvert_kit import formats
 from nbconvert_kit.core.artifact import Artifact
+from nbconvert_kit.core.collector import young_only
 from nbconvert_kit.core.outline import Outline
 from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.specs import TensorSpec
@@ -55,6 +56,7 @@ class Summary(Shown):
         """The number of nodes under each top-level name scope."""
 
     @cached_property
+    @young_only()
     def layers(self) -> tuple[Layer, ...]:
         outline = self._artifact.detailed_outline
         uncounted = dict(self._weight_sizes)

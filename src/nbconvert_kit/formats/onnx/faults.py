@@ -25,7 +25,7 @@ def findings(file: OnnxFile) -> list[Finding]:
     if any(not finding.fixes for finding in found):
         found = _without_unused(file, found)
     modes = training.findings(file.proto, [node for op in training.OPS for node in survey.by_op["", op]])
-    return [*found, *_versions(file), *_listed_weights(file.proto.graph), *modes]
+    return [*found, *_versions(file), *_listed_weights(file.proto.graph), *modes, *_rewritable(survey)]
 
 
 class Survey:
@@ -49,10 +49,10 @@ class Survey:
         scopes = (defined, *outer)
         ready, early = {"", *given}, []
         for node in nodes:
-            domain = "" if node.domain == "ai.onnx" else node.domain
-            self.by_op[domain, node.op_type].append(node)
+            domain, op = operators.key_of(node)
+            self.by_op[domain, op].append(node)
             names = list(node.input)
-            if node.op_type in ("If", "Loop", "Scan", "SequenceMap") or domain:
+            if op in ("If", "Loop", "Scan", "SequenceMap") or domain:
                 for inner in topology.subgraphs(node):
                     self._walk(inner, scopes)
                     names += [name for name in topology.captured(inner) if name in defined]
@@ -150,10 +150,9 @@ class Survey:
     def _foreign(self) -> Iterator[Finding]:
         own = {(function.domain, function.name) for function in self._file.proto.functions}
         unknown = {
-            (domain, op): nodes
-            for (domain, op), nodes in self.by_op.items()
-            if (domain, op) not in own
-            and (domain not in operators.RUNTIME_DOMAINS if domain else op not in operators.KNOWN)
+            key: nodes
+            for key, nodes in self.by_op.items()
+            if key not in own and key not in operators.REWRITES and not operators.is_known(*key)
         }
         if variables := [node for (_, op), nodes in unknown.items() if op in _VARIABLE_OPS for node in nodes]:
             yield _unfrozen(variables)
@@ -193,6 +192,15 @@ def _without_unused(file: OnnxFile, found: list[Finding]) -> list[Finding]:
     nodes = tuple(name for finding in gone for name in finding.nodes)
     message = f"Nodes that no output depends on keep the model from loading: {listed(nodes)}."
     return [Finding("unused-broken-nodes", "error", message, nodes, (fix,)), *left]
+
+
+def _rewritable(survey: Survey) -> Iterator[Finding]:
+    for domain, op in operators.REWRITES:
+        if names := tuple(map(title, survey.by_op.get((domain, op), ()))):
+            from nbconvert_kit.formats.onnx.rewrites import ExpandOperator
+
+            message = f"{op} has a definition from nk.rewrite, for {counted(len(names), 'node')}."
+            yield Finding("rewritten-operator", "info", message, names, (ExpandOperator(op, domain),))
 
 
 def _versions(file: OnnxFile) -> Iterator[Finding]:

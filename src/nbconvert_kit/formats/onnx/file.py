@@ -16,6 +16,7 @@ from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.core.outline import Outline
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.formats.onnx import outline, shapes, storage, weights
+from nbconvert_kit.formats.onnx.operators import REWRITES
 from nbconvert_kit.formats.onnx.proto import ModelProto, TensorProto
 from nbconvert_kit.formats.onnx.values import every_tensor, spec_of
 from nbconvert_kit.formats.onnx.workers import WORKER as WORKER
@@ -31,6 +32,7 @@ class OnnxFile(Artifact):
     def __init__(self, proto: ModelProto, blobs: Iterable[Blob] = ()) -> None:
         self.proto = proto
         self.blobs = tuple(blobs)
+        self._findings: dict[frozenset[Any], list[Finding]] = {}
 
     @classmethod
     def from_proto(cls, model: ModelProto) -> OnnxFile:
@@ -119,13 +121,11 @@ class OnnxFile(Artifact):
         return select(self, inputs or {}, outputs)
 
     def findings(self, target: str | None = None) -> list[Finding]:
-        return list(self._findings)
-
-    @cached_property
-    def _findings(self) -> list[Finding]:
         from nbconvert_kit.formats.onnx.faults import findings
 
-        return findings(self)
+        if (rewrites := frozenset(REWRITES)) not in self._findings:
+            self._findings[rewrites] = findings(self)
+        return list(self._findings[rewrites])
 
     def warm_up(self) -> None:
         WORKER.start()

@@ -1,5 +1,10 @@
 """The operators that onnxruntime can be expected to know, listed so that checking needs no `import onnx`."""
 
+from collections.abc import Callable
+from typing import Any
+
+from nbconvert_kit.formats.onnx.proto import NodeProto
+
 _STANDARD = """
 Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
 BatchNormalization Bernoulli BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast
@@ -27,5 +32,15 @@ _LEGACY = (
 )
 
 STANDARD = frozenset(_STANDARD.split())
-KNOWN = STANDARD | set(_LEGACY.split())
-RUNTIME_DOMAINS = frozenset(("ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc"))
+_KNOWN = STANDARD | set(_LEGACY.split())
+_RUNTIME_DOMAINS = frozenset(("ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc"))
+REWRITES: dict[tuple[str, str], Callable[..., Any]] = {}
+"""What users have registered with `nk.rewrite`, by domain and operator."""
+
+
+def key_of(node: NodeProto) -> tuple[str, str]:
+    return "" if node.domain == "ai.onnx" else node.domain, node.op_type
+
+
+def is_known(domain: str, op: str) -> bool:
+    return domain in _RUNTIME_DOMAINS if domain else op in _KNOWN
