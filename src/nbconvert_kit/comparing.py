@@ -47,10 +47,19 @@ def _compare_outputs(pairing: Pairing, samples: Any) -> Comparison:
     with Check([pairing.reference]) as check:
         if samples is None:
             check.start_generated([link.narrowed for link in pairing.inputs])
-            return check.against(pairing)
+            return _doubting_noise(check.against(pairing))
         check.start_on(given := Samples(samples, layouts_of(pairing)))
         comparison = check.against(pairing)
         return replace(comparison, notes=(*comparison.notes, *given.notes))
+
+
+def _doubting_noise(comparison: Comparison) -> Comparison:
+    """An int8 model is calibrated for real inputs, and may well be further off on generated ones."""
+    is_mild = not comparison.broken and all(output.rms_error < 0.6 for output in comparison.outputs)
+    if comparison.verdict == "differs" and comparison.precision == "int8" and is_mild:
+        reason = f"{comparison.reason} Generated samples prove little for int8: pass real ones as `samples=`."
+        return replace(comparison, verdict="unchecked", reason=reason)
+    return comparison
 
 
 def with_layers(comparison: Comparison, origins: Mapping[str, Origin]) -> Comparison:

@@ -277,9 +277,7 @@ def _has_branches(hub: Any) -> bool:
 
 def _mismatch(order: Order, comparison: Comparison) -> str:
     label = " (simulated)" if comparison.simulated else ""
-    lines = [
-        f"The {formats.TITLES[order.to]} model differs from its source{label}: {comparison.reason}"
-    ]
+    lines = [f"The {formats.TITLES[order.to]} model differs from its source{label}: {comparison.reason}"]
     if comparison.first_divergence:
         lines.append(repr(comparison.first_divergence))
     if order.shrinks:

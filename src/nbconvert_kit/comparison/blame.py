@@ -78,7 +78,9 @@ class _Scene:
             return None
         for node in self.nodes:
             values = [self.trace.values.get(name) for name in node.outputs]
-            top = max((peak(v) for v in (*values, *_weights(self.trace, node).values()) if v is not None), default=0)
+            top = max(
+                (peak(v) for v in (*values, *_weights(self.trace, node).values()) if v is not None), default=0
+            )
             if top > FLOAT16_MAX:
                 return node, f"overflow: values reach {top:.2g}, and float16 ends at {FLOAT16_MAX:,}"
         return self.main, "overflow" if np.isinf(self.actual).any() else "NaN from finite inputs"
@@ -87,7 +89,11 @@ class _Scene:
         window = self._first("pad") or self._first("conv", "pool")
         if window and patterns.shift(self.expected, self.actual):
             return window, "padding off by one: the result is shifted"
-        if window and not self._first("resize", "upsampl") and patterns.on_borders(self.actual - self.expected):
+        if (
+            window
+            and not self._first("resize", "upsampl")
+            and patterns.on_borders(self.actual - self.expected)
+        ):
             return window, "padding: only the borders differ"
         return None
 
@@ -95,7 +101,9 @@ class _Scene:
         if self._first("resize", "upsampl"):
             return None
         if order := patterns.transposition(self.expected, self.actual):
-            return self._first("transpose", "permute") or self.main, f"transposed axes, in the order {list(order)}"
+            return self._first(
+                "transpose", "permute"
+            ) or self.main, f"transposed axes, in the order {list(order)}"
         if (axis := patterns.shuffled_axis(self.expected, self.actual)) is not None:
             return self.main, f"swapped channels: axis {axis} has the same values in another order"
         return None
@@ -111,7 +119,11 @@ class _Scene:
         for index in reversed(range(len(self.nodes))):
             node = self.nodes[index]
             fed = [name for name in node.inputs if name in self.trace.values or name in self.trace.sample]
-            if not fed or any(weight.size > 1 for weight in _weights(self.trace, node).values()) or _is_norm(node):
+            if (
+                not fed
+                or any(weight.size > 1 for weight in _weights(self.trace, node).values())
+                or _is_norm(node)
+            ):
                 break
             if not all(patterns.is_function_of(self._value(name), self.expected) for name in fed[:1]):
                 continue
@@ -136,7 +148,11 @@ class _Scene:
     def _scale(self) -> Blame | None:
         """A wrong factor stretches a layer's result about its bias, which tells it from its neighbours."""
         start, tail = self._activated
-        change = patterns.undone(self._value(start), self.expected, self.actual) if tail else self.actual - self.expected
+        change = (
+            patterns.undone(self._value(start), self.expected, self.actual)
+            if tail
+            else self.actual - self.expected
+        )
         head = [node for node in self.working if node not in tail]
         if not head or not np.nan_to_num(change).any():
             return None
@@ -146,7 +162,9 @@ class _Scene:
             return norm[0], _EPSILON
         if not fitting:  # a norm's gains may have been folded into the product after it
             hidden = next((node for node in head if _is_norm(node)), None) or self._epsilon_term
-            is_stretched = hidden and patterns.stretches_rows(self._value(start), change)
+            is_stretched = "batch" not in kind(hidden or head[0]) and patterns.stretches_rows(
+                self._value(start), change
+            )
             return (hidden, _EPSILON) if hidden and is_stretched else None
         node, found = fitting[0]
         if not patterns.is_even(found):
@@ -161,7 +179,9 @@ class _Scene:
     def _epsilon_term(self) -> Node | None:
         """In a norm that is spelled out, the addition under the root."""
         root = self._first("sqrt")
-        sums = (node for node in self.nodes if root and kind(node) == "add" and node.outputs[0] in root.inputs)
+        sums = (
+            node for node in self.nodes if root and kind(node) == "add" and node.outputs[0] in root.inputs
+        )
         return next(sums, root)
 
     def _gains(self, node: Node, start: str, change: Array) -> Array | None:
@@ -172,21 +192,34 @@ class _Scene:
         for axis in dict.fromkeys((min(1, last), last)):
             others = tuple(other for other in range(own.ndim) if other != axis)
             shape = [size if other == axis else 1 for other, size in enumerate(own.shape)]
-            biases = [w.reshape(shape) for w in _weights(self.trace, node).values() if w.size == own.shape[axis]]
+            biases = [
+                w.reshape(shape) for w in _weights(self.trace, node).values() if w.size == own.shape[axis]
+            ]
             slope = 1 if own is result else _slopes(own, result, others)
             for bias in (0, *biases):
-                for shared in (tuple(range(own.ndim)), others, *([(axis,)] if _is_norm(node) or self._first("sqrt") else [])):
+                for shared in (
+                    tuple(range(own.ndim)),
+                    others,
+                    *([(axis,)] if _is_norm(node) or self._first("sqrt") else []),
+                ):
                     if (found := patterns.gains((own - bias) * slope, change, shared)) is not None:
                         return found
         return None
 
     def _saturation(self) -> Blame | None:
         limits = patterns.clipping(self.expected, self.actual)
-        return limits and (self.main, f"saturation: the candidate stops at {limits[0]:.3g} and {limits[1]:.3g}")
+        return limits and (
+            self.main,
+            f"saturation: the candidate stops at {limits[0]:.3g} and {limits[1]:.3g}",
+        )
 
     @property
     def _is_first(self) -> bool:
-        return any(source_of(self.trace.outline, name) in self.trace.sample for node in self.nodes for name in node.inputs)
+        return any(
+            source_of(self.trace.outline, name) in self.trace.sample
+            for node in self.nodes
+            for name in node.inputs
+        )
 
     def _input(self) -> Blame | None:
         """Tries the usual mistakes of preprocessing on the reference."""
@@ -201,6 +234,9 @@ class _Scene:
 
     def guess(self, node: Node, ours: Details, theirs: Details) -> str:
         """When the difference has no pattern, the kernels tell whether the weights or the windows moved."""
+        readers = self.trace.outline.consumers.get(node.outputs[0], ())
+        if kind(node) == "add" and any("sqrt" in kind(reader) for reader in readers):
+            return "epsilon: another value is added under the root"
         kernels = _largest(ours), _largest(theirs)
         if kernels[0] is not None and kernels[1] is not None and kernels[0].ndim > 1:
             gap = _kernel_gap(kernels[0], kernels[1])
@@ -249,7 +285,9 @@ def _is_norm(node: Node) -> bool:
 
 
 def _weight_names(trace: Trace, node: Node) -> list[str]:
-    sources = (source_of(trace.outline, name, _WRAPS_WEIGHT) for name in node.inputs if name not in trace.producers)
+    sources = (
+        source_of(trace.outline, name, _WRAPS_WEIGHT) for name in node.inputs if name not in trace.producers
+    )
     return [name for name in sources if name in trace.outline.weights]
 
 
@@ -288,7 +326,9 @@ def _changes(ours: Details, theirs: Details, *, is_alone: bool) -> Iterator[str]
     for (name, a), b in zip(ours.weights.items(), theirs.weights.values(), strict=False):
         if is_alone and a.shape == b.shape and a.dtype.kind in "fiu" and not np.array_equal(a, b):
             is_moved = np.array_equal(np.sort(a, None), np.sort(b, None))
-            yield f"the weights {name!r} " + ("are transposed or reordered" if is_moved else f"differ by {errors(a, b)[1]:.2%}")
+            yield f"the weights {name!r} " + (
+                "are transposed or reordered" if is_moved else f"differ by {errors(a, b)[1]:.2%}"
+            )
 
 
 def _shown(details: Details, key: str) -> str:

@@ -11,10 +11,16 @@ from nbconvert_kit.comparison.roles import Role
 from nbconvert_kit.comparison.sizes import Shapes
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 
-Style = Literal["signed", "unit", "pixels", "cautious"]
-"""Around zero; in (0, 1); in (0, 255); or values that no index, root or logarithm can choke on."""
+Style = Literal["signed", "unit", "stark", "pixels", "cautious"]
+"""Around zero; in (0, 1); black on white; up to 255; or what no index, root or logarithm can choke on."""
 
-_RANGES = {"signed": (-2.0, 2.0), "unit": (0.02, 0.98), "pixels": (0.0, 255.0), "cautious": (0.5, 1.0)}
+_RANGES = {
+    "signed": (-2.0, 2.0),
+    "unit": (0.02, 0.98),
+    "stark": (-1.0, 1.0),
+    "pixels": (0.0, 255.0),
+    "cautious": (0.5, 1.0),
+}
 _UNKNOWN_IDS = 100
 
 
@@ -65,7 +71,8 @@ class Generator:
             values = _integers(shape, dtype, style, random)
         else:
             low, high = self.ranges.get(spec.name) or _RANGES["cautious" if shape in ((), (1,)) else style]
-            values = low + (high - low) * _texture(shape, random)
+            texture = _texture(shape, random)
+            values = low + (high - low) * (texture > 0.35 if style == "stark" else texture)
         return np.asarray(values, dtype)
 
 

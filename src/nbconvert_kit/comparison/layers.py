@@ -11,7 +11,7 @@ import numpy as np
 from nbconvert_kit.comparison.alignment import Alignment
 from nbconvert_kit.comparison.background import Background
 from nbconvert_kit.comparison.blame import divergence_at
-from nbconvert_kit.comparison.matching import Match, match
+from nbconvert_kit.comparison.matching import CLOSE, Match, match
 from nbconvert_kit.comparison.metrics import errors, peak
 from nbconvert_kit.comparison.result import Comparison, Evidence, Layer
 from nbconvert_kit.comparison.rounding import JITTERS, SQUASH_ERROR, jittered
@@ -26,6 +26,9 @@ ROUNDING = {"float32": 1e-5, "float16": 4e-3, "int8": 0.08}
 """The RMS error up to which a layer is as good as its precision allows."""
 RISE = 4
 """A layer makes an error of its own if it has this many times what it was fed."""
+STEEP_RISE = 20
+GONE = 4e-6
+"""An error that has shrunk to this is lost in float32's rounding."""
 SUSPECTS = 8
 
 
@@ -51,7 +54,9 @@ def compare_layers(comparison: Comparison, origins: Mapping[str, Origin]) -> Com
     lasting = _lasting_errors(traces.reference, measured)
     layers = _layers(traces, measured, lasting, ROUNDING[comparison.precision])
     culprit = _first_maker(comparison, traces, layers, lasting)
-    divergence = culprit and divergence_at(culprit, layers, traces.reference, traces.candidate, traces.pair(culprit.tensor))
+    divergence = culprit and divergence_at(
+        culprit, layers, traces.reference, traces.candidate, traces.pair(culprit.tensor)
+    )
     ways = {layer.tensor: traces.matches[layer.tensor].alignment for layer in layers}
     return replace(
         comparison,
@@ -95,7 +100,8 @@ def _lasting_errors(reference: Trace, measured: Mapping[str, tuple[float, float]
     lasting = {spec.name: math.inf for spec in reference.runner.outputs}
     for node in reversed(reference.nodes):
         onward = 0.0
-        for name in filter(lasting.__contains__, node.outputs):
+        for name in node.outputs:
+            lasting.setdefault(name, 0.0)
             counts = name in measured and reference.values[name].dtype.kind == "f"
             onward = max(onward, min(lasting[name], measured[name][1]) if counts else lasting[name])
         for name in node.inputs:
@@ -115,8 +121,8 @@ def _layers(
             if name not in measured:
                 continue
             found, (error, rms_error) = traces.matches[name], measured[name]
-            left = lasting.get(name, math.inf)
-            is_gone = left <= max(RISE * incoming, 0.4 * ROUNDING["float32"], 1e-4 * min(rms_error, 1))
+            left = lasting[name]
+            is_gone = left <= max(RISE * incoming, GONE, 1e-4 * min(rms_error, 1))
             if is_gone and rms_error > max(RISE * left, RISE * incoming, rounding):
                 if not _is_certain(traces, found):
                     continue
@@ -131,32 +137,43 @@ def _layers(
 
 def _is_certain(traces: Traces, found: Match) -> bool:
     """Whether both are the same tensor of one graph, whatever their values."""
-    ours, theirs = traces.reference.producers[found.tensor], traces.candidate.producers[found.candidate_tensor]
+    ours, theirs = (
+        traces.reference.producers[found.tensor],
+        traces.candidate.producers[found.candidate_tensor],
+    )
     return found.tensor == found.candidate_tensor and (ours.op, ours.inputs) == (theirs.op, theirs.inputs)
 
 
 def _first_maker(
     comparison: Comparison, traces: Traces, layers: list[Layer], lasting: Mapping[str, float]
 ) -> Layer | None:
-    differs, rounding = comparison.verdict == "differs", ROUNDING[comparison.precision]
-    if not differs and (comparison.precision != "float32" or comparison.verdict == "unchecked"):
+    is_float32 = comparison.precision == "float32"
+    if comparison.verdict == "agrees" and not is_float32:
         return None
-    if any(math.isinf(output.error) for output in comparison.outputs):
-        ruined = (k for k in layers if math.isinf(k.error) and math.isinf(lasting.get(k.tensor, 0.0)))
-        if first := next(ruined, None):
-            return first
-    least = 0.4 * ROUNDING["float32"] if differs else rounding
-    erring = [layer for layer in layers if lasting.get(layer.tensor, 0.0) > least and _is_real(traces, layer)]
-    floor = rounding if differs else 3 * rounding
-    suspects = [layer for layer in erring if layer.rms_error > max(floor, RISE * layer.incoming_error)]
-    if not differs:  # a flipped tie is no fault, and the outputs have been judged already
-        suspects = [k for k in suspects if traces.reference.values[k.tensor].dtype.kind == "f"]
+    ruined = (layer for layer in layers if math.isinf(layer.error) and math.isinf(lasting[layer.tensor]))
+    if comparison.broken and (first := next(ruined, None)):
+        return first
+    # While the outputs agree, only an error that rounding could never make is worth naming.
+    is_harmless = comparison.verdict != "differs" and is_float32
+    rounding = ROUNDING[comparison.precision]
+    least, floor, rise = (rounding, 10 * rounding, STEEP_RISE) if is_harmless else (GONE, rounding, RISE)
+    erring = [layer for layer in layers if lasting[layer.tensor] > least and _is_real(traces, layer)]
+    if is_harmless:  # the outputs' ties have been judged already
+        erring = [layer for layer in erring if traces.reference.values[layer.tensor].dtype.kind == "f"]
+    suspects = [layer for layer in erring if layer.rms_error > max(floor, rise * layer.incoming_error)]
+    suspects.sort(key=lambda layer: layer.rms_error < max(10 * rounding, STEEP_RISE * layer.incoming_error))
     makers = _without_amplifiers(traces, layers, suspects[:SUSPECTS], comparison.precision)
-    # A match by values alone whose error mostly vanishes may be a false one beside the real fault.
-    sure = (k for k in makers if k.matched_by == "provenance" or k.rms_error < 30 * lasting[k.tensor] or _is_certain(traces, traces.matches[k.tensor]))
-    if makers or not differs:
-        return next(sure, None) or next(iter(makers), None)
-    return max(erring, key=lambda k: k.rms_error / (k.incoming_error + rounding), default=None)
+    if makers:
+        return min(makers, key=lambda layer: _is_doubtful(traces, layer, lasting[layer.tensor]))
+    if comparison.verdict == "differs" and (is_float32 or comparison.broken):
+        return max(erring, key=lambda layer: layer.rms_error / (layer.incoming_error + rounding), default=None)
+    return None
+
+
+def _is_doubtful(traces: Traces, layer: Layer, lasting: float) -> bool:
+    """A guessed match with a large error that mostly vanishes may be a false one, beside the real fault."""
+    is_guessed = layer.matched_by != "provenance" and not _is_certain(traces, traces.matches[layer.tensor])
+    return is_guessed and layer.rms_error > max(CLOSE, 30 * lasting)
 
 
 def _is_real(traces: Traces, layer: Layer) -> bool:
@@ -164,7 +181,11 @@ def _is_real(traces: Traces, layer: Layer) -> bool:
     if layer.error <= ROUNDING["float32"] or math.isinf(layer.error):
         return layer.error > 0
     value = traces.reference.values[layer.tensor]
-    return value.dtype.kind != "f" or layer.error * (peak(value) or 1) > SQUASH_ERROR or not _squashes(traces, layer)
+    return (
+        value.dtype.kind != "f"
+        or layer.error * (peak(value) or 1) > SQUASH_ERROR
+        or not _squashes(traces, layer)
+    )
 
 
 def _squashes(traces: Traces, layer: Layer) -> bool:
@@ -172,7 +193,9 @@ def _squashes(traces: Traces, layer: Layer) -> bool:
     return node is not None and is_any(node, SQUASHES)
 
 
-def _without_amplifiers(traces: Traces, layers: list[Layer], suspects: list[Layer], precision: str) -> list[Layer]:
+def _without_amplifiers(
+    traces: Traces, layers: list[Layer], suspects: list[Layer], precision: str
+) -> list[Layer]:
     """Drops the layers that blow up any small error, as the reference shows on a slightly moved input."""
     if not suspects:
         return []
@@ -186,7 +209,10 @@ def _without_amplifiers(traces: Traces, layers: list[Layer], suspects: list[Laye
     noise = {name: _errors(reference.values[name], value)[1] for name, value in moved.items()}
 
     def explained(layer: Layer) -> float:
-        own, fed = noise.get(layer.tensor, 0.0), max((noise.get(n, 0.0) for n in feeding[layer.tensor]), default=0.0)
+        own, fed = (
+            noise.get(layer.tensor, 0.0),
+            max((noise.get(n, 0.0) for n in feeding[layer.tensor]), default=0.0),
+        )
         if not own:  # integer inputs can't be moved, so only a steep rise counts
             return 6 * layer.incoming_error if precision == "float32" else 0.0
         return max(own, layer.incoming_error * own / (fed or JITTERS[0]))

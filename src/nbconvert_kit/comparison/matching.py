@@ -73,7 +73,9 @@ class _Matcher:
     def run(self) -> dict[str, Match]:
         for node in self._candidate.nodes:
             progress.checkpoint()
-            anchors = tuple(dict.fromkeys(a for name in node.inputs for a in self._anchors.get(name, ())))[-8:]
+            anchors = tuple(dict.fromkeys(a for name in node.inputs for a in self._anchors.get(name, ())))[
+                -8:
+            ]
             work = max((self._work.get(name, ()) for name in node.inputs), key=_kernels)[-_SEARCHED_NODES:]
             for name in node.outputs:
                 self._anchors[name], self._work[name] = anchors, (*work, family(node))
@@ -83,11 +85,15 @@ class _Matcher:
 
     def _keep(self, found: Match) -> None:
         holder = self._found.get(found.tensor)
-        is_better = holder is None or (holder.basis != "provenance" and found.distance < 0.9 * holder.distance)
+        is_better = holder is None or (
+            holder.basis != "provenance" and found.distance < 0.9 * holder.distance
+        )
         if is_better:
             self._found[found.tensor] = found
         # A guess may be replaced by a later tensor, which must then find the same neighbours.
-        if found.distance < EQUAL or (is_better and (found.basis != "structure" or _kernels(self._work[found.candidate_tensor]))):
+        if found.distance < EQUAL or (
+            is_better and (found.basis != "structure" or _kernels(self._work[found.candidate_tensor]))
+        ):
             self._anchors[found.candidate_tensor], self._work[found.candidate_tensor] = (found.tensor,), ()
 
     def _match(self, name: str, anchors: tuple[str, ...]) -> Match | None:
@@ -169,7 +175,9 @@ class _Matcher:
 
     def _is_like_work(self, name: str, twin: str, work: Work) -> bool:
         node, maker = self._candidate.producers[name], self._reference.producers[twin]
-        if "move" in (family(node), family(maker)) or (twin in self._found and self._found[twin].distance < CLOSE):
+        if "move" in (family(node), family(maker)) or (
+            twin in self._found and self._found[twin].distance < CLOSE
+        ):
             return False
         is_spelled_out = family(node) == "arithmetic" and family(maker) == "activation"
         return is_spelled_out or (family(node) in work and activates(node) == activates(maker))
@@ -222,7 +230,9 @@ def _plain(name: str) -> str:
 
 def _moments(value: Array) -> Array:
     with np.errstate(all="ignore"):
-        return np.nan_to_num([value.mean(), math.sqrt(energy(value) / value.size), value.max() / 8], posinf=0, neginf=0)
+        return np.nan_to_num(
+            [value.mean(), math.sqrt(energy(value) / value.size), value.max() / 8], posinf=0, neginf=0
+        )
 
 
 def _distance(ours: Array, theirs: Array) -> float:

@@ -29,7 +29,7 @@ def transposition(expected: Array, actual: Array) -> tuple[int, ...] | None:
 def shuffled_axis(expected: Array, actual: Array) -> int | None:
     """The axis along which `actual` has the slices of `expected` in another order."""
     for axis, size in enumerate(expected.shape):
-        if 1 < size < expected.size and fits(np.sort(actual, axis) - np.sort(expected, axis), actual - expected):
+        if 1 < size < expected.size and errors(np.sort(expected, axis), np.sort(actual, axis))[1] < 1e-4:
             return axis
     return None
 
@@ -39,7 +39,9 @@ def shift(expected: Array, actual: Array) -> bool:
     cuts = {-1: (slice(1, -1), slice(None, -2)), 0: (slice(None),) * 2, 1: (slice(1, -1), slice(2, None))}
     for axis, steps in product(range(1, expected.ndim - 1), product(cuts, repeat=2)):
         if any(steps) and all(expected.shape[axis + n] > 3 for n, step in enumerate(steps) if step):
-            here, there = ((*[slice(None)] * axis, *parts) for parts in zip(*(cuts[s] for s in steps), strict=True))
+            here, there = (
+                (*[slice(None)] * axis, *parts) for parts in zip(*(cuts[s] for s in steps), strict=True)
+            )
             if fits(actual[here] - expected[there], actual[here] - expected[here]):
                 return True
     return False
@@ -106,7 +108,9 @@ def stretches_rows(base: Array, change: Array) -> bool:
     centre = np.zeros(base.shape[-1])
     for _ in range(30):  # alternating least squares
         arms = (base - centre) * is_known
-        factors = (arms * change).sum(1, keepdims=True) / np.maximum((arms * arms).sum(1, keepdims=True), 1e-300)
+        factors = (arms * change).sum(1, keepdims=True) / np.maximum(
+            (arms * arms).sum(1, keepdims=True), 1e-300
+        )
         weights = factors * is_known
         centre = (weights * (factors * base - change)).sum(0) / np.maximum((weights * weights).sum(0), 1e-300)
     return len(base) > 2 and fits(change - factors * arms, change) and not is_even(factors)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 
 from nbconvert_kit.comparison.generating import Generator, Style
+from nbconvert_kit.comparison.metrics import peak
 from nbconvert_kit.comparison.roles import role_of
 from nbconvert_kit.comparison.runner import Outputs, Runner, attempt, is_environment_fault
 from nbconvert_kit.comparison.sizes import Guess, Shapes, first_sizes, second_sizes
@@ -16,6 +17,7 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Feeds, TensorSpec
 
 MAX_GUESSES = 24
+LIVELY = 0.01
 BATCH_SAMPLES = 16
 BATCH_BYTES = 16 << 20
 
@@ -32,7 +34,7 @@ class Recording:
 
     def best(self) -> "Recording":
         """With the liveliest sample first."""
-        order = sorted(range(len(self.samples)), key=lambda index: -_worth(self.outputs[index]))
+        order = sorted(range(len(self.samples)), key=lambda index: -_liveliness(self.outputs[index]))
         return self.pick(order)
 
     def pick(self, indices: Sequence[int]) -> "Recording":
@@ -131,23 +133,28 @@ def _nearby_widths(artifact: Artifact, specs: Sequence[TensorSpec]) -> list[int]
 def _improved(recording: Recording, runner: Runner, shapes: tuple[Shapes, Shapes], draw: Draw) -> Recording:
     """Replace samples on which the model gives NaN or sleeps, such as a detector that sees nothing."""
     samples, outputs = list(recording.samples), list(recording.outputs)
-    for index in range(len(samples)):
-        is_spare = any(_worth(result) == 2 for result in outputs)
-        styles: tuple[Style, ...] = ("unit", "cautious", "pixels") if index == 0 else ("cautious",)
-        for style in styles:
-            if _worth(outputs[index]) >= (2 if style == "pixels" and not is_spare else 1):
-                continue
-            with attempt():
-                result = runner.run([sample := draw(shapes[index == 1], style, index + len(samples))])[0]
-                if _worth(result) > _worth(outputs[index]):
-                    samples[index], outputs[index] = sample, result
+
+    def retry(index: int, style: Style) -> None:
+        with attempt():
+            result = runner.run([sample := draw(shapes[index == 1], style, index + len(samples))])[0]
+            if _liveliness(result) > _liveliness(outputs[index]):
+                samples[index], outputs[index] = sample, result
+
+    gentle: tuple[Style, ...] = ("unit", "cautious")
+    for index, style in product(range(len(samples)), gentle):
+        if _liveliness(outputs[index]) < 0:
+            retry(index, style)
+    rousing: tuple[Style, ...] = ("stark", "pixels")
+    for style in rousing:
+        if max(map(_liveliness, outputs)) < LIVELY:
+            retry(0, style)
     return replace(recording, samples=tuple(samples), outputs=tuple(outputs))
 
 
-def _worth(outputs: Outputs) -> int:
-    """0 for NaN, 1 for outputs that are all but zero, 2 for useful ones."""
-    peaks = [np.abs(v).max(initial=0) for v in outputs.values() if np.asarray(v).dtype.kind == "f"]
-    return 0 if np.isnan(peaks).any() else 2 if max(peaks, default=1) > 1e-4 else 1
+def _liveliness(outputs: Outputs) -> float:
+    """The largest magnitude, up to LIVELY; negative for NaN."""
+    peaks = [peak(value) for value in map(np.asarray, outputs.values()) if value.dtype.kind == "f"]
+    return -1.0 if np.isnan(peaks).any() else min(max(peaks, default=LIVELY), LIVELY)
 
 
 def _size_notes(specs: Sequence[TensorSpec], first: Shapes, second: Shapes) -> tuple[str, ...]:

@@ -165,7 +165,9 @@ class Comparison(Shown):
         if layer.tensor in self.evidence.outputs:
             return self.evidence.outputs[layer.tensor]
         ours = fetch(pairing.reference, sample, [layer.tensor])[layer.tensor]
-        theirs = fetch(pairing.candidate, pairing.feeds(sample), [layer.candidate_tensor])[layer.candidate_tensor]
+        theirs = fetch(pairing.candidate, pairing.feeds(sample), [layer.candidate_tensor])[
+            layer.candidate_tensor
+        ]
         alignment = self.evidence.alignments[layer.tensor]
         return ours, alignment.apply(theirs, ours.shape) if alignment else theirs
 

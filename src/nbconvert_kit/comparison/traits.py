@@ -20,7 +20,20 @@ MOVES_VALUES = frozenset(
 )
 _HALF_TYPES = frozenset({"float16", "bfloat16", "fp16", "10", "16"})  # the numbers are ONNX's
 ARITHMETIC = frozenset(
-    {"add", "sub", "mul", "div", "realdiv", "biasadd", "multiply", "subtract", "maximum", "minimum", "max", "min"}
+    {
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "realdiv",
+        "biasadd",
+        "multiply",
+        "subtract",
+        "maximum",
+        "minimum",
+        "max",
+        "min",
+    }
 )
 SQUASHES = frozenset({"sigmoid", "logistic", "softmax", "tanh", "erf"})
 PICKS_INDICES = frozenset({"argmax", "argmin", "topk", "reduceargmax", "reduceargmin"})
@@ -42,7 +55,18 @@ _FAMILIES = {
     "product": ("matmul", "gemm", "dense", "fullyconnected", "linear", "innerproduct", "einsum"),
     "norm": ("norm",),
     "resize": ("resize", "upsampl"),
-    "activation": ("elu", "sigmoid", "logistic", "tanh", "swish", "silu", "mish", "clip", "softplus", "activation"),
+    "activation": (
+        "elu",
+        "sigmoid",
+        "logistic",
+        "tanh",
+        "swish",
+        "silu",
+        "mish",
+        "clip",
+        "softplus",
+        "activation",
+    ),
     "softmax": ("softmax",),
     "mean": ("mean",),
 }
@@ -108,7 +132,9 @@ def precision_of(artifact: Artifact, *, count_storage: bool = True) -> str:
     if stored & {"int8", "int4", "uint4"} or any(map(_rounds_to_integers, outline.nodes)):
         return "int8"
     types = {str(spec.dtype) for name, spec in outline.tensors.items() if name not in outline.weights}
-    types |= {str(value) for node in outline.nodes if kind(node) == "cast" for value in node.attributes.values()}
+    types |= {
+        str(value) for node in outline.nodes if kind(node) == "cast" for value in node.attributes.values()
+    }
     halves = _HALF_TYPES & (types | stored if count_storage else types)
     return coarsest(artifact.precision, "float16" if halves else "float32")
 

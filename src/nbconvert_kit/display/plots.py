@@ -80,10 +80,20 @@ def _draw_layers(axes: Axes, comparison: Comparison) -> None:
     top = max(errors[is_finite].max(initial=0) * 10, 1e-3)
     heights = np.where(is_finite, np.maximum(errors, EXACT), top)
     is_crowded = len(errors) > 150
-    style = {"linestyle": "none" if is_crowded else "-", "linewidth": 0.7, "markersize": 2 if is_crowded else 3.5}
+    style = {
+        "linestyle": "none" if is_crowded else "-",
+        "linewidth": 0.7,
+        "markersize": 2 if is_crowded else 3.5,
+    }
     axes.semilogy(depth, np.where(is_finite, heights, np.nan), marker="o", color=BLUE, **style)  # type: ignore[arg-type]
     if not is_finite.all():
-        axes.plot(depth[~is_finite], heights[~is_finite], "x", color=VERMILION, label="NaN, infinity or another shape")
+        axes.plot(
+            depth[~is_finite],
+            heights[~is_finite],
+            "x",
+            color=VERMILION,
+            label="NaN, infinity or another shape",
+        )
         axes.legend(loc="lower right", fontsize=8, frameon=False)
     if divergence := comparison.first_divergence:
         index = comparison.layers.index(divergence.layer)
@@ -149,7 +159,9 @@ def _maps(comparison: Comparison, of: str | None) -> Figure:
         of = comparison.first_divergence.layer.name
     name, (expected, actual) = _subject(comparison, of)
     if expected.shape != actual.shape or not expected.size:
-        raise ModelError(f"{name!r} has the shapes {list(expected.shape)} and {list(actual.shape)}, so no maps.")
+        raise ModelError(
+            f"{name!r} has the shapes {list(expected.shape)} and {list(actual.shape)}, so no maps."
+        )
     assert comparison.evidence
     is_last = comparison.evidence.pairing.reference.artifact.format in ("tflite", "keras", "tensorflow")
     ours, theirs = (_as_maps(value, is_last) for value in (expected, actual))
@@ -162,7 +174,9 @@ def _maps(comparison: Comparison, of: str | None) -> Figure:
     low, high = (float(end(np.ma.stack(shown[:2]).filled(0))) for end in (np.min, np.max))
     reach = peak(shown[2].filled(0)) or EXACT
     scales = [("cividis", low, high)] * 2 + [("RdBu_r", -reach, reach)]
-    for row, title, maps, (colours, bottom, top) in zip(grid, ("reference", "candidate", "difference"), shown, scales, strict=True):
+    for row, title, maps, (colours, bottom, top) in zip(
+        grid, ("reference", "candidate", "difference"), shown, scales, strict=True
+    ):
         for axes, picture in zip(row, maps, strict=True):
             aspect = "equal" if max(picture.shape) <= 3 * min(picture.shape) else "auto"
             image = axes.imshow(picture, cmap=colours, vmin=bottom, vmax=top, aspect=aspect)
@@ -191,7 +205,9 @@ def _top_k(comparison: Comparison, of: str | None) -> Figure:
     ranks = comparison.evidence.ranks
     name = next(iter(ranks), None) if of is None else of
     if name not in ranks:
-        raise ModelError(f"Top-k agreement needs an output of scores. This model has {listed(ranks) or 'none'}.")
+        raise ModelError(
+            f"Top-k agreement needs an output of scores. This model has {listed(ranks) or 'none'}."
+        )
     count = min(TOP_K, comparison.evidence.outputs[name][0].shape[-1])
     shares = 100 * np.cumsum(ranks[name])[:count] / ranks[name].sum()
     figure = Plot(5.5, 3.4)

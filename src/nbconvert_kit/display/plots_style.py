@@ -14,7 +14,9 @@ class Plot(Figure):
     """A Figure that shows itself in a notebook without pyplot, which is not safe in threads."""
 
     def __init__(self, width: float = 9.0, height: float = 3.2, **options: Any) -> None:
-        super().__init__(**{"figsize": (width, height), "layout": "constrained", "facecolor": "white", **options})
+        super().__init__(
+            **{"figsize": (width, height), "layout": "constrained", "facecolor": "white", **options}
+        )
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
