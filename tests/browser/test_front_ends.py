@@ -86,7 +86,7 @@ def test_broken_facenet_to_a_saved_file_by_clicks(open_notebook, facenet, front_
     expect(bench.stage).to_have_text(repaired)
     bench.click("Convert and check")
     expect(bench.stage).to_contain_text(re.compile("TFLite.*agrees", re.DOTALL))
-    expect(bench.root.get_by_alt_text("Plots of the comparison")).to_be_visible()
+    expect(bench.root.get_by_alt_text("Plot of the comparison")).to_be_visible()
     expect(bench.graph.locator("body")).to_have_attribute("data-drawn", "TFLite")
 
     bench.click("Copy as code", tab="Save")

@@ -163,6 +163,7 @@ def test_hostile_names_stay_text_in_every_panel_and_in_the_code():
     user.use("findings", "fix")
     for name in HOSTILE:
         user.edit(name, "Replace", op="Tanh", attributes="{}")
+        user.send("inspect", name=name)
         assert name in user.page("edit").text
         assert all(user.page(panel).is_inert for panel in user.bench._panels)
     again = {}

@@ -45,7 +45,7 @@ def report(model: Model, path: str | PathLike[str], comparison: Comparison | Non
     page = html.fill(
         "display/templates/report.html",
         model=model,
-        checks=[(title, check, plot(check)) for check, title in checks.items()],
+        checks=[(title, check, check.evidence and html.picture(check.plot())) for check, title in checks.items()],
         view=netron.view(model),
         versions=_versions(),
     )
@@ -55,11 +55,6 @@ def report(model: Model, path: str | PathLike[str], comparison: Comparison | Non
     except OSError as error:
         raise ModelError(f"Can't write {path}: {error.strerror}. Choose another place.") from error
     return path
-
-
-def plot(comparison: Comparison) -> str | None:
-    """The comparison's plot as an image address; None if nothing was measured."""
-    return html.picture(comparison.plot()) if comparison.outputs else None
 
 
 def _versions() -> dict[str, str]:

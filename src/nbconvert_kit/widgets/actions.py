@@ -48,6 +48,9 @@ class Actions:
     def overlay(self, name: Any) -> None:
         self._session.focus = Focus(overlay=name)
 
+    def choose_plot(self, kind: str) -> None:
+        self._session.plot = kind
+
     def light(self, finding: int) -> None:
         self._session.focus = Focus(lit=(self._session.findings or ())[finding].nodes)
 
@@ -111,7 +114,7 @@ class Actions:
         model = self._session.model
         texts = {key.removeprefix("field:"): text for key, text in fields.items()}
         fix = nk.fixes.offers(model, subject)[offer].make(**texts)
-        self._step(fix.description, lambda: model.patch(fix))
+        self._step(fix.description, lambda: model.patch(fix), Focus(overlay="after"))
 
     def convert(self, target: str, **fields: str) -> None:
         session, model = self._session, self._session.model
@@ -132,7 +135,7 @@ class Actions:
                 raise
 
         session.target = target
-        self._step(f"Converting to {formats.TITLES[target]}", work, then="compare")
+        self._step(f"Converting to {formats.TITLES[target]}", work, tab="compare")
 
     def compare(self, reference: str, samples: str, layers: str = "") -> None:
         session, model = self._session, self._session.model
@@ -141,6 +144,7 @@ class Actions:
         def work() -> None:
             result = nk.compare(other, model, samples.strip() or None, layers=bool(layers))
             session.comparisons[model], session.message = result, Message(result.headline, result.verdict)
+            session.plot = "layers" if result.layers else session.plot
 
         self._start("Comparing", work)
 
@@ -171,15 +175,16 @@ class Actions:
 
         self._start("Writing the report", work)
 
-    def _enter(self, model: Model) -> None:
+    def _enter(self, model: Model, focus: Focus | None = None) -> None:
         """Show the stage at once, then diagnose it."""
         session = self._session
-        session.go_to(model)
+        session.focus = focus or Focus()
+        session.stages.go_to(model)
         if (model, None) not in session.diagnoses:
             session.changed()
             session.diagnoses[model, None] = model.diagnose()
 
-    def _step(self, title: str, make: Callable[[], Model], then: str | None = None) -> None:
+    def _step(self, title: str, make: Callable[[], Model], focus: Focus | None = None, tab: str = "") -> None:
         session, before = self._session, self._session.model
 
         def work() -> None:
@@ -192,8 +197,8 @@ class Actions:
             check = model.comparison
             text = f"Done: {done}." + (f" The check says {check.headline}" if check else "")
             session.message = Message(text, check.verdict if check else "info")
-            self._enter(model)
-            session.tab = then or session.tab
+            self._enter(model, focus)
+            session.tab = tab or session.tab
 
         self._start(title, work)
 

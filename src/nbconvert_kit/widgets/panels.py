@@ -10,8 +10,9 @@ import traitlets
 from anywidget import AnyWidget
 
 import nbconvert_kit as nk
+from nbconvert_kit.comparison.result import Comparison
 from nbconvert_kit.core.code import call
-from nbconvert_kit.display import html, marks, netron, report
+from nbconvert_kit.display import html, marks, netron
 from nbconvert_kit.display.scene import Scene, drawn_outline
 from nbconvert_kit.model import Model
 from nbconvert_kit.widgets import files
@@ -31,7 +32,7 @@ class Panel(AnyWidget):
     def __init__(self, name: str, session: Session) -> None:
         super().__init__()
         self._name, self._session = name, session
-        self._plot = lru_cache(16)(report.plot)
+        self._plot = lru_cache(16)(_plot)
 
     def refresh(self) -> None:
         session = self._session
@@ -84,6 +85,17 @@ class Graph(AnyWidget):
 def _scene(model: Model) -> tuple[Scene, str]:
     scene = Scene(model.artifact)
     return scene, scene.packed()
+
+
+def _plot(comparison: Comparison, kind: str) -> tuple[str, str]:
+    """An image as narrow as the panel, or else why there is none."""
+    try:
+        figure = comparison.plot(kind)
+    except nk.ModelError as error:
+        return "", str(error)
+    if kind != "maps":
+        figure.set_size_inches(4.6, 2.9)
+    return html.picture(figure), ""
 
 
 def _code(session: Session) -> str:

@@ -47,6 +47,7 @@ class Session:
     focus: Focus = field(default_factory=Focus)
     tab: str = "open"
     target: str = "tflite"
+    plot: str = "scatter"
     folder: Path = Path()
     job: Job | None = None
     message: Message | None = None
@@ -83,10 +84,6 @@ class Session:
     def findings(self) -> Findings | None:
         """For the target once that has been asked for; None while the diagnosis is under way."""
         return self.diagnoses.get((self.model, self.target if self.diagnosed_for_target else None))
-
-    def go_to(self, model: Model) -> None:
-        self.focus = Focus()
-        self.stages.go_to(model)
 
     def changed(self) -> None:
         for observer in self.observers:
