@@ -36,8 +36,11 @@ def _message(module: str, name: str) -> Any:
 AttrValue = _message("core.framework.attr_value_pb2", "AttrValue")
 BundleEntryProto = _message("core.protobuf.tensor_bundle_pb2", "BundleEntryProto")
 BundleHeaderProto = _message("core.protobuf.tensor_bundle_pb2", "BundleHeaderProto")
+CheckpointState = _message("python.training.checkpoint_state_pb2", "CheckpointState")
+ConfigProto = _message("core.protobuf.config_pb2", "ConfigProto")
 GraphDef = _message("core.framework.graph_pb2", "GraphDef")
 MetaGraphDef = _message("core.protobuf.meta_graph_pb2", "MetaGraphDef")
 NodeDef = _message("core.framework.node_def_pb2", "NodeDef")
 SavedModel = _message("core.protobuf.saved_model_pb2", "SavedModel")
 TensorProto = _message("core.framework.tensor_pb2", "TensorProto")
+DATA_TYPES = {value.number: value.name for value in TensorProto.DESCRIPTOR.fields[0].enum_type.values}

@@ -1,0 +1,290 @@
+"""A TensorFlow graph as plain Python values, which are never changed once made.
+
+Tensor "n" is the first output of the operator named n, and "n:1" the second. An operator may itself
+be named "n:1", which is how something takes the place of such a tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbconvert_kit.core.blob import Blob
+from nbconvert_kit.core.specs import Array, Size
+from nbconvert_kit.formats.tensorflow.dtypes import DType
+
+SAVED_VALUE = "_saved_value"
+"""The attribute in which a variable holds its value from the checkpoint."""
+VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
+SWITCHES = frozenset({"Switch", "RefSwitch"})
+MERGES = frozenset({"Merge", "RefMerge"})
+ENTERS = frozenset({"Enter", "RefEnter"})
+IFS = frozenset({"If", "StatelessIf"})
+WHILES = frozenset({"While", "StatelessWhile"})
+COPIES = frozenset(
+    {"Identity", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "ReadVariableOp"}
+    | {"CheckNumerics", "CheckNumericsV2", "EnsureShape", "GuaranteeConst", "DeepCopy", "Print"}
+    | {"PlaceholderWithDefault"}
+)
+"""Operators whose result is their first input."""
+
+
+class Shard:
+    """A file in a blob, mapped once for all the tensors in it."""
+
+    def __init__(self, blob: Blob, relative: str = "") -> None:
+        self.blob, self.relative = blob, relative
+
+    @property
+    def path(self) -> Path:
+        return self.blob.path / self.relative
+
+    @cached_property
+    def view(self) -> memoryview:
+        return memoryview(np.memmap(self.path, mode="r")) if self.path.stat().st_size else memoryview(b"")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self.blob, self.relative)
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor that stays in its file. `key` is its name there, if the file is a checkpoint."""
+
+    shard: Shard
+    offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+    key: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        flat = np.frombuffer(self.shard.view, self.dtype, math.prod(self.shape), self.offset)
+        return np.array(flat.reshape(self.shape), dtype, copy=copy)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The value of a shape attribute. None is a free size, or an unknown rank."""
+
+    sizes: tuple[int | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Callee:
+    """The value of an attribute that names a function."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Op:
+    name: str
+    kind: str
+    inputs: tuple[str, ...] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    controls: tuple[str, ...] = ()
+
+    def output(self, index: int) -> str:
+        return f"{self.name}:{index}" if index else self.name
+
+    def with_attrs(self, **attrs: Any) -> Op:
+        """None removes an attribute."""
+        merged = {**self.attrs, **attrs}
+        return replace(self, attrs={key: value for key, value in merged.items() if value is not None})
+
+    @property
+    def callees(self) -> list[str]:
+        values = (item for v in self.attrs.values() for item in (v if isinstance(v, list) else (v,)))
+        return [value.name for value in values if isinstance(value, Callee)]
+
+
+def constant(name: str, value: Array | Stored, controls: tuple[str, ...] = ()) -> Op:
+    return Op(name, "Const", (), {"dtype": value.dtype, "value": value}, controls)
+
+
+def placeholder(name: str, dtype: DType | None, shape: Iterable[Size] | None = None) -> Op:
+    sizes = None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
+    return Op(name, "Placeholder", (), {"dtype": dtype, "shape": Shape(sizes)})
+
+
+def identity(name: str, tensor: str, dtype: DType | None, controls: tuple[str, ...] = ()) -> Op:
+    return Op(name, "Identity", (tensor,), {"T": dtype}, controls)
+
+
+def fresh(stem: str, taken: Collection[str]) -> str:
+    """`stem`, or the like of it that is not taken."""
+    name, count = stem, len(taken)
+    while name in taken:
+        name, count = f"{stem}_{count}", count + 1
+    return name
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """`params` are placeholders among `ops`; `targets` run although no result needs them."""
+
+    params: tuple[str, ...]
+    ops: Mapping[str, Op]
+    results: tuple[str, ...]
+    targets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Inputs may name operators that are missing. `producer` is the GraphDef version, if there is one."""
+
+    ops: Mapping[str, Op]
+    functions: Mapping[str, Function] = field(default_factory=dict)
+    producer: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graph, (self.ops, self.functions, self.producer)
+
+    def locate(self, tensor: str) -> tuple[str, int]:
+        """The operator's name, and which of its outputs the tensor is."""
+        if tensor not in self.ops:
+            name, colon, index = tensor.rpartition(":")
+            if colon and index.isdecimal():
+                return name, int(index)
+        return tensor, 0
+
+    def source(self, tensor: str) -> Op:
+        """The operator that makes the tensor; one of kind "Missing" if there is none."""
+        op = self.ops.get(tensor)
+        if op is None:
+            name = self.locate(tensor)[0]
+            return self.ops.get(name) or Op(name, "Missing")
+        return op
+
+    def behind(self, tensor: str, kinds: Collection[str] = COPIES) -> str:
+        """The tensor that this one is a copy of."""
+        for _ in self.ops:  # a damaged graph can have a cycle
+            op = self.source(tensor)
+            if op.kind not in kinds or not op.inputs:
+                break
+            tensor = op.inputs[0]
+        return tensor
+
+    @cached_property
+    def parents(self) -> Mapping[str, list[str]]:
+        """For each operator, the names of those that make its inputs."""
+        ops = self.ops
+        return {op.name: [t if t in ops else self.locate(t)[0] for t in op.inputs] for op in ops.values()}
+
+    @cached_property
+    def readers(self) -> Mapping[str, list[Op]]:
+        """For each tensor, the operators that take it."""
+        found = defaultdict(list)
+        for op in self.ops.values():
+            for tensor in op.inputs:
+                found[tensor].append(op)
+        return dict(found)
+
+    @cached_property
+    def order(self) -> list[Op]:
+        """Every operator after its inputs, the back edges of loops aside."""
+        ops, done, ordered = self.ops, set(), []
+        for root in ops:
+            stack = [(root, False)]
+            while stack:
+                name, is_ready = stack.pop()
+                if is_ready:
+                    ordered.append(ops[name])
+                elif name not in done:
+                    done.add(name)
+                    stack.append((name, True))
+                    for parent in (*ops[name].controls, *reversed(self.parents[name])):
+                        if parent not in done and parent in ops and ops[parent].kind != "NextIteration":
+                            stack.append((parent, False))
+        return ordered
+
+    def needed(
+        self, tensors: Iterable[str], *, controls: bool = True, stop: Callable[[Op], bool] | None = None
+    ) -> set[str]:
+        """The names of the operators that the tensors depend on, missing ones included."""
+        found: set[str] = set()
+        stack = [self.locate(tensor)[0] for tensor in tensors]
+        while stack:
+            if (name := stack.pop()) not in found:
+                found.add(name)
+                if (op := self.ops.get(name)) and not (stop and stop(op)):
+                    stack += self.parents[name]
+                    stack += op.controls if controls else ()
+        return found
+
+    def of_kind(self, kinds: Collection[str]) -> list[Op]:
+        return [op for op in self.ops.values() if op.kind in kinds]
+
+    def having(self, ops: Iterable[Op]) -> Graph:
+        """A graph of just these operators."""
+        return Graph({op.name: op for op in ops}, self.functions, self.producer)
+
+    def changed(self, ops: Iterable[Op]) -> Graph:
+        """With these operators added, or in place of their namesakes."""
+        return self.having([*self.ops.values(), *ops])
+
+    def pruned(self, tensors: Iterable[str]) -> Graph:
+        needed = self.needed(tensors)
+        return (
+            self
+            if needed >= self.ops.keys()
+            else self.having(o for o in self.ops.values() if o.name in needed)
+        )
+
+    def renamed(self, old: str, new: str) -> Graph:
+        def rename(tensor: str) -> str:
+            name, index = self.locate(tensor)
+            return tensor if name != old else f"{new}:{index}" if index else new
+
+        def mentions(op: Op) -> bool:
+            return op.name == old or old in self.parents[op.name] or old in op.controls
+
+        return self.having(rewired(op, rename) if mentions(op) else op for op in self.ops.values())
+
+    def body(self, function: Function) -> Graph:
+        return Graph(function.ops, self.functions, self.producer)
+
+    @cached_property
+    def called(self) -> Mapping[str, Function]:
+        """The functions that are in use, at any depth."""
+        found: dict[str, Function] = {}
+        stack = list(self.ops.values()) if self.functions else []
+        while stack:
+            for name in stack.pop().callees:
+                if name not in found and name in self.functions:
+                    found[name] = self.functions[name]
+                    stack += found[name].ops.values()
+        return found
+
+    def all_ops(self) -> Iterator[Op]:
+        yield from self.ops.values()
+        for function in self.called.values():
+            yield from function.ops.values()
+
+    def everywhere(self, rewrite: Callable[[Graph], Graph]) -> Graph:
+        """Rewrite this graph and the body of each function. The rewrite must keep what results name."""
+        functions = {}
+        for name, function in self.called.items():
+            body = rewrite(self.body(function))
+            targets = tuple(target for target in function.targets if target in body.ops)
+            ops = body.pruned([*function.params, *function.results, *targets]).ops
+            functions[name] = Function(function.params, ops, function.results, targets)
+        return Graph(rewrite(self).ops, functions, self.producer)
+
+
+def rewired(op: Op, rename: Callable[[str], str]) -> Op:
+    """The operator with its own name, and every name that it refers to, passed through `rename`."""
+    return Op(
+        rename(op.name), op.kind, tuple(map(rename, op.inputs)), op.attrs, tuple(map(rename, op.controls))
+    )

@@ -1,0 +1,1 @@
+"""Finds the training state in a graph, and takes it out."""

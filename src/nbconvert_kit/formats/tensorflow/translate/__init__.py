@@ -1,0 +1,1 @@
+"""TensorFlow operators as ONNX ones. No TensorFlow is imported."""
