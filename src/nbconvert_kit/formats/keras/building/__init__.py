@@ -1,0 +1,1 @@
+"""Builds a Keras model from a lowered graph. Imported in a worker only."""

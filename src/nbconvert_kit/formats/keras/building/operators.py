@@ -1,0 +1,156 @@
+"""The core operators in `keras.ops`, for Keras models and SavedModels alike.
+
+On Keras's symbolic tensors each call records an operation, and on TensorFlow's it adds TensorFlow's own.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from keras import ops
+
+from nbconvert_kit.core.findings import BlockedError, Finding
+from nbconvert_kit.lowering.graph import Node, Value
+from nbconvert_kit.lowering.ops import transpose
+
+Tensor = Any
+Ints = Sequence[int]
+Table = dict[str, Callable[..., Any]]
+"""Functions that take a node's inputs, and its attributes as keywords."""
+
+
+class Weights(Protocol):
+    def __call__(self, constant: Value) -> Tensor: ...
+
+
+def refusal(node: Node, title: str, error: Exception) -> BlockedError:
+    reason = str(error).strip()[:500]
+    message = f"{title} refuses the {node.op} of layer {node.name!r} on {node.inputs[0]!r}: {reason}"
+    return BlockedError([Finding("unsupported-operator", "error", message, (node.name,))])
+
+
+def padding(same: bool) -> str:
+    return "same" if same else "valid"
+
+
+def kernel_order(rank: int) -> tuple[int, ...]:
+    """From ONNX's order of a kernel's axes to Keras's."""
+    return *range(2, rank), 1, 0
+
+
+def is_depthwise(node: Node) -> bool:
+    """TensorFlow's depthwise kernel takes one stride, on one or two axes."""
+    weight = node.inputs[1]
+    return node["group"] > 1 and weight.shape[1] == 1 and weight.rank < 5 and len(set(node["strides"])) == 1
+
+
+def kernel_of(node: Node, computed: Tensor, load: Weights) -> Tensor:
+    """A constant is rearranged now, and anything else at run time."""
+    weight = node.inputs[1]
+    order = (1, 0) if node.op == "Dense" else kernel_order(weight.rank)
+    kernel = ops.transpose(computed, order) if weight.data is None else load(transpose(weight, order))
+    if node.op == "Conv" and is_depthwise(node):
+        return ops.reshape(kernel, (*weight.shape[2:], node["group"], -1))
+    return kernel
+
+
+def with_kernel(node: Node, x: Tensor, kernel: Tensor, bias: Tensor, grouped: Any = ops.conv) -> Tensor:
+    """A Dense, Conv or ConvTranspose, given its `kernel_of`."""
+    if node.op == "Dense":
+        y = ops.matmul(x, kernel)
+    elif node.op == "ConvTranspose":
+        y = ops.conv_transpose(x, kernel, node["strides"], data_format="channels_last")
+    else:
+        convolve = ops.depthwise_conv if is_depthwise(node) else grouped if node["group"] > 1 else ops.conv
+        y = convolve(x, kernel, node["strides"], padding(node["same"]), "channels_last", node["dilations"])
+    return y if bias is None else ops.add(y, bias)
+
+
+def _clip(x: Tensor, *, low: float, high: float) -> Tensor:
+    if low == 0 and high in (6, math.inf):
+        return ops.relu6(x) if high == 6 else ops.relu(x)
+    return ops.clip(x, low, high)
+
+
+def _pool(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def pool(x: Tensor, *, kernel: Ints, strides: Ints, same: bool, **_: Any) -> Tensor:
+        return function(x, kernel, strides, padding(same), "channels_last")
+
+    return pool
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *, axes: function(x, axis=axes, keepdims=True)
+
+
+def _pad(x: Tensor, *, before: Ints, after: Ints, mode: str, value: Any) -> Tensor:
+    widths = list(zip(before, after, strict=True))
+    return ops.pad(x, widths, mode, value if mode == "constant" else None)
+
+
+def _scatter(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -> Tensor:
+    combining = {} if reduction == "none" else {"reduction": reduction}
+    return ops.scatter_update(x, ops.expand_dims(indices, 1), updates, **combining)
+
+
+def _reverse(x: Tensor, *, axes: Ints) -> Tensor:
+    for axis in axes:
+        x = ops.flip(x, axis)
+    return x
+
+
+OPERATORS: Table = {
+    **{
+        op: getattr(ops, op.lower())
+        for op in ("Abs", "Sign", "Floor", "Ceil", "Round", "Sqrt", "Rsqrt", "Exp")
+    },
+    **{
+        op: getattr(ops, op.lower())
+        for op in ("Log", "Sin", "Cos", "Tanh", "Erf", "Sigmoid", "Softplus", "Elu")
+    },
+    **{
+        op: getattr(ops, op.lower())
+        for op in ("Gelu", "Add", "Mod", "Equal", "Less", "Where", "Softmax", "CumSum")
+    },
+    "Neg": ops.negative,
+    "Atan": ops.arctan,
+    "HardSwish": ops.hard_swish,
+    "LeakyRelu": lambda x, *, alpha: ops.leaky_relu(x, alpha),
+    "Clip": _clip,
+    "Not": ops.logical_not,
+    "Sub": ops.subtract,
+    "Mul": ops.multiply,
+    "Div": ops.divide,
+    "FloorDiv": ops.floor_divide,
+    "Pow": ops.power,
+    "Max": ops.maximum,
+    "Min": ops.minimum,
+    "PRelu": lambda x, slope: ops.where(ops.greater(x, 0), x, ops.multiply(x, slope)),
+    "LessOrEqual": ops.less_equal,
+    "And": ops.logical_and,
+    "Or": ops.logical_or,
+    "Cast": lambda x, *, to: ops.cast(x, to.name),
+    "ReduceSum": _reduction(ops.sum),
+    "ReduceMean": _reduction(ops.mean),
+    "ReduceProd": _reduction(ops.prod),
+    "ReduceMax": _reduction(ops.max),
+    "ReduceMin": _reduction(ops.min),
+    "ArgMax": lambda x, *, axis: ops.argmax(x, axis, keepdims=True),
+    "ArgMin": lambda x, *, axis: ops.argmin(x, axis, keepdims=True),
+    "TopK": lambda x, k: tuple(ops.top_k(x, k)),
+    "Reshape": lambda x, *, shape: ops.reshape(x, shape),
+    "Transpose": lambda x, *, perm: ops.transpose(x, perm),
+    "Concat": lambda *parts, axis: ops.concatenate(parts, axis),
+    "Pack": lambda *scalars, shape: ops.reshape(ops.stack(scalars), shape),
+    "Slice": lambda x, *, starts, ends, steps: x[tuple(map(slice, starts, ends, steps))],
+    "Reverse": _reverse,
+    "Pad": _pad,
+    "Expand": lambda x, *, shape: ops.broadcast_to(x, shape),
+    "Tile": lambda x, *, repeats: ops.tile(x, repeats),
+    "Gather": ops.take,
+    "Scatter": _scatter,
+    "NonZero": lambda mask: ops.nonzero(mask)[0],
+    "MatMul": lambda a, b, *, transpose_b: ops.matmul(a, ops.swapaxes(b, -1, -2) if transpose_b else b),
+    "MaxPool": _pool(ops.max_pool),
+    "AveragePool": _pool(ops.average_pool),
+}

@@ -1,0 +1,77 @@
+"""Reads and edits HDF5 files. Imported in a worker only: a damaged file can crash or hang the library."""
+
+import faulthandler
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.specs import Array, TensorSpec
+
+PATIENCE_SECONDS = 20
+"""For the index alone, which takes under a second even in the largest models."""
+_NOT_WEIGHTS = ("optimizer_weights/", "optimizer/", "metrics/", "_metrics/")
+
+
+@contextmanager
+def _opened(path: Path, mode: str = "r") -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, mode, locking=False) as file:
+            yield file
+    except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
+        raise ModelError(
+            f"This Keras file is damaged or was cut short: {error}. Download or save it again."
+        ) from None
+
+
+def index(path: Path) -> tuple[dict[str, str], dict[str, TensorSpec]]:
+    """What Keras noted about the model, and every stored weight by its path in the file."""
+    faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
+    try:
+        with _opened(path) as file:
+            keys = [key for key in ("model_config", "keras_version", "backend") if key in file.attrs]
+            return {key: _text(file.attrs[key]) for key in keys}, _weights(file)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _weights(file: h5py.File) -> dict[str, TensorSpec]:
+    links: list[tuple[str, Any]] = []
+    file.visititems_links(lambda name, link: links.append((name, link)))
+    found = {}
+    for name, link in links:
+        item = file[name] if isinstance(link, h5py.HardLink) else None
+        if item is None or (isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)):
+            raise ModelError(
+                f"{name!r} in this Keras file points to data that lies elsewhere, which Keras never writes "
+                "and which could read any file of yours. Save the model again from Keras."
+            )
+        if isinstance(item, h5py.Dataset) and not name.startswith(_NOT_WEIGHTS):
+            if item.nbytes > 1000 * max(item.id.get_storage_size(), 1000):
+                raise ValueError(f"{name!r} claims far more data than it holds")
+            found[name] = TensorSpec(name, np.dtype(item.dtype.str), item.shape)
+    return found
+
+
+def weight(path: Path, name: str) -> Array:
+    with _opened(path) as file:
+        return np.asarray(file[name])
+
+
+def write_model(weights: Path, notes: dict[str, str], path: Path) -> None:
+    """A whole-model file from the weights in another, with these notes on it."""
+    with _opened(weights) as source, _opened(path, "w") as target:
+        whole = "model_weights" in source
+        for name in source if whole else ():
+            source.copy(name, target)
+        if not whole:
+            source.copy(source["/"], target, "model_weights")
+        target.attrs.update({**(source.attrs if whole else {}), **notes})

@@ -1,0 +1,90 @@
+"""Runs, traces and saves Keras files. Imported in a worker only."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import tensorflow as tf
+
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.specs import Array, TensorSpec
+from nbconvert_kit.core.timing import median_seconds
+from nbconvert_kit.formats.keras import watching
+from nbconvert_kit.formats.keras.opening import open_model
+from nbconvert_kit.formats.keras.storage import Recipe
+
+_opened = lru_cache(maxsize=2)(open_model)
+
+
+@contextmanager
+def _unchanged(model: Any) -> Iterator[None]:
+    """Layers in training mode and stateful ones write to their variables when they run."""
+    variables = list(model.non_trainable_variables)
+    for layer in model._flatten_layers():
+        variables += (
+            tf.nest.flatten(layer.states)
+            if getattr(layer, "stateful", False) and hasattr(layer, "cell")
+            else []
+        )
+    before = [tf.convert_to_tensor(variable) for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, before, strict=True):
+            variable.assign(value)
+
+
+def run(
+    recipe: Recipe, samples: Sequence[Sequence[Array]], outputs: Sequence[str], wanted: Sequence[str]
+) -> list[dict[str, Array]]:
+    model, results = _opened(recipe), []
+    for sample in samples:
+        tensors = [tf.constant(value) for value in sample]
+        with _unchanged(model), watching.watched(model) as seen:
+            ends = tf.nest.flatten(watching.infer(model, tensors))
+        seen |= dict(zip(outputs, ends, strict=True))
+        results.append({name: np.asarray(seen[name]) for name in wanted if seen.get(name) is not None})
+    return results
+
+
+def latency(recipe: Recipe, sample: Sequence[Array]) -> float:
+    model, tensors = _opened(recipe), [tf.constant(value) for value in sample]
+    function = tf.function(lambda *inputs: watching.infer(model, inputs), autograph=False)
+    with _unchanged(model):
+        return median_seconds(lambda: function(*tensors))
+
+
+def trace(
+    recipe: Recipe,
+    folder: Path,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[str],
+    whole_recurrences: bool,
+) -> dict[str, str]:
+    has_code = recipe.trusted or bool(recipe.custom_objects)
+    return watching.trace(_opened(recipe), folder, inputs, outputs, autograph=has_code)
+
+
+def save_as(recipe: Recipe, path: Path) -> None:
+    """Save in the other kind of file, and only if plain Keras reads that back."""
+    model = _opened(recipe)
+    model.save(str(path))
+    if path.suffix != ".h5" or recipe.generation == 2:
+        return
+    import keras
+
+    # The short config that Keras 3 puts into HDF5 files loses its operations. It reads the full one too.
+    config = json.loads(json.dumps(keras.saving.serialize_keras_object(model)))
+    with h5py.File(path, "r+") as file:
+        file.attrs["model_config"] = json.dumps({key: config[key] for key in ("class_name", "config")})
+    try:
+        open_model(Recipe(path, 3, recipe.trusted, recipe.custom_objects))
+    except Exception as error:
+        raise ModelError(
+            f"Keras can't read this model back from an .h5 file: {str(error)[:400]}\nSave it as .keras."
+        ) from error

@@ -1,0 +1,63 @@
+"""Keras 3 as a target: a functional model of stock layers and operations."""
+
+from nbconvert_kit.core.artifact import Request, Translation
+from nbconvert_kit.core.blob import Blob
+from nbconvert_kit.core.findings import BlockedError, Finding
+from nbconvert_kit.formats.keras import storage
+from nbconvert_kit.formats.keras.file import KerasFile
+from nbconvert_kit.formats.keras.fitting import naming
+from nbconvert_kit.formats.keras.fitting.batch import with_free_batch
+from nbconvert_kit.formats.keras.fitting.branches import without_branches
+from nbconvert_kit.formats.keras.fitting.free_sizes import whole_factors, without_computed_shapes
+from nbconvert_kit.formats.onnx.file import OnnxFile
+from nbconvert_kit.formats.tensorflow.file import WORKER as WORKER
+from nbconvert_kit.formats.tensorflow.write import kernel_objection, require_float32
+from nbconvert_kit.lowering.graph import BUILDERS, Graph, Node
+from nbconvert_kit.lowering.pipeline import lower
+from nbconvert_kit.lowering.target import Target
+
+_END_NAME = r"[A-Za-z0-9][\w.-]*"
+
+
+def _objection(node: Node) -> str | None:
+    is_computed = len(node.reads()) > len(node.inputs)
+    if node.op == "Resize" and not whole_factors(node):
+        if is_computed or (node["mode"], node["coordinates"]) != ("linear", "half_pixel"):
+            return "places its samples as no Keras layer does"
+    elif node.op == "TopK" and node.inputs[1].data is None and node.inputs[0].known_shape[-1] is None:
+        return "takes a count and a size that are known only at run time"
+    elif is_computed and (node.op == "Tile" or (node.op == "Pad" and node["mode"] != "constant")):
+        return "takes amounts that are known only at run time"
+    return kernel_objection(node)
+
+
+TARGET = Target("Keras", BUILDERS.keys() - {"NonMaxSuppression", "While"}, _objection, folds_weights=False)
+
+
+def blockers(source: OnnxFile) -> list[Finding]:
+    try:
+        _lowered(source)
+    except BlockedError as error:
+        return list(error.findings)
+    return []
+
+
+def write(source: OnnxFile, request: Request) -> Translation[KerasFile]:
+    require_float32(request, "Keras")
+    WORKER.start()
+    graph = _lowered(source)
+    batched = with_free_batch(graph)
+    inputs = naming.accepted(source.inputs, _END_NAME)
+    outputs = naming.accepted(source.outputs, _END_NAME, inputs)
+    blob, fitted = Blob(".keras"), without_computed_shapes(batched or graph)
+    origins = WORKER.call("formats.keras.building.model:build", fitted, inputs, outputs, blob.path)
+    renamed, notes = naming.renamings(source.inputs + source.outputs, inputs + outputs)
+    if batched:
+        notes.append("The batch size was 1 and is now free: each sample is computed as before.")
+    return Translation(KerasFile(storage.from_archive(blob)), origins | renamed, tuple(notes))
+
+
+def _lowered(source: OnnxFile) -> Graph:
+    if not source.inputs:
+        raise BlockedError([Finding("no-inputs", "error", "A Keras model needs an input, and this has none.")])
+    return without_branches(lower(source, TARGET))
