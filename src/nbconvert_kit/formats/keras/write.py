@@ -50,7 +50,7 @@ def write(source: OnnxFile, request: Request) -> Translation[KerasFile]:
     inputs = naming.accepted(source.inputs, _END_NAME)
     outputs = naming.accepted(source.outputs, _END_NAME, inputs)
     blob, fitted = Blob(".keras"), without_computed_shapes(batched or graph)
-    origins = WORKER.call("formats.keras.building.model:build", fitted, inputs, outputs, blob.path)
+    origins = WORKER.call("formats.keras.building.model:write_model", fitted, inputs, outputs, blob.path)
     renamed, notes = naming.renamings(source.inputs + source.outputs, inputs + outputs)
     if batched:
         notes.append("The batch size was 1 and is now free: each sample is computed as before.")

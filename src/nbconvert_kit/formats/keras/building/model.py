@@ -55,14 +55,21 @@ TABLE: Table = operators.OPERATORS | {
 }
 
 
-def build(graph: Graph, inputs: Sequence[str], outputs: Sequence[str], path: Path) -> dict[str, Origin]:
-    """Save the model, and return where its layers' results come from."""
+def build_model(
+    graph: Graph, inputs: Sequence[str], outputs: Sequence[str]
+) -> tuple[keras.Model, dict[str, Origin]]:
+    """The model, and where its layers' results come from."""
     builder = _Builder(graph, inputs, outputs)
     model = builder.model()
     for layer, weights in builder.weights:
         layer.set_weights(weights)
+    return model, builder.origins
+
+
+def write_model(graph: Graph, inputs: Sequence[str], outputs: Sequence[str], path: Path) -> dict[str, Origin]:
+    model, origins = build_model(graph, inputs, outputs)
     model.save(str(path))
-    return builder.origins
+    return origins
 
 
 class _Builder:
