@@ -14,7 +14,7 @@ from nbconvert_kit.formats.keras.architecture import call_name, tensor_name
 from nbconvert_kit.formats.keras.building import operators
 from nbconvert_kit.formats.keras.building.layers import LAYERS, Layer
 from nbconvert_kit.formats.keras.building.operators import Ints, Table, Tensor
-from nbconvert_kit.formats.keras.fitting.naming import layer_name, plain
+from nbconvert_kit.formats.keras.fitting.naming import holder_name, layer_name, plain
 from nbconvert_kit.formats.keras.fitting.weights import is_learned, settled_constants
 from nbconvert_kit.formats.onnx.build import Names
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
@@ -191,7 +191,7 @@ class _Builder:
             if other.settings == choice.settings and all(map(np.array_equal, other.weights, choice.weights)):
                 return layer
         layer = choice.kind(
-            **choice.settings, name=name or self._names.claim(plain(*stored[:1]) or "constant")
+            **choice.settings, name=name or self._names.claim(holder_name(sources[0].weight))
         )
         twins.append((choice, layer))
         self.weights.append((layer, choice.weights))
@@ -219,7 +219,7 @@ class _Builder:
     def _symbolic(self, value: Value) -> Tensor:
         if value not in self._tensors:
             self._tensors[value] = self._adopted(
-                self._constant(value), plain(value.weight or "") or "constant"
+                self._constant(value), holder_name(value.weight)
             )
         return self._tensors[value]
 

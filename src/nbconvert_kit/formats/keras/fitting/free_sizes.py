@@ -34,8 +34,8 @@ def whole_factors(resize: Node) -> tuple[int, ...] | None:
         "asymmetric",
     ):
         return None
-    factors = []
-    for before, after in zip(resize.inputs[0].shape[1:3], resize["sizes"], strict=True):
+    factors, shape = [], resize.inputs[0].shape
+    for before, after in zip(shape[1:3] if resize["channels_last"] else shape[2:], resize["sizes"], strict=True):
         factor = quotient([after], [before])
         if type(factor) is not int or not factor or not same(dim(before * factor), after):
             return None

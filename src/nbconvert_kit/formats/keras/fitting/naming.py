@@ -13,7 +13,7 @@ _NUMBERED = re.compile(r"(node_\w+|[A-Z][A-Za-z]+_+\d+|\d*)")
 """What exporters call a node when they don't keep its layer's name."""
 
 
-def plain(name: str = "") -> str:
+def plain(name: str) -> str:
     """TensorFlow's scopes take few characters, and torch's parameters no dots."""
     return re.sub(r"[^A-Za-z0-9]*[^\w][^A-Za-z0-9]*", "_", name, flags=re.ASCII).strip("_")
 
@@ -26,6 +26,11 @@ def layer_name(node: Node) -> str | None:
     if _NUMBERED.fullmatch(node.name) and weight and "." in weight:
         return plain(weight.rpartition(".")[0]) or node.op.lower()
     return plain(re.sub(r"(?<=.)/([A-Z]\w+|convolution|depthwise)$", "", node.name)) or node.op.lower()
+
+
+def holder_name(weight: str | None) -> str:
+    """For a layer that only holds a weight or a constant."""
+    return plain(re.sub(r"[./](weight|embeddings)$", "", weight or "")) or "constant"
 
 
 def accepted(specs: Sequence[TensorSpec], pattern: str, taken: Sequence[str] = ()) -> list[str]:
