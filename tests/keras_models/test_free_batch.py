@@ -66,5 +66,7 @@ def test_each_sample_is_computed_alone(steps):
 
 
 def test_a_result_without_a_batch_axis_keeps_the_size():
-    source = model_of(lambda graph, x: graph.add("Flatten", x, axis=2), [spec("x", SHAPE)], [spec("y", (2, 4))])
+    source = model_of(
+        lambda graph, x: graph.add("Flatten", x, axis=2), [spec("x", SHAPE)], [spec("y", (2, 4))]
+    )
     assert with_free_batch(lower(source.artifact, TARGET)) is None

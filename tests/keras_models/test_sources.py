@@ -81,7 +81,10 @@ def test_layers_called_in_training_mode_need_a_choice(generation, tmp_path):
 
 @pytest.mark.parametrize("generation", GENERATIONS)
 def test_architecture_with_its_weights(generation, tmp_path):
-    model, weights = chain(GENERATIONS[generation]), tmp_path / ("best.h5" if generation == 2 else "best.weights.h5")
+    model, weights = (
+        chain(GENERATIONS[generation]),
+        tmp_path / ("best.h5" if generation == 2 else "best.weights.h5"),
+    )
     model.save_weights(weights)
     with pytest.raises(nk.ModelError, match="weights without an architecture"):
         nk.load(weights)
@@ -121,7 +124,10 @@ def doubling(api):
 
 @pytest.mark.parametrize("generation", GENERATIONS)
 def test_custom_layers(generation, tmp_path):
-    (model, kind), path = doubling(GENERATIONS[generation]), tmp_path / ("m.h5" if generation == 2 else "m.keras")
+    (model, kind), path = (
+        doubling(GENERATIONS[generation]),
+        tmp_path / ("m.h5" if generation == 2 else "m.keras"),
+    )
     model.save(path)
     assert nk.load(path).summary().op_counts == {"Double": 1}
     with pytest.raises(nk.ModelError, match=r"Double.*custom_objects"):

@@ -88,7 +88,10 @@ def test_true_constants_do_not_train():
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_opens_on_other_back_ends_without_this_package(backend, hybrid, tmp_path):
     pytest.importorskip(backend)
-    for name, source, x in [("hybrid", hybrid[0], normal(3, 1, 16, 16)), ("free", free_sizes(), normal(3, 2, 5, 7))]:
+    for name, source, x in [
+        ("hybrid", hybrid[0], normal(3, 1, 16, 16)),
+        ("free", free_sizes(), normal(3, 2, 5, 7)),
+    ]:
         source.convert("keras").save(tmp_path / f"{name}.keras")
         rows = [next(iter(source.run({source.inputs[0].name: row[None]}).values())) for row in x]
         np.savez(tmp_path / name, x=x, y=np.concatenate(rows))
@@ -137,7 +140,10 @@ def test_free_sizes_survive(target):
     assert_close(agreeing(source, target).run({"x": x})["y"], source.run({"x": x})["y"])
 
 
-@pytest.mark.parametrize(("op", "gates", "settings"), [("LSTM", 4, {}), ("GRU", 3, {"linear_before_reset": 1}), ("GRU", 3, {}), ("RNN", 1, {})])
+@pytest.mark.parametrize(
+    ("op", "gates", "settings"),
+    [("LSTM", 4, {}), ("GRU", 3, {"linear_before_reset": 1}), ("GRU", 3, {}), ("RNN", 1, {})],
+)
 def test_recurrent_layers(op, gates, settings):
     def body(graph, x):
         stored = weights(1, gates * 3, 2), weights(1, gates * 3, 3, seed=1), weights(1, gates * 6, seed=2)
@@ -165,7 +171,9 @@ def test_branches_with_results_of_different_sizes(target):
 def test_a_loop_on_data_is_tensorflows_own_and_keras_refuses_it():
     def body(graph, x):
         step = graph.subgraph()
-        _, _, value = (step.input(s) for s in (spec("i", (), "int64"), spec("c", (), "bool"), spec("v", (1,))))
+        _, _, value = (
+            step.input(s) for s in (spec("i", (), "int64"), spec("c", (), "bool"), spec("v", (1,)))
+        )
         grown = step.add("Add", step.add("Abs", value), 1.5)
         step.output(step.add("Less", step.add("Squeeze", grown), 10.0), spec("again", (), "bool"))
         step.output(grown, spec("next", (1,)))
@@ -190,7 +198,9 @@ def test_names_order_and_dtypes_survive(tmp_path):
         ]
         assert "a_b_1" in " ".join(converted.history[-1].notes)
     loaded = tf.saved_model.load(str(converted.save(tmp_path / "saved")))
-    results = loaded.signatures["serving_default"](TokenIds=tf.constant([1, 2], tf.int64), a_b_1=tf.ones(2, tf.float64))
+    results = loaded.signatures["serving_default"](
+        TokenIds=tf.constant([1, 2], tf.int64), a_b_1=tf.ones(2, tf.float64)
+    )
     assert results["ids.out"].numpy().tolist() == [2**40 + 1, 2**40 + 2]
 
 

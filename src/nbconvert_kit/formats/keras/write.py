@@ -59,5 +59,7 @@ def write(source: OnnxFile, request: Request) -> Translation[KerasFile]:
 
 def _lowered(source: OnnxFile) -> Graph:
     if not source.inputs:
-        raise BlockedError([Finding("no-inputs", "error", "A Keras model needs an input, and this has none.")])
+        raise BlockedError(
+            [Finding("no-inputs", "error", "A Keras model needs an input, and this has none.")]
+        )
     return without_branches(lower(source, TARGET))

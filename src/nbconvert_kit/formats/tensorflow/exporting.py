@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from nbconvert_kit.core.artifact import Origin
@@ -15,6 +16,7 @@ from nbconvert_kit.formats.keras.building import operators
 from nbconvert_kit.formats.keras.building.operators import Ints, Table, Tensor
 from nbconvert_kit.formats.keras.fitting.naming import layer_name, plain
 from nbconvert_kit.formats.keras.fitting.weights import is_learned
+from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import Graph, Node, Value
 from nbconvert_kit.lowering.rebuild import as_list, interpret
 
@@ -75,7 +77,7 @@ TABLE: Table = operators.OPERATORS | {
 
 def export(graph: Graph, inputs: Sequence[str], outputs: Sequence[str], folder: Path) -> dict[str, Origin]:
     """Save the model, and return where its tensors come from."""
-    writer = _Writer()
+    writer = _Writer(graph)
 
     def serve(*tensors: Tensor) -> dict[str, Tensor]:
         writer.main = tf.compat.v1.get_default_graph()
@@ -94,10 +96,29 @@ def export(graph: Graph, inputs: Sequence[str], outputs: Sequence[str], folder: 
 
 
 class _Writer:
-    def __init__(self) -> None:
-        self.variables: dict[Value, Any] = {}
+    """Makes the variables first: tf.function traces twice if they appear on the way."""
+
+    def __init__(self, graph: Graph) -> None:
         self.origins: dict[str, Origin] = {}
         self.main: Any = None
+        self._kernels: dict[object, Value] = {}
+        self.variables: dict[Value, Any] = {}
+        for node in graph.walk():
+            for position, value in enumerate(node.inputs):
+                if value is not None and value.data is not None:
+                    is_kernel = position == 1 and node.op in operators.WITH_KERNELS
+                    self._store(self._kernel(node) if is_kernel else value)
+
+    def _kernel(self, node: Node) -> Value:
+        key = node.inputs[1], node.op == "Conv" and operators.is_depthwise(node) and node["group"]
+        if key not in self._kernels:
+            self._kernels[key] = operators.as_kernel(node, node.inputs[1], ops)
+        return self._kernels[key]
+
+    def _store(self, value: Value) -> None:
+        data = np.asarray(value.data)
+        if value not in self.variables and ((learned := is_learned(value)) or data.nbytes >= VARIABLE_BYTES):
+            self.variables[value] = tf.Variable(data, learned, name=plain(value.weight or "") or "constant")
 
     def run(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         # Constants stay as they are until they are read, as a kernel is rearranged first.
@@ -106,13 +127,9 @@ class _Writer:
     def _tensor(self, operand: Any) -> Tensor:
         if type(operand) is not Value:
             return operand
-        if not (learned := is_learned(operand)) and operand.data.nbytes < VARIABLE_BYTES:
-            return tf.constant(operand.data, operand.dtype)
-        if operand not in self.variables:
-            with tf.init_scope(), tf.name_scope(""):
-                name = plain(operand.weight or "") or "constant"
-                self.variables[operand] = tf.Variable(operand.data, trainable=learned, name=name)
-        return self.variables[operand].read_value()
+        if operand in self.variables:
+            return self.variables[operand].read_value()
+        return tf.constant(operand.data, operand.dtype)
 
     def _emit(self, node: Node, *inputs: Any, **attributes: Any) -> list[Tensor]:
         try:
@@ -130,9 +147,10 @@ class _Writer:
         return results
 
     def _apply(self, node: Node, inputs: Sequence[Any], attributes: dict[str, Any]) -> Any:
-        if node.op in ("Conv", "ConvTranspose", "Dense"):
+        if node.op in operators.WITH_KERNELS:
             x, weight, bias = inputs
-            kernel = operators.kernel_of(node, weight, self._tensor)
+            is_stored = type(weight) is Value
+            kernel = self._tensor(self._kernel(node)) if is_stored else operators.as_kernel(node, weight)
             return operators.with_kernel(node, self._tensor(x), kernel, self._tensor(bias), _grouped_conv)
         tensors = [self._tensor(operand) for operand in inputs]
         if node.op == "If":

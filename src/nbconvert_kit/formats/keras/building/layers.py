@@ -8,7 +8,8 @@ import numpy as np
 from keras import layers
 
 from nbconvert_kit.core.specs import Array
-from nbconvert_kit.formats.keras.building.operators import is_depthwise, kernel_order, padding
+from nbconvert_kit.formats.keras.building.operators import as_kernel, is_depthwise, padding
+from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import Node
 
 
@@ -49,7 +50,7 @@ def _convolution(node: Node) -> Layer | None:
     if any(value is not None and value.data is None for value in node.inputs[1:]):
         return None
     weight, *bias = _constants(node)
-    kernel, filters = weight.transpose(kernel_order(weight.ndim)), node.output.shape[-1]
+    kernel, filters = as_kernel(node, node.inputs[1], ops).data, node.output.shape[-1]
     settings = {
         "kernel_size": weight.shape[2:],
         "strides": node["strides"],
@@ -61,7 +62,6 @@ def _convolution(node: Node) -> Layer | None:
     settings |= {"padding": padding(node["same"]), "dilation_rate": node["dilations"]}
     if is_depthwise(node):
         settings["depth_multiplier"] = filters // node["group"]
-        kernel = kernel.reshape(*weight.shape[2:], node["group"], -1)
         return Layer(_spatial(node, "DepthwiseConv{}D"), settings, (kernel, *bias))
     settings |= {"filters": filters, "groups": node["group"]}
     return Layer(_spatial(node, "Conv{}D"), settings, (kernel, *bias))

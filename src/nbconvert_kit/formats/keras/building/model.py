@@ -159,9 +159,9 @@ class _Builder:
             return self._embedding(first, first.data)(self._symbolic(node.inputs[1]))
         if node.op in LAYERS and node.output.dtype == FLOAT and (choice := LAYERS[node.op](node)):
             return self._call(node, self._layer(choice, node.inputs[1:2], self._weighted.get(node)))
-        if node.op in ("Conv", "ConvTranspose"):
+        if node.op in operators.WITH_KERNELS:
             x, weight, bias = node.inputs
-            kernel = operators.kernel_of(node, self._tensors.get(weight), self._symbolic)
+            kernel = operators.as_kernel(node, self._symbolic(weight))
             return operators.with_kernel(
                 node, self._symbolic(x), kernel, None if bias is None else self._operand(bias)
             )
@@ -190,9 +190,7 @@ class _Builder:
         for other, layer in twins:
             if other.settings == choice.settings and all(map(np.array_equal, other.weights, choice.weights)):
                 return layer
-        layer = choice.kind(
-            **choice.settings, name=name or self._names.claim(holder_name(sources[0].weight))
-        )
+        layer = choice.kind(**choice.settings, name=name or self._names.claim(holder_name(sources[0].weight)))
         twins.append((choice, layer))
         self.weights.append((layer, choice.weights))
         return layer
@@ -218,9 +216,7 @@ class _Builder:
 
     def _symbolic(self, value: Value) -> Tensor:
         if value not in self._tensors:
-            self._tensors[value] = self._adopted(
-                self._constant(value), holder_name(value.weight)
-            )
+            self._tensors[value] = self._adopted(self._constant(value), holder_name(value.weight))
         return self._tensors[value]
 
     def _constant(self, value: Value) -> Tensor:

@@ -5,22 +5,18 @@ On Keras's symbolic tensors each call records an operation, and on TensorFlow's 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from keras import ops
 
 from nbconvert_kit.core.findings import BlockedError, Finding
-from nbconvert_kit.lowering.graph import Node, Value
-from nbconvert_kit.lowering.ops import transpose
+from nbconvert_kit.lowering.graph import Node
 
 Tensor = Any
 Ints = Sequence[int]
 Table = dict[str, Callable[..., Any]]
 """Functions that take a node's inputs, and its attributes as keywords."""
-
-
-class Weights(Protocol):
-    def __call__(self, constant: Value) -> Tensor: ...
+WITH_KERNELS = ("Conv", "ConvTranspose", "Dense")
 
 
 def refusal(node: Node, title: str, error: Exception) -> BlockedError:
@@ -33,29 +29,23 @@ def padding(same: bool) -> str:
     return "same" if same else "valid"
 
 
-def kernel_order(rank: int) -> tuple[int, ...]:
-    """From ONNX's order of a kernel's axes to Keras's."""
-    return *range(2, rank), 1, 0
-
-
 def is_depthwise(node: Node) -> bool:
     """TensorFlow's depthwise kernel takes one stride, on one or two axes."""
     weight = node.inputs[1]
     return node["group"] > 1 and weight.shape[1] == 1 and weight.rank < 5 and len(set(node["strides"])) == 1
 
 
-def kernel_of(node: Node, computed: Tensor, load: Weights) -> Tensor:
-    """A constant is rearranged now, and anything else at run time."""
-    weight = node.inputs[1]
-    order = (1, 0) if node.op == "Dense" else kernel_order(weight.rank)
-    kernel = ops.transpose(computed, order) if weight.data is None else load(transpose(weight, order))
+def as_kernel(node: Node, weight: Any, library: Any = ops) -> Any:
+    """A node's weight in Keras's order. `library` is `lowering.ops` for a constant, which that folds."""
+    shape = node.inputs[1].shape
+    kernel = library.transpose(weight, (*range(2, len(shape)), 1, 0))
     if node.op == "Conv" and is_depthwise(node):
-        return ops.reshape(kernel, (*weight.shape[2:], node["group"], -1))
+        return library.reshape(kernel, (*shape[2:], node["group"], -1))
     return kernel
 
 
 def with_kernel(node: Node, x: Tensor, kernel: Tensor, bias: Tensor, grouped: Any = ops.conv) -> Tensor:
-    """A Dense, Conv or ConvTranspose, given its `kernel_of`."""
+    """A Dense, Conv or ConvTranspose, given its weight `as_kernel`."""
     if node.op == "Dense":
         y = ops.matmul(x, kernel)
     elif node.op == "ConvTranspose":

@@ -35,7 +35,9 @@ def whole_factors(resize: Node) -> tuple[int, ...] | None:
     ):
         return None
     factors, shape = [], resize.inputs[0].shape
-    for before, after in zip(shape[1:3] if resize["channels_last"] else shape[2:], resize["sizes"], strict=True):
+    for before, after in zip(
+        shape[1:3] if resize["channels_last"] else shape[2:], resize["sizes"], strict=True
+    ):
         factor = quotient([after], [before])
         if type(factor) is not int or not factor or not same(dim(before * factor), after):
             return None

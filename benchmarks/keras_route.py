@@ -1,0 +1,102 @@
+"""ONNX to Keras: cold time and memory beside onnx2tf, and whether the result can be fine-tuned.
+
+    python benchmarks/keras_route.py CASE... --onnx2tf PATH_OF_ITS_COMMAND
+    python benchmarks/keras_route.py CASE... --train
+
+A case is a folder with a `case.json` that gives `model` and `inputs`, and an `io.npz` with a sample.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from measure import cold, cold_python, table
+
+CONVERT = (
+    "import json, sys, nbconvert_kit as nk\n"
+    "model = nk.load(sys.argv[1], inputs=json.loads(sys.argv[2])).convert('keras')\n"
+    "assert model.comparison.verdict == 'agrees'\n"
+    "model.save(sys.argv[3])"
+)
+BATCH, STEPS = 4, 3
+
+
+def _case(folder: Path) -> tuple[Path, dict[str, list[int]]]:
+    case = json.loads((folder / "case.json").read_text())
+    return folder / case["model"], case["inputs"]
+
+
+def timing(folder: Path, onnx2tf: Path) -> list[object]:
+    model, shapes = _case(folder)
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        ours = cold_python(CONVERT, model, json.dumps(shapes), work / "model.keras")
+        shutil.copyfile(model, work / "model.onnx")  # onnx2tf rewrites its input
+        sizes = [f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items()]
+        # Only its TensorFlow back end builds Keras layers.
+        command = [
+            onnx2tf,
+            "-i",
+            "model.onnx",
+            "-o",
+            "out",
+            "-n",
+            "-tb",
+            "tf_converter",
+            "-oh5",
+            "-ois",
+            *sizes,
+        ]
+        peer = cold(command, work, os.environ | {"PATH": f"{onnx2tf.parent}{os.pathsep}{os.environ['PATH']}"})
+        wrote = peer.succeeded and any(work.glob("out/*.h5"))
+    ratios = [f"{ours.seconds / peer.seconds:.2f}", f"{ours.megabytes / peer.megabytes:.2f}"]
+    costs = [f"{cost.seconds:.1f} s, {cost.megabytes:,.0f} MB" for cost in (ours, peer)]
+    return [folder.name, *costs, *(ratios if wrote else ["onnx2tf wrote no Keras file", ""])]
+
+
+def training(folder: Path) -> list[object]:
+    """The task is to shrink the first output, which needs no labels."""
+    import keras
+
+    import nbconvert_kit as nk
+
+    path, shapes = _case(folder)
+    source = nk.load(path, inputs=shapes)
+    outline, model = source.artifact.outline, source.convert("keras", check=False).native
+    stored = [outline.tensors[name] for name in outline.weights]
+    floats = sum(np.prod(spec.shape) for spec in stored if spec.dtype.kind == "f")
+    share = sum(np.prod(weight.shape) for weight in model.trainable_weights) / floats
+    with np.load(folder / "io.npz") as sample:
+        rows = [sample[f"in:{spec.name}"] for spec in source.inputs]
+    batch = [np.concatenate([np.roll(row, shift, -1) for shift in range(BATCH)]) for row in rows]
+    zeros = np.zeros(
+        (BATCH, *next(iter(source.run(dict(zip(shapes, rows, strict=True))).values())).shape[1:])
+    )
+    model.compile(keras.optimizers.Adam(1e-5), "mse", run_eagerly=True)
+    inputs = batch if len(batch) > 1 else batch[0]
+    losses = model.fit(inputs, zeros, batch_size=BATCH, epochs=STEPS, verbose=0).history["loss"]
+    return [folder.name, f"{share:.1%}", f"{losses[0]:.4g}", f"{losses[-1]:.4g}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="+", type=Path)
+    parser.add_argument("--onnx2tf", type=Path)
+    parser.add_argument("--train", action="store_true")
+    options = parser.parse_args()
+    if options.onnx2tf:
+        header = ["model", "nbconvert-kit", "onnx2tf", "time ratio", "memory ratio"]
+        print(table(header, [timing(case, options.onnx2tf.absolute()) for case in options.cases]))
+    if options.train:
+        header = ["model", "float weights that train", "loss at step 1", f"at step {STEPS}"]
+        print(table(header, map(training, options.cases)))
+
+
+if __name__ == "__main__":
+    main()
