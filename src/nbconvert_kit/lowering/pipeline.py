@@ -51,6 +51,6 @@ def _fitted(graph: Graph, target: Target) -> Graph:
     graph = decompose(fuse_patterns(merge_duplicates(graph)), target, padding=False)
     if target.folds_weights:
         graph = fold_weights(graph)
-    graph = assign_layouts(decompose(graph, target), target)
+    graph = assign_layouts(decompose(target.tune(graph), target), target)
     # A target may object to a node only in the layout or rank that it ended with.
     return decompose(reduce_ranks(merge_transposes(graph, target), target), target)

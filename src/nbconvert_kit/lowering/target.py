@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
-from nbconvert_kit.lowering.graph import Node
+from nbconvert_kit.lowering.graph import Graph, Node
 
 
 @dataclass(frozen=True)
@@ -27,5 +27,7 @@ class Target:
     max_rank: int = 8
     max_ranks: Mapping[str, int] = field(default_factory=dict)
     """Lower limits for single operators."""
+    tune: Callable[[Graph], Graph] = lambda graph: graph
+    """The target's own rewrites for speed. Windows are still channels-first, with their padding."""
     folds_weights: bool = True
     """Whether scales and shifts may be folded into weights. A model to train on keeps them apart."""

@@ -13,6 +13,7 @@ from nbconvert_kit.formats.tflite.pack import pack
 from nbconvert_kit.formats.tflite.schema import fb
 from nbconvert_kit.formats.tflite.writer import arithmetic, layers, movement  # noqa: F401
 from nbconvert_kit.formats.tflite.writer.builder import WRITERS, Builder, FileBuilder
+from nbconvert_kit.formats.tflite.writer.tuning import tune
 from nbconvert_kit.lowering import pipeline
 from nbconvert_kit.lowering.graph import FLOAT, Node
 from nbconvert_kit.lowering.sizes import same_shape
@@ -39,6 +40,7 @@ TARGET = Target(
     WRITERS,
     _objection,
     last_axis_only={"Softmax"},
+    tune=tune,
     max_rank=5,
     max_ranks={
         "Transpose": 6,

@@ -1,0 +1,127 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from support.lowered import converted, normal, operators, parsed
+
+from nbconvert_kit.formats.tflite.write import TARGET
+
+NUMBERS = """float half = {0.5}, float one = {1}, float two = {2}, float three = {3}, float six = {6},
+    float zero = {0}, float root = {1.41421356}, float cubic = {0.044715}, float steep = {0.79788456}"""
+
+
+def unary(body):
+    return parsed(f"g (float[2,8] x) => (float[2,8] y) <{NUMBERS}> {{ {body} }}")
+
+
+@pytest.mark.parametrize(
+    ("op", "body"),
+    [
+        ("Gelu", "a = Div(x, root) b = Erf(a) c = Add(b, one) d = Mul(x, c) y = Mul(d, half)"),
+        ("Gelu", "a = Div(x, root) b = Erf(a) c = Add(one, b) d = Mul(half, x) y = Mul(c, d)"),
+        ("Gelu", "n = Neg(x) a = Div(n, root) b = Erf(a) c = Sub(one, b) d = Mul(half, x) y = Mul(d, c)"),
+        (
+            "Gelu",
+            """p = Pow(x, three) q = Mul(p, cubic) r = Add(x, q) s = Mul(steep, r) t = Tanh(s)
+            u = Add(t, one) v = Mul(half, u) y = Mul(x, v)""",
+        ),
+        ("HardSwish", "a = Add(x, three) b = Clip(a, zero, six) c = Mul(x, b) y = Div(c, six)"),
+        ("HardSwish", "a = HardSigmoid <alpha = 0.16666667, beta = 0.5> (x) y = Mul(a, x)"),
+        ("Clip", "a = Relu(x) y = Min(a, six)"),
+    ],
+)
+def test_an_activation_spelled_out_becomes_one_operator(op, body):
+    assert operators(unary(body)) == {op: 1}
+    converted(unary(body))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Div(x, two) b = Erf(a) c = Add(b, one) d = Mul(x, c) y = Mul(d, half)",
+        "a = Div(x, root) b = Erf(a) c = Add(b, two) y = Mul(x, c)",
+        "a = HardSigmoid <alpha = 0.2, beta = 0.5> (x) y = Mul(a, x)",
+    ],
+)
+def test_a_near_miss_is_left_alone(body):
+    assert not {"Gelu", "HardSwish"} & set(operators(unary(body)))
+    converted(unary(body))
+
+
+def test_a_layer_norm_spelled_out_is_found_with_its_scale_and_bias():
+    model = parsed(
+        """g (float[2,5,8] x) => (float[2,5,8] y) <float two = {2}, float tiny = {0.01}> {
+            m = ReduceMean <axes = [-1]> (x)  c = Sub(x, m)  s = Pow(c, two)
+            v = ReduceMean <axes = [-1]> (s)  e = Add(v, tiny)  r = Sqrt(e)
+            n = Div(c, r)  k = Mul(n, scale)  y = Add(k, bias)
+        }""",
+        opset=13,
+        scale=normal(8),
+        bias=normal(8, seed=1),
+    )
+    with_norm = dataclasses.replace(TARGET, operators={*TARGET.operators, "LayerNorm"})
+    assert operators(model, with_norm) == {"LayerNorm": 1}
+    converted(model)
+
+
+def conv_block():
+    return parsed(
+        """g (float[1,4,8,8] x) => (float[1,4,4,4] y) <int64[8] pads = {0,0,0,0,0,0,1,1}> {
+            p = Pad(x, pads)  c = Conv <strides = [2,2]> (p, w)
+            n = BatchNormalization(c, scale, bias, mean, variance)  y = Relu(n)
+        }""",
+        w=normal(4, 4, 3, 3),
+        variance=1 + normal(4) ** 2,
+        **{name: normal(4, seed=seed) for seed, name in enumerate(["scale", "bias", "mean"])},
+    )
+
+
+def test_padding_batch_norm_and_relu_all_go_into_the_convolution():
+    assert dict(converted(conv_block()).summary().op_counts) == {"TRANSPOSE": 2, "CONV_2D": 1}
+
+
+def test_a_target_for_training_keeps_its_batch_norm():
+    trainable = dataclasses.replace(TARGET, operators={*TARGET.operators, "BatchNorm"}, folds_weights=False)
+    assert operators(conv_block(), trainable)["BatchNorm"] == 1
+
+
+def test_the_scale_of_attention_goes_into_the_weights():
+    model = parsed(
+        """g (float[1,6,8] x) => (float[1,6,6] y) <float scale = {2.8}> {
+            q = MatMul(x, wq)  k = MatMul(x, wk)  t = Transpose <perm = [0,2,1]> (k)
+            s = MatMul(q, t)  y = Div(s, scale)
+        }""",
+        wq=normal(8, 8),
+        wk=normal(8, 8, seed=1),
+    )
+    assert operators(model) == {"Dense": 2, "MatMul": 1}
+    converted(model)
+
+
+def test_a_large_shift_stays_before_the_weights():
+    model = parsed(
+        "g (float[3,16] x) => (float[3,4] y) <float mean = {100000}> { c = Sub(x, mean) y = MatMul(c, w) }",
+        w=normal(16, 4),
+    )
+    converted(model, {"x": normal(3, 16) + np.float32(100000)})
+
+
+def test_one_hot_times_a_matrix_is_a_lookup_that_gives_zeros_out_of_range():
+    model = parsed(
+        """g (int64[5] ids) => (float[5,4] y) <int64 depth = {6}, float[2] values = {0, 1}> {
+            hot = OneHot(ids, depth, values)  y = MatMul(hot, w)
+        }""",
+        w=normal(6, 4),
+    )
+    assert "Dense" not in operators(model)
+    converted(model, {"ids": np.array([0, 5, 6, -1, -9])})
+
+
+def test_shape_arithmetic_on_fixed_sizes_leaves_nothing():
+    model = parsed(
+        """g (float[2,3,4] x) => (float[6,4] y) <int64[1] first = {0}, int64[1] last = {2}, int64[1] rest = {-1}> {
+            s = Shape(x)  lead = Slice(s, first, last)  n = ReduceProd(lead)
+            shape = Concat <axis = 0> (n, rest)  y = Reshape(x, shape)
+        }"""
+    )
+    assert operators(model) == {"Reshape": 1}
