@@ -119,7 +119,8 @@ def test_one_hot_times_a_matrix_is_a_lookup_that_gives_zeros_out_of_range():
 
 def test_shape_arithmetic_on_fixed_sizes_leaves_nothing():
     model = parsed(
-        """g (float[2,3,4] x) => (float[6,4] y) <int64[1] first = {0}, int64[1] last = {2}, int64[1] rest = {-1}> {
+        """g (float[2,3,4] x) => (float[6,4] y) <int64[1] first = {0}, int64[1] last = {2},
+            int64[1] rest = {-1}> {
             s = Shape(x)  lead = Slice(s, first, last)  n = ReduceProd(lead)
             shape = Concat <axis = 0> (n, rest)  y = Reshape(x, shape)
         }"""

@@ -53,7 +53,8 @@ def test_each_tensor_with_an_origin_holds_that_source_tensor(seed):
     origins = {name: o for name, o in result.change.origins.items() if o.tensor in graph.values}
     (found,) = result.artifact.run([graph.feeds], list(origins)) if origins else ({},)
     for name, origin in origins.items():
-        assert_agree([found[name]], [graph.values[origin.tensor].transpose(origin.permutation)])
+        source = graph.values[origin.tensor]
+        assert_agree([found[name]], [source.transpose(origin.permutation or range(source.ndim))])
 
 
 @settings(max_examples=20)

@@ -16,7 +16,8 @@ import nbconvert_kit as nk
 
 def test_the_signature_keeps_names_types_and_outputs_that_repeat(tmp_path):
     model = parsed(
-        """g (uint8[2] zebra, double[2] "a/b:0") => (int64[2] z, double[2] same, double[2] twin, float[1] fixed) {
+        """g (uint8[2] zebra, double[2] "a/b:0")
+        => (int64[2] z, double[2] same, double[2] twin, float[1] fixed) {
             z = Cast <to = 7> (zebra)  same = Identity("a/b:0")  twin = Identity("a/b:0")
             fixed = Constant <value = float[1] {3}> ()
         }"""
@@ -49,7 +50,8 @@ print(*{"tensorflow", "onnx", "onnxruntime", "ai_edge_litert", "matplotlib", "pa
 def test_large_depthwise_kernels_are_split_without_changing_results(height, width, stride, margin):
     model = parsed(
         f"""g (float[1,3,9,9] x) => (float[1,3,?,?] y) {{
-            y = Conv <group = 3, strides = [1,{stride}], pads = [{height // 2},{margin},{height // 2},1]> (x, w, b)
+            y = Conv <group = 3, strides = [1,{stride}],
+                pads = [{height // 2},{margin},{height // 2},1]> (x, w, b)
         }}""",
         w=normal(3, 1, height, width),
         b=normal(3),
@@ -83,6 +85,8 @@ def test_long_attention_runs_one_head_at_a_time(mask):
 def test_a_transposed_tensor_times_itself():
     converted(
         parsed(
-            "g (float[3,4,4] x) => (float[4,3,3] y) { t = Transpose <perm = [1,0,2]> (x) u = Transpose <perm = [0,2,1]> (t) y = MatMul(t, u) }"
+            """g (float[3,4,4] x) => (float[4,3,3] y) {
+                t = Transpose <perm = [1,0,2]> (x)  u = Transpose <perm = [0,2,1]> (t)  y = MatMul(t, u)
+            }"""
         )
     )

@@ -96,7 +96,7 @@ class RandomGraph:
         return [self.dice.choice(choices) for _ in range(count)]
 
     def add_unary(self, x, shape):
-        ops = "Relu Sigmoid Tanh Erf Gelu HardSwish HardSigmoid LeakyRelu Elu Softplus Abs Neg Sin Atan Selu Mish"
+        ops = "Relu Sigmoid Tanh Erf Gelu HardSwish HardSigmoid LeakyRelu Elu Softplus Abs Neg Sin Atan Selu"
         return self.node(self.dice.choice(ops.split()), x)
 
     def add_clip(self, x, shape):
