@@ -3,6 +3,7 @@
 import re
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import coremltools as ct
 from coremltools.converters.mil import Builder as mb
@@ -47,6 +48,11 @@ def accepted_operators(model):
     return [kind for kind in kinds if kind != "const"]
 
 
+def apple_convert(source, **options):
+    with mock.patch("gc.collect"):  # it would take most of the time, once TensorFlow is imported
+        return ct.convert(source, skip_model_load=True, **options)
+
+
 def built_by_apple(function, feeds, *, target=ct.target.iOS17, kind="mlprogram", **options):
     """The Model of what `function` builds with Apple's MIL builder on inputs like `feeds`."""
     specs = [
@@ -56,4 +62,4 @@ def built_by_apple(function, feeds, *, target=ct.target.iOS17, kind="mlprogram",
         options = {"minimum_deployment_target": target, "compute_precision": ct.precision.FLOAT32} | options
     program = mb.program(specs, opset_version=target if kind == "mlprogram" else None)(function)
     options = {"pass_pipeline": ct.PassPipeline.EMPTY} | options
-    return nk.load(ct.convert(program, convert_to=kind, skip_model_load=True, **options))
+    return nk.load(apple_convert(program, convert_to=kind, **options))

@@ -12,6 +12,7 @@ from nbconvert_kit.core.files import inside
 MANIFEST = "Manifest.json"
 PACKAGE_DEPTH = 4
 """How far below the package's folder its deepest file lies."""
+LFS_MARK = b"version https://git-lfs"
 COMPILED_MARK = "coremldata.bin"
 
 
@@ -64,7 +65,8 @@ def read(source: Any) -> Any:
     except DecodeError:
         model = Model()
     if model.WhichOneof("Type") is None:
-        raise ModelError("This Core ML model is cut short or damaged. Copy or download it again.")
+        cause = "a Git LFS pointer" if content.startswith(LFS_MARK) else "cut short or damaged"
+        raise ModelError(f"This Core ML model's specification is {cause}. Fetch the whole model again.")
     return CoreMLPackage(model, dict(_weight_files(model, root, folder)))
 
 
@@ -109,7 +111,7 @@ def _weight_files(model: Any, root: Path | None, folder: Path | None) -> Iterato
                 for value in stored:
                     storage.check(file, value.blobFileValue.offset, values.stored_length(value))
             except ValueError as error:
-                cause = "is a Git LFS pointer" if blob.view()[:20] == b"version https://git-" else error
+                cause = "is a Git LFS pointer" if blob.view()[: len(LFS_MARK)] == LFS_MARK else error
                 raise ModelError(
                     f"The weight file {relative} {cause}. Fetch the whole package again."
                 ) from error

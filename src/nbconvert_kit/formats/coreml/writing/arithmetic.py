@@ -73,7 +73,8 @@ def negative(p: Program, x: Var) -> Var:
 @writes("Where")
 def where(p: Program, condition: Var, a: Var, b: Var) -> Var:
     sizes = zip(*(x.shape or [1] * condition.rank for x in (condition, a, b)), strict=True)
-    if condition.rank and any(wanted != 1 and given == [1, 1] for wanted, *given in sizes):
+    is_wider = condition.rank and any(wanted != 1 and given == [1, 1] for wanted, *given in sizes)
+    if is_wider or condition.rank > max(a.rank, b.rank):
         # Core ML takes the result's shape from the two choices alone.
         zeros = p.add(
             "fill", condition.shape, a.dtype, shape=p.shape_of(condition), value=p.number(0, a.dtype)

@@ -15,7 +15,7 @@ from nbconvert_kit.formats.coreml.proto import ImageType, Message
 from nbconvert_kit.formats.coreml.values import TYPE_CODES, set_type, set_value
 from nbconvert_kit.formats.coreml.writing import movement
 from nbconvert_kit.formats.coreml.writing.options import Image, Shapes
-from nbconvert_kit.formats.coreml.writing.program import FLOAT, INT, Program, Var, narrowed
+from nbconvert_kit.formats.coreml.writing.program import FLOAT, INT, MAX_RANK, Program, Var, narrowed
 from nbconvert_kit.lowering.graph import Value
 
 LARGEST_BATCH, LARGEST_SIZE = 64, 2048
@@ -59,6 +59,10 @@ class Interface:
     def enter(self, spec: TensorSpec, value: Value, name: str) -> Var:
         """Declare an input, and return it in the form that the graph expects."""
         p, image = self.p, self.images.get(spec.name)
+        if value.rank > MAX_RANK:
+            raise ModelError(
+                f"{spec} has a rank over Core ML's {MAX_RANK}. Merge two of its axes in the source."
+            )
         p.layer, feature = name, p.model.description.input.add(name=name)
         order = image.permutation if image else range(value.rank)
         shape = [value.known_shape[axis] for axis in order] or [1]

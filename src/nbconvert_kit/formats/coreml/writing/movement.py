@@ -20,7 +20,9 @@ def size(p: Program, x: Var, *, axis: int) -> Var:
 @writes("Reshape")
 def reshape(p: Program, x: Var, *, shape: Sizes) -> Var:
     if not shape:
-        return p.add("squeeze", (), x=x if tuple(x.shape) == (1,) else p.add("reshape", [1], x=x, shape=[1]), axes=[0])
+        return p.add(
+            "squeeze", (), x=x if tuple(x.shape) == (1,) else p.add("reshape", [1], x=x, shape=[1]), axes=[0]
+        )
     if 0 in shape:  # to Core ML a zero means "as before"
         return _empty(p, x, shape)
     if not x.rank:
@@ -57,6 +59,8 @@ def _bounds(p: Program, sizes: Sizes) -> Any:
 
 @writes("Slice")
 def crop(p: Program, x: Var, *, starts: Sizes, ends: Sequence[Any], steps: Sequence[int]) -> Var:
+    if 0 in p.shape and None not in p.shape:
+        return _empty(p, x, p.shape)  # type: ignore[arg-type]
     return p.add(
         "slice_by_index",
         x=x,

@@ -1,5 +1,6 @@
 """What users may ask of a Core ML package, checked before any work is done."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -149,5 +150,9 @@ def labels_of(given: Sequence[str] | Sequence[int] | str | PathLike[str]) -> lis
     if {type(label) for label in labels} not in ({str}, {int}):
         raise ModelError(
             "`labels` is a list of strings or of integers, or the path of a file with one on each line."
+        )
+    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        raise ModelError(
+            f"`labels` has {repeated[0]!r} twice, so a dictionary would lose one. Make them differ."
         )
     return labels

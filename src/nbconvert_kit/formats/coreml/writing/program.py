@@ -18,6 +18,7 @@ from nbconvert_kit.formats.coreml.writing.names import Identifiers
 
 FLOAT, HALF, INT, BOOL = (np.dtype(name) for name in ("float32", "float16", "int32", "bool"))
 SPELLINGS = {dtype: name for name, dtype in DTYPE_NAMES.items()}
+MAX_RANK = 5
 STORED_ELEMENTS = 10
 """Constants from this size on go into the weight file."""
 LATER_PARAMETERS: dict[str, list[tuple[int, str, Any]]] = {

@@ -9,13 +9,12 @@ import numpy as np
 from nbconvert_kit.core.artifact import Origin
 from nbconvert_kit.formats.coreml.proto import Message
 from nbconvert_kit.formats.coreml.writing import arithmetic, movement, neural, precision  # noqa: F401
-from nbconvert_kit.formats.coreml.writing.program import FLOAT, HALF, INT, Program, Var, narrowed
+from nbconvert_kit.formats.coreml.writing.program import FLOAT, HALF, INT, MAX_RANK, Program, Var, narrowed
 from nbconvert_kit.formats.coreml.writing.table import OBJECTIONS, WRITERS
 from nbconvert_kit.lowering.graph import Graph, Node, Value
 from nbconvert_kit.lowering.rebuild import as_list, interpret
 from nbconvert_kit.lowering.target import Target
 
-MAX_RANK = 5
 SATURATING = {"Max", "Min", "Less", "LessOrEqual", "Where"}
 """Operators in which a huge integer only stands for "no limit"."""
 
@@ -23,6 +22,8 @@ SATURATING = {"Max", "Min", "Less", "LessOrEqual", "Where"}
 def _objection(node: Node) -> str | None:
     if node.op == "If" and any(map(_clash, node["then_branch"].outputs, node["else_branch"].outputs)):
         return "has branches whose results differ in shape"
+    if node.op == "Reshape" and max(node.inputs[0].rank, node.output.rank) > MAX_RANK:
+        return f"has a rank over Core ML's {MAX_RANK}"
     if node.op not in SATURATING and any(map(_exceeds_int32, node.inputs)):
         return "needs integers of more than 32 bits"
     return (node.op in OBJECTIONS and OBJECTIONS[node.op](node)) or None
