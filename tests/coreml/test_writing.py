@@ -191,7 +191,7 @@ def test_layers_that_overflow_float16_stay_in_float32():
     assert package.comparison.verdict == "agrees"
     tensors = package.artifact.outline.tensors
     assert tensors["b"].dtype == np.float32
-    assert np.float16 in {spec.dtype for spec in tensors.values()}
+    assert "float16" in {str(spec.dtype) for spec in tensors.values()}
 
 
 def test_inner_tensors_keep_their_provenance():

@@ -48,9 +48,9 @@ def accepted_operators(model):
     return [kind for kind in kinds if kind != "const"]
 
 
-def apple_convert(source, **options):
+def apple_convert(model, **options):
     with mock.patch("gc.collect"):  # it would take most of the time, once TensorFlow is imported
-        return ct.convert(source, skip_model_load=True, **options)
+        return ct.convert(model, skip_model_load=True, **options)
 
 
 def built_by_apple(function, feeds, *, target=ct.target.iOS17, kind="mlprogram", **options):
