@@ -42,6 +42,12 @@ def test_padding_pooling_and_resizing_as_tensorflow_does(kind):
     filters, back = floats(2, 4, 4, 3), floats(3, 3, 2, 4)
     legacy = tf.compat.v1.image
 
+    def fractional(x):  # in a neural network, Apple's converter makes these bilinear
+        return {
+            "nearest": legacy.resize_nearest_neighbor(x, (10, 11)),
+            "centres": tf.image.resize(x, (10, 5), "nearest"),
+        }
+
     def forms(x):
         return {
             **{f"conv {pad}": tf.nn.conv2d(x, filters, 2, pad) for pad in ("SAME", "VALID")},
@@ -52,7 +58,6 @@ def test_padding_pooling_and_resizing_as_tensorflow_does(kind):
             "transposed odd": tf.nn.conv2d_transpose(x, back, (2, 13, 11, 2), 2, "SAME"),
             "transposed valid": tf.nn.conv2d_transpose(x, back, (2, 16, 13, 2), 2, "VALID"),
             "nearest whole": legacy.resize_nearest_neighbor(x, (14, 18)),
-            "nearest": legacy.resize_nearest_neighbor(x, (10, 11)),
             "bilinear": legacy.resize_bilinear(x, (10, 4)),
             "bilinear corners": legacy.resize_bilinear(x, (10, 4), align_corners=True),
             "bilinear centres": tf.image.resize(x, (14, 9)),
@@ -61,8 +66,7 @@ def test_padding_pooling_and_resizing_as_tensorflow_does(kind):
             "to batch": tf.space_to_batch_nd(x, [2, 2], [[1, 0], [2, 0]]),
             "from batch": tf.batch_to_space(tf.concat([x, -x], 0), [2, 2], [[1, 0], [1, 2]]),
             "reversed": tf.reverse_sequence(x, [3, 5], seq_axis=2),
-            **({"nearest centres": tf.image.resize(x, (10, 5), "nearest")} if kind == "mlprogram" else {}),
-        }
+        } | (fractional(x) if kind == "mlprogram" else {})
 
     x = floats(2, 7, 6, 4)
     expected = forms(tf.constant(x))

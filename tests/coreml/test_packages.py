@@ -64,7 +64,8 @@ def test_a_model_outlives_its_files(folder, source):
 
 
 def test_summary_needs_no_coremltools(folder):
-    code = "import sys, nbconvert_kit as nk; print(nk.load(sys.argv[1]).summary().op_counts['conv'], 'coremltools' in sys.modules)"
+    code = """import sys, nbconvert_kit as nk
+print(nk.load(sys.argv[1]).summary().op_counts["conv"], "coremltools" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", code, folder], text=True).split() == ["2", "False"]
 
 

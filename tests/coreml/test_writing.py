@@ -102,8 +102,9 @@ def test_operators_take_the_form_of_the_deployment_target(system):
     [("LSTM", 4, ""), ("GRU", 3, ""), ("RNN", 1, ""), ("GRU", 3, ", linear_before_reset=1")],
 )
 def test_recurrent_layers(cell, gates, extra, system):
+    attributes = f'hidden_size=4, direction="bidirectional"{extra}'
     model = from_text(
-        f'(float[t,2,3] x) => (y, h) {{ y, h = {cell}<hidden_size=4, direction="bidirectional"{extra}>(x, w, r, b) }}',
+        f"(float[t,2,3] x) => (y, h) {{ y, h = {cell}<{attributes}>(x, w, r, b) }}",
         w=floats(2, 4 * gates, 3),
         r=floats(2, 4 * gates, 4),
         b=floats(2, 8 * gates),
@@ -116,11 +117,14 @@ def test_recurrent_layers(cell, gates, extra, system):
 def test_branches_inside_a_loop(precision, tolerance):
     model = from_text(
         """(float[2] x, int64 n) => (last, trail) {
-            last, trail = Loop(n, , x) <body = step (int64 i, bool go, float[2] v) => (bool on, float[2] u, float[2] kept) {
+            last, trail = Loop(n, , x) <body = step (int64 i, bool go, float[2] v) => (on, u, kept) {
                 on = Identity(go)
                 total = ReduceSum<keepdims=0>(v)
                 big = Greater(total, limit)
-                u = If(big) <then_branch = a () => (float[2] p) { p = Sub(v, limit) }, else_branch = b () => (float[2] q) { q = Add(v, x) }>
+                u = If(big) <
+                    then_branch = a () => (float[2] p) { p = Sub(v, limit) },
+                    else_branch = b () => (float[2] q) { q = Add(v, x) }
+                >
                 kept = Identity(u)
             }>
         }""",
@@ -180,6 +184,7 @@ def test_lower_precisions(precision, system, share, tolerance):
     assert 0 < package.comparison.error < tolerance
     assert package.artifact.size < share * model.artifact.size
     assert package.artifact.outline.facts["needs"] == f"iOS {system}"
+    assert nk.compare(model, package).verdict == "agrees"
     assert ("quantize" in accepted_operators(package)) == (precision == "int8")
 
 

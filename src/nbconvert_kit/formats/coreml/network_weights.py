@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,10 @@ from nbconvert_kit.formats.coreml.values import unpacked
 def count_of(stored: Message) -> int:
     packed = 8 * len(stored.rawValue) // (stored.quantization.numberOfBits or 8)
     return len(stored.floatValue) or len(stored.float16Value) // 2 or len(stored.int8RawValue) or packed
+
+
+def stored_type(stored: Message) -> np.dtype[Any]:
+    return np.dtype("float32" if stored.floatValue else "float16" if stored.float16Value else "int8")
 
 
 def weight(stored: Message, *shape: int, channel_axis: int = 0) -> Array:

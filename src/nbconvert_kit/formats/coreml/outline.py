@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from nbconvert_kit.core import limits
 from nbconvert_kit.core.outline import Node, Outline
 from nbconvert_kit.core.specs import TensorSpec
@@ -76,6 +74,10 @@ def _operations(
         tensors.update(results)
         if operation.type.startswith("const"):
             weights.update(results)
+            for key, codes in values.literals(operation):
+                if key in ("quantized_data", "data", "indices"):  # a compressed weight shows its stored type
+                    dtype = values.spec_of(key, codes.type).dtype
+                    tensors.update({name: replace(spec, dtype=dtype) for name, spec in results.items()})
             continue
         title, inputs, attributes = values.title_of(operation), [], {}
         for key, name in _operands(operation):
@@ -123,7 +125,7 @@ def _layers(
                 attributes[key] = value
             elif count := network_weights.count_of(value):
                 inputs.append(name := f"{layer.name}/{key}")
-                tensors[name] = TensorSpec(name, np.dtype(np.float32), (count,))
+                tensors[name] = TensorSpec(name, network_weights.stored_type(value), (count,))
                 weights.add(name)
         yield Node(
             layer.name, kind or "unknown", tuple(inputs), tuple(layer.output), attributes, inside=inside

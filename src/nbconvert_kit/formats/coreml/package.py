@@ -85,7 +85,7 @@ class CoreMLPackage(Artifact):
         return int(self.proto.ByteSize()) + sum(blob.size for blob in self.files.values())
 
     @cached_property
-    def precision(self) -> str:  # type: ignore[override]
+    def precision(self) -> str:
         """The coarsest type that it computes in."""
         function = function_of(self.proto)
         operations = values.all_operations(block_of(function)) if function else ()

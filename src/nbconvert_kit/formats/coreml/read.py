@@ -53,12 +53,14 @@ def read(source: Any) -> Any:
     from nbconvert_kit.formats.coreml.package import CoreMLPackage
     from nbconvert_kit.formats.coreml.proto import Model
 
+    root: Path | None
+    folder: Path | None
     if isinstance(source, Path):
         root, path = _located(main_file(source))
         folder, content = path.parent, path.read_bytes()
     else:
         weights = getattr(source, "weights_dir", None)
-        root = folder = Path(weights).parent if weights else None
+        root = folder = Path(weights).resolve().parent if weights else None
         content = (source.get_spec() if hasattr(source, "get_spec") else source).SerializeToString()
     try:
         model = Model.FromString(content)

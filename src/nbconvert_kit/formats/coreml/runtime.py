@@ -56,4 +56,4 @@ def as_tensor(proto: Message, spec: TensorSpec, value: Any) -> Array:
         step = -1 if feature.type.imageType.colorSpace == ImageType.BGR else 1
         value = np.moveaxis(np.atleast_3d(np.asarray(value))[..., :3][..., ::step], -1, 0)[np.newaxis]
     array = np.asarray(value, spec.dtype)
-    return array.reshape(spec.shape) if spec.is_static else array  # type: ignore[arg-type]
+    return array.reshape(spec.shape) if spec.is_static else array

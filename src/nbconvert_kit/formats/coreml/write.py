@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
-from nbconvert_kit.core import progress
 from nbconvert_kit.core.artifact import Request, Translation
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import Finding
+from nbconvert_kit.core.quantization import ranges_over
 from nbconvert_kit.core.specs import Feeds, Size, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.coreml import storage
@@ -125,17 +125,10 @@ def _calibrated(
     walk = Walk(Program(options.FIRST_PROGRAMS))
     package = _written(source, graph, walk, Interface(walk.p), None)
     names = {value: walk.written[value].name for value in activations}
-    ranges = dict.fromkeys(activations, (0.0, 0.0))
-    for sample in samples if names else ():
-        progress.checkpoint()
-        feeds = {new.name: sample[old.name] for old, new in zip(source.inputs, package.inputs, strict=True)}
-        (found,) = package.run([feeds], list(names.values()))
-        for value, (low, high) in ranges.items():
-            ranges[value] = (
-                found[names[value]].min(initial=low).item(),
-                found[names[value]].max(initial=high).item(),
-            )
-    return ranges
+    renamed = {new.name: old.name for old, new in zip(source.inputs, package.inputs, strict=True)}
+    feeds = ({new: sample[old] for new, old in renamed.items()} for sample in samples if names)
+    ranges = ranges_over(package.run([sample], list(names.values()))[0].items() for sample in feeds)
+    return {value: ranges[name] for value, name in names.items() if name in ranges}
 
 
 def _written(

@@ -62,7 +62,7 @@ def _window(p: Message) -> dict[str, Any]:
 @planar
 def convolution(g: Graph, p: Message, x: Value, computed: Value = None) -> Value:
     groups, kernel = p.nGroups or 1, list(p.kernelSize) or [3, 3]
-    options = _window(p) | {"dilations": list(p.dilationFactor), "groups": groups}
+    options: dict[str, Any] = _window(p) | {"dilations": list(p.dilationFactor), "groups": groups}
     if p.isDeconvolution:
         weights = weight(p.weights, p.kernelChannels, p.outputChannels // groups, *kernel, channel_axis=1)
         return spatial.conv_transpose(g, x, weights, bias_of(p), output_shape=list(p.outputShape), **options)
@@ -75,7 +75,7 @@ def convolution(g: Graph, p: Message, x: Value, computed: Value = None) -> Value
 def pooling(g: Graph, p: Message, x: Value) -> Value:
     if p.globalPooling:
         return g.add(("ReduceMax", "ReduceMean", "ReduceL2")[p.type], x, [HEIGHT, WIDTH])
-    options = _window(p) | {"kernel_sizes": list(p.kernelSize) or [3, 3]}
+    options: dict[str, Any] = _window(p) | {"kernel_sizes": list(p.kernelSize) or [3, 3]}
     if p.HasField("includeLastPixel"):
         options |= {"ceil_mode": True, "pad": np.repeat(p.includeLastPixel.paddingAmounts, 2).tolist()}
     op = ("MaxPool", "AveragePool", "LpPool")[p.type]
@@ -162,7 +162,7 @@ def padding(g: Graph, p: Message, x: Value) -> Value:
 @planar
 def upsample(g: Graph, p: Message, x: Value) -> Value:
     height, width = p.fractionalScalingFactor or p.scalingFactor or (1, 1)
-    options = {"scale_factor_height": height, "scale_factor_width": width}
+    options: dict[str, Any] = {"scale_factor_height": height, "scale_factor_width": width}
     if enum_name(p, "mode") == "NN":
         return spatial.upsample_nearest(g, x, **options)
     corners = enum_name(p, "linearUpsampleMode")

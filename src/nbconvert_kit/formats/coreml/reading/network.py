@@ -61,7 +61,9 @@ def _preprocessed(g: Graph, step: Message, colours: int, x: Value) -> Value:
         return g.add("Sub", x, np.array(step.meanImage.meanImage, np.float32).reshape(g.sizes(x)))
     scaler = step.scaler
     rgb = [scaler.redBias, scaler.greenBias, scaler.blueBias]
-    bias = np.float32({ImageType.RGB: rgb, ImageType.BGR: rgb[::-1]}.get(colours, [scaler.grayBias]))
+    bias = np.array(
+        {ImageType.RGB: rgb, ImageType.BGR: rgb[::-1]}.get(colours, [scaler.grayBias]), np.float32
+    )
     x = elementwise.linear_activation(g, x, alpha=scaler.channelScale or 1.0)
     return g.add("Add", x, bias.reshape(-1, 1, 1)) if bias.any() else x
 

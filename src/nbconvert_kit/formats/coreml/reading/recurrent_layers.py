@@ -45,23 +45,21 @@ def _lstm(
     if p.params.coupledInputAndForgetGate:
         raise Unsupported("with coupled gates can't be read")
     gates = ("inputGate", "forgetGate", "outputGate", "blockInput")
-    bias = np.repeat(np.float32([0, p.params.forgetBias, 0, 0]), p.outputVectorSize)
+    bias = np.repeat(np.array([0, p.params.forgetBias, 0, 0], np.float32), p.outputVectorSize)
+    weights = [_gates(stored, p, gates, part) for part in ("WeightMatrix", "RecursionMatrix")]
+    weights.append(bias + _gates(stored, p, gates, "BiasVector") if p.params.hasBiasVectors else bias)
+    weights += [_gates(stored, p, gates[:3], "PeepholeVector")] if p.params.hasPeepholeVectors else []
+    gate, cell, output = map(_gate_activation, kinds)
     results = recurrent.lstm(
         g,
         *_recurrent(g, p, x, states, 2),
-        *(_gates(stored, p, gates, part) for part in ("WeightMatrix", "RecursionMatrix")),
-        bias + _gates(stored, p, gates, "BiasVector") if p.params.hasBiasVectors else bias,
-        _gates(stored, p, gates[:3], "PeepholeVector") if p.params.hasPeepholeVectors else None,
+        *weights,
         direction="reverse" if back else "forward",
         output_sequence=p.params.sequenceOutput,
         clip=p.params.cellClipThreshold or None,
-        **dict(
-            zip(
-                ("recurrent_activation", "cell_activation", "activation"),
-                map(_gate_activation, kinds),
-                strict=True,
-            )
-        ),
+        recurrent_activation=gate,
+        cell_activation=cell,
+        activation=output,
     )
     return _unfolded(g, x, results)
 
@@ -87,7 +85,7 @@ def gru(g: Graph, p: Message, x: Value, *states: Value) -> Value:
     parts = ("WeightMatrix", "RecursionMatrix", "BiasVector")[: 2 + p.hasBiasVectors]
     weights = [_gates(p, p, ("resetGate", "outputGate", "updateGate"), part) for part in parts]
     gate, output = map(_gate_activation, p.activations)
-    options = _course(p) | {"recurrent_activation": gate, "activation": output}
+    options: dict[str, Any] = _course(p) | {"recurrent_activation": gate, "activation": output}
     return _unfolded(g, x, recurrent.gru(g, *_recurrent(g, p, x, states, 1), *weights, **options))
 
 
@@ -95,5 +93,5 @@ def gru(g: Graph, p: Message, x: Value, *states: Value) -> Value:
 def simple_recurrent(g: Graph, p: Message, x: Value, *states: Value) -> Value:
     weights = [weight(part, p.outputVectorSize, -1) for part in (p.weightMatrix, p.recursionMatrix)]
     weights += [weight(p.biasVector)] if p.hasBiasVector else []
-    options = _course(p) | {"activation": _gate_activation(p.activation)}
+    options: dict[str, Any] = _course(p) | {"activation": _gate_activation(p.activation)}
     return _unfolded(g, x, recurrent.rnn(g, *_recurrent(g, p, x, states, 1), *weights, **options))

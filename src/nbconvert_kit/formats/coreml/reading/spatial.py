@@ -79,7 +79,10 @@ def conv_transpose(
             cropped = (size - 1) * stride + extent - output_shape[axis - rank]
         starts.append(max(cropped, 0) // 2 if pad_type == "same" else start)
         ends.append(cropped - starts[-1])
-    options = {"pads": starts + [max(e, 0) for e in ends], "output_padding": [max(-e, 0) for e in ends]}
+    options: dict[str, Any] = {
+        "pads": starts + [max(e, 0) for e in ends],
+        "output_padding": [max(-e, 0) for e in ends],
+    }
     return g.add(
         "ConvTranspose", x, weight, bias, strides=strides, dilations=dilations, group=groups, **options
     )
@@ -98,7 +101,7 @@ def pool(
     exclude_padding_from_average: bool = False,
 ) -> Value:
     strides = strides or [1] * len(kernel_sizes)
-    options = _padding(g, x, pad_type, pad, kernel_sizes, strides)
+    options: dict[str, Any] = _padding(g, x, pad_type, pad, kernel_sizes, strides)
     if op == "AveragePool":
         options["count_include_pad"] = not exclude_padding_from_average
     return g.add(op, x, kernel_shape=kernel_sizes, strides=strides, ceil_mode=ceil_mode, **options)
@@ -112,7 +115,7 @@ OPERATORS["l2_pool"] = partial(pool, "LpPool")
 def _sampling(mode: str, coordinates: str) -> dict[str, str]:
     # With half-pixel centres, rounding a tie upward picks the pixel that the centre lies in.
     rounding = "round_prefer_ceil" if coordinates == "half_pixel" else "floor"
-    options = {"mode": mode, "coordinate_transformation_mode": coordinates}
+    options: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": coordinates}
     return options | {"nearest_mode": rounding} if mode == "nearest" else options
 
 

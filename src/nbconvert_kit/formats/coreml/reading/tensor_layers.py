@@ -97,9 +97,9 @@ LAYERS.update(
     ),
     embeddingND=lambda g, p, x: embedded(g, p, g.add("Squeeze", x, [-1]), p.embeddingSize, p.vocabSize),
     expandDims=lambda g, p, x: g.add("Unsqueeze", x, list(p.axes)),
-    fillDynamic=lambda g, p, shape: g.full(shape, np.float32([p.value])),
-    fillLike=lambda g, p, like: g.full(g.sizes(like), np.float32([p.value])),
-    fillStatic=lambda g, p: g.full(list(p.targetShape), np.float32([p.value])),
+    fillDynamic=lambda g, p, shape: g.full(shape, np.array([p.value], np.float32)),
+    fillLike=lambda g, p, like: g.full(g.sizes(like), np.array([p.value], np.float32)),
+    fillStatic=lambda g, p: g.full(list(p.targetShape), np.array([p.value], np.float32)),
     flattenTo2D=lambda g, p, x: g.add("Flatten", x, axis=p.axis),
     gather=lambda g, p, x, indices: g.add("Gather", x, _ints(g, indices), axis=p.axis),
     gatherAlongAxis=lambda g, p, x, indices: tensors.gather_along_axis(g, x, indices, axis=p.axis),
@@ -177,8 +177,8 @@ def slice_by_size(g: Graph, p: Message, x: Value, begin: Value) -> Value:
 @layer("rangeStatic")
 @layer("rangeDynamic")
 def counted(g: Graph, p: Message, *given: Value) -> Value:
-    stored = np.float32([getattr(p, "endValue", 0), p.startValue, p.stepSizeValue])
-    end, start, step = (*given, *stored[len(given) :])
+    stored = np.array([getattr(p, "endValue", 0), p.startValue, p.stepSizeValue], np.float32)
+    end, start, step = [*given, *stored[len(given) :]][:3]
     return tensors.range_1d(g, start, end, step)
 
 
@@ -206,7 +206,7 @@ def _cube_window(p: Message) -> dict[str, Any]:
 
 @layer("convolution3d")
 def convolution3d(g: Graph, p: Message, x: Value) -> Value:
-    options = _cube_window(p) | {"dilations": _cube(p, "dilation"), "groups": p.nGroups}
+    options: dict[str, Any] = _cube_window(p) | {"dilations": _cube(p, "dilation"), "groups": p.nGroups}
     if p.isDeconvolution:
         weights = weight(p.weights, p.inputChannels, p.outputChannels // p.nGroups, *_cube(p, "kernel"))
         return spatial.conv_transpose(g, x, weights, bias_of(p), output_shape=p.outputShape[:], **options)
@@ -216,7 +216,7 @@ def convolution3d(g: Graph, p: Message, x: Value) -> Value:
 
 @layer("pooling3d")
 def pooling3d(g: Graph, p: Message, x: Value) -> Value:
-    options = _cube_window(p) | {"exclude_padding_from_average": p.countExcludePadding}
+    options: dict[str, Any] = _cube_window(p) | {"exclude_padding_from_average": p.countExcludePadding}
     return spatial.pool(
         "AveragePool" if p.type else "MaxPool", g, x, kernel_sizes=_cube(p, "kernel"), **options
     )

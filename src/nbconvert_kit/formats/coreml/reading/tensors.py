@@ -219,7 +219,7 @@ def gather_nd(g: Graph, x: Value, indices: Value, *, batch_dims: int = 0) -> Val
 
 
 def _scattered(
-    g: Graph, op: str, data: Value, indices: Value, updates: Value, mode: str, **axis: int
+    g: Graph, op: str, data: Value, indices: Value, updates: Value, mode: str, **axis: Any
 ) -> Value:
     if mode in ("sub", "div"):
         updates = g.add("Neg" if mode == "sub" else "Reciprocal", updates)

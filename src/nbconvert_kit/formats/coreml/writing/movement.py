@@ -51,7 +51,7 @@ def concat(p: Program, *parts: Var, axis: int) -> Var:
 
 
 def _bounds(p: Program, sizes: Sizes) -> Any:
-    if all(isinstance(size, int) for size in sizes) and np.min(sizes) < 0:
+    if all(isinstance(size, int) for size in sizes) and np.array(sizes).min() < 0:
         # With a name it is not shared: coremltools' loader resolves negative bounds in place.
         return Var(f"{p.layer}_bounds", INT, [len(sizes)], np.array(sizes))
     return vector(p, sizes)

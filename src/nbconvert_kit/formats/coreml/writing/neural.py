@@ -119,7 +119,7 @@ def resize(p: Program, x: Var, *, sizes: Ints, mode: str, coordinates: str, chan
         return p.add(
             kind, x=x, target_size_height=sizes[0], target_size_width=sizes[1], sampling_mode=sampling
         )
-    height, width = whole_factors(p.node) or ()
+    height, width = whole_factors(p.node) or (1, 1)
     corners = coordinates == "align_corners" if mode == "linear" else None
     return p.add(kind, x=x, scale_factor_height=height, scale_factor_width=width, align_corners=corners)
 
@@ -131,7 +131,7 @@ def matmul(p: Program, a: Var, b: Var, *, transpose_b: bool) -> Var:
 
 @writes("Dense")
 def dense(p: Program, x: Var, weight: Var, bias: Var | None) -> Var:
-    return p.add("linear", x=x, weight=weight, bias=bias or p.number(np.zeros(weight.shape[:1]), x.dtype))  # type: ignore[arg-type]
+    return p.add("linear", x=x, weight=weight, bias=bias or p.number(np.zeros(weight.shape[:1]), x.dtype))
 
 
 @writes(
@@ -167,7 +167,8 @@ def recurrent(
         cell.lower(),
         [(p.shape, x.dtype), *[(p.shape[1:], x.dtype)] * len(state)],
         x=x,
-        **dict(zip(("initial_h", "initial_c"), state, strict=False)),
+        initial_h=state[0],
+        initial_c=state[1] if cell == "LSTM" else None,
         weight_ih=_gates(cell, weight.data),
         weight_hh=_gates(cell, recurrence.data),
         bias=_gates(cell, bias.data.reshape(2, -1).sum(0)),

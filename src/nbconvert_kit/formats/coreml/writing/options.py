@@ -86,7 +86,7 @@ def _image(spec: TensorSpec, choice: Any) -> Image:
         raise ModelError(
             f"Either axis of {spec} could hold the channels. Add 'channels_last': True or False."
         )
-    channels = shape[3 if fitting[0] else 1]
+    channels = 3 if shape[3 if fitting[0] else 1] == 3 else 1
     color = str(choice.get("color", "RGB" if channels == 3 else "GRAYSCALE")).upper()
     if COLOURS.get(color) != channels:
         raise ModelError(

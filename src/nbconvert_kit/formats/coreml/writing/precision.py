@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from nbconvert_kit.core.quantization import Quantization, Range
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.coreml.writing.program import HALF, Program, Var, converted
 from nbconvert_kit.lowering.graph import Graph, Node, Value
@@ -18,7 +19,7 @@ QUANTIZED_ELEMENTS = 2048
 INFINITE = 1e38
 """A constant beyond this stands for infinity, which float16 has too."""
 
-Ranges = Mapping[Value, tuple[float, float]]
+Ranges = Mapping[Value, Range]
 
 
 def kept_layers(graph: Graph, tensors: frozenset[str]) -> set[str]:
@@ -61,30 +62,26 @@ def int8_weight(p: Program, weight: Var, axis: int) -> Var:
     data = weight.data
     if data is None or data.dtype.kind != "f" or data.size < QUANTIZED_ELEMENTS or data.ndim < 2:
         return weight
-    others = tuple(index for index in range(data.ndim) if index != axis)
-    peaks = np.maximum(data.max(others, keepdims=True), -data.min(others, keepdims=True))
-    if not np.isfinite(peaks).all():
+    steps = Quantization.by_channel(data, axis, np.finfo(p.float).smallest_subnormal)
+    if not np.isfinite(scale := converted(steps.scale, p.float)).all():
         return weight
-    scale = np.maximum(converted(peaks / 127, p.float), np.finfo(p.float).smallest_subnormal)
-    codes = data / scale.astype(np.float32)
     return p.constant(
         "constexpr_affine_dequantize",
         weight.name or "weight",
         Var("", p.float, data.shape),
-        quantized_data=np.rint(codes, out=codes).clip(-127, 127, out=codes).astype(INT8),
-        scale=scale.ravel(),
+        quantized_data=Quantization.of(scale.astype(np.float32), 0, axis).quantize(data),
+        scale=scale,
         zero_point=np.zeros(scale.size, INT8),
         axis=np.array(axis, np.int32),
     )
 
 
-def int8_activation(p: Program, x: Var, low: float, high: float) -> Var:
+def int8_activation(p: Program, x: Var, span: Range) -> Var:
     """A quantize and dequantize pair, from which Core ML takes that the next layer may run in int8."""
-    low, high = min(low, 0.0), max(high, 0.0)
-    scale = converted(np.array((high - low) / 255), p.float)
-    if not 0 < scale < np.inf:
+    steps = Quantization.spanning(span) if np.isfinite(span).all() else None
+    if steps is None or not np.isfinite(scale := converted(steps.scale.reshape(()), p.float)):
         return x
-    zero = np.array(np.clip(round(-128 - low / scale.item()), -128, 127), INT8)
+    zero = steps.zero_point.reshape(()).astype(INT8)
     parameters = {"scale": p.literal(scale), "zero_point": p.literal(zero)}
     codes = p.add("quantize", x.shape, INT8, input=x, output_dtype="int8", **parameters)
     return p.add("dequantize", x.shape, x.dtype, input=codes, **parameters)

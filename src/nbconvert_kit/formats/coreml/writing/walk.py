@@ -110,7 +110,7 @@ class Walk:
             weight, f"int8 {p.float} {axis}", lambda: precision.int8_weight(p, weight, axis)
         )
         if index and node.inputs[0] in self.ranges:
-            operands[0] = precision.int8_activation(p, x, *self.ranges[node.inputs[0]])
+            operands[0] = precision.int8_activation(p, x, self.ranges[node.inputs[0]])
 
     def _close(self, block: Message, results: Sequence[Var], types: Sequence[Any]) -> None:
         block.outputs.extend(self.p.own(x, dtype).name for x, (_, dtype) in zip(results, types, strict=True))
