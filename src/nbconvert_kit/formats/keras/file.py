@@ -129,6 +129,8 @@ class KerasFile(Artifact):
         return self._translated(TensorFlowGraph.to_trainable_onnx)
 
     def _translated(self, translate: Callable[[TensorFlowGraph], Translation[Any]]) -> Translation[Any]:
+        from nbconvert_kit.formats.tensorflow.translate import cudnn  # noqa: F401  (it adds a kernel)
+
         graph, names = self._trace(whole_recurrences=True)
         hub = translate(graph)
         layers = {traced: layer for layer, traced in reversed(names.items())}

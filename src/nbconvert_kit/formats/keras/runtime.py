@@ -14,7 +14,7 @@ import tensorflow as tf
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.core.timing import median_seconds
-from nbconvert_kit.formats.keras import watching
+from nbconvert_kit.formats.keras import recurrences, watching
 from nbconvert_kit.formats.keras.opening import open_model
 from nbconvert_kit.formats.keras.storage import Recipe
 
@@ -67,7 +67,9 @@ def trace(
     whole_recurrences: bool,
 ) -> dict[str, str]:
     has_code = recipe.trusted or bool(recipe.custom_objects)
-    return watching.trace(_opened(recipe), folder, inputs, outputs, autograph=has_code)
+    model = _opened(recipe)
+    with watching.replaced_calls(recurrences.stand_ins(model) if whole_recurrences else []):
+        return watching.trace(model, folder, inputs, outputs, autograph=has_code)
 
 
 def save_as(recipe: Recipe, path: Path) -> None:

@@ -14,9 +14,6 @@ from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats.keras.architecture import call_name, tensor_name, unique
 from nbconvert_kit.formats.tensorflow.live import trace_to
 
-StandIn = Callable[[Any], Callable[..., Any]]
-"""Gives the function to run for a layer."""
-
 
 def infer(model: Any, inputs: Sequence[Any], nest: Any = None) -> Any:
     """Call a model on a flat list of tensors. `nest` is their structure, if the model doesn't know it."""
@@ -31,14 +28,14 @@ def layers_in(model: Any) -> list[Any]:
 
 
 @contextmanager
-def watched(model: Any, stand_in: StandIn = lambda layer: layer.call) -> Iterator[dict[str, Any]]:
+def watched(model: Any) -> Iterator[dict[str, Any]]:
     """Yields a dict that the next call of the model fills with tensors, named as in its outline."""
     results: dict[str, Any] = {}
     counts: Counter[tuple[str, str]] = Counter()
     scopes = [""]
 
     def watch(layer: Any) -> Callable[..., Any]:
-        call = stand_in(layer)
+        call = layer.call
 
         def watching(*args: Any, **kwargs: Any) -> Any:
             name = call_name(scopes[-1], layer.name, counts[scopes[-1], layer.name])
@@ -55,15 +52,22 @@ def watched(model: Any, stand_in: StandIn = lambda layer: layer.call) -> Iterato
     layers, pending = {}, layers_in(model)
     while pending:
         layer = pending.pop()
-        if id(layer) not in layers:
-            layers[id(layer)] = layer, vars(layer).get("call")
-            pending += layers_in(layer)
-    try:
-        for layer, _ in layers.values():
-            vars(layer)["call"] = watch(layer)
+        layers[id(layer)] = layer
+        pending += layers_in(layer)
+    with replaced_calls([(layer, watch(layer)) for layer in layers.values()]):
         yield results
+
+
+@contextmanager
+def replaced_calls(replacements: Sequence[tuple[Any, Callable[..., Any]]]) -> Iterator[None]:
+    """Through each layer's `__dict__`, so that Keras's tracking of attributes sees nothing."""
+    own_calls = [(layer, vars(layer).get("call")) for layer, _ in replacements]
+    try:
+        for layer, call in replacements:
+            vars(layer)["call"] = call
+        yield
     finally:
-        for layer, own_call in layers.values():
+        for layer, own_call in own_calls:
             vars(layer).pop("call", None)
             vars(layer).update({"call": own_call} if own_call else {})
 
@@ -76,7 +80,6 @@ def trace(
     *,
     nest: Any = None,
     autograph: bool = True,
-    stand_in: StandIn = lambda layer: layer.call,
 ) -> dict[str, str]:
     """Write the model's graph, and return the name in it of each layer's result."""
     if unknown := [spec.name for spec in inputs if spec.shape is None]:
@@ -91,7 +94,7 @@ def trace(
         names[:] = names or _output_names(model, results)
         return tf.nest.flatten(results)
 
-    with watched(model, stand_in) as seen:
+    with watched(model) as seen:
         function = tf.function(serve, autograph=autograph).get_concrete_function(*map(_placeholder, inputs))
     trace_to(folder, function, [spec.name for spec in inputs], names)
     tensors = {name: y for name, y in seen.items() if getattr(y, "graph", None) is function.graph}

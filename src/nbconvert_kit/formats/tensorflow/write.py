@@ -2,7 +2,7 @@
 
 from nbconvert_kit.formats.tensorflow.file import WORKER as WORKER
 from nbconvert_kit.formats.tensorflow.file import TensorFlowGraph
-from nbconvert_kit.formats.tensorflow.read import open_saved_model
+from nbconvert_kit.formats.tensorflow.opening import open_saved_model
 
 from nbconvert_kit.core.artifact import Request, Translation
 from nbconvert_kit.core.blob import Blob
