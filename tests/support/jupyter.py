@@ -73,7 +73,7 @@ def chromium():
 class Notebook:
     """A new notebook with these cells, open in "lab" or in "notebook"."""
 
-    def __init__(self, browser, server, cells, front_end="lab", **options):
+    def __init__(self, browser, server, cells, front_end="lab"):
         self.server, self.name = server, f"{secrets.token_hex(3)}/conversion.ipynb"
         self.path = server.root / self.name
         self.path.parent.mkdir()
@@ -81,7 +81,7 @@ class Notebook:
         sources = [nbformat.v4.new_code_cell(cell) for cell in cells]
         nbformat.write(nbformat.v4.new_notebook(cells=sources, metadata=kernel), self.path)
         permissions = ["clipboard-read", "clipboard-write"]
-        self.context = browser.new_context(viewport=LAPTOP, permissions=permissions, **options)
+        self.context = browser.new_context(viewport=LAPTOP, permissions=permissions, color_scheme="null")
         self.context.set_default_timeout(PATIENCE_MS)
         self.requests, self.alerts = [], []
         self.context.on("request", lambda request: self.requests.append(request.url))

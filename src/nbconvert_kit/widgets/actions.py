@@ -143,7 +143,7 @@ class Actions:
 
         def work() -> None:
             result = nk.compare(other, model, samples.strip() or None, layers=bool(layers))
-            session.comparisons[model], session.message = result, Message(result.headline, result.verdict)
+            session.comparisons[model], session.message = result, Message("Compared.", result)
             session.plot = "layers" if result.layers else session.plot
 
         self._start("Comparing", work)
@@ -160,9 +160,7 @@ class Actions:
 
         def work() -> None:
             session.saved[model] = written = model.save(path)
-            check = model.conversion_check
-            label = f" Its check: {check.headline}" if check else ""
-            session.message = Message(f"Saved {written}.{label}", check.verdict if check else "info")
+            session.message = Message(f"Saved {written}.", model.conversion_check)
 
         self._start("Saving", work)
 
@@ -194,9 +192,7 @@ class Actions:
                 return
             added = model.history[len(before.history) :]
             done = added[0].title if len(added) == 1 else counted(len(added), "step")
-            check = model.comparison
-            text = f"Done: {done}." + (f" The check says {check.headline}" if check else "")
-            session.message = Message(text, check.verdict if check else "info")
+            session.message = Message(f"Done: {done}.", model.comparison)
             self._enter(model, focus)
             session.tab = tab or session.tab
 

@@ -21,12 +21,13 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Message:
     text: str
-    tone: Literal["info", "error", "agrees", "differs", "unchecked"] = "info"
+    check: Comparison | None = None
+    failed: bool = False
 
     @classmethod
     def of(cls, error: Exception) -> Message:
         text = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-        return cls(text, "info" if isinstance(error, CancelledError) else "error")
+        return cls(text, failed=not isinstance(error, CancelledError))
 
 
 @dataclass

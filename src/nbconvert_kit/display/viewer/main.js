@@ -90,7 +90,7 @@ class Viewer {
     element('nk-tour').hidden = stops.length < 2;
     element('nk-legend').replaceChildren(...this.marks.map(({ label, fill, text, nodes }) => {
       const chip = document.createElement('button');
-      chip.textContent = `${label} ${nodes.length.toLocaleString('en')}`;
+      chip.textContent = `${label} \u00B7 ${nodes.length.toLocaleString('en')}`;
       Object.assign(chip.style, { background: fill, color: text });
       chip.onclick = () => this.later(() => this.tour(nodes));
       return chip;

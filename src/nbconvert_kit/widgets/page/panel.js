@@ -10,7 +10,9 @@ const identity = (control) => {
 // What the user typed, opened and focused survives the new HTML.
 function replace(el, html, touched) {
   const focused = el.contains(document.activeElement) && identity(document.activeElement);
+  const subject = el.firstElementChild?.dataset.subject;
   el.innerHTML = html;
+  if (el.firstElementChild?.dataset.subject !== subject) el.parentNode?.scrollTo(0, 0);
   const controls = [...el.querySelectorAll('button, input, select, summary')];
   for (const control of controls) {
     const old = touched.get(identity(control));
@@ -70,7 +72,12 @@ function render({ model, el }) {
     if (target.type === 'file') upload(model, target.files[0]);
     else if (target.dataset.action) send(target, { [target.name]: target.value });
   });
-  el.addEventListener('input', ({ target }) => target.dataset.action || touched.set(identity(target), target));
+  el.addEventListener('input', ({ target }) => {
+    if (!target.matches('[data-action], [type=search]')) touched.set(identity(target), target);
+  });
+  el.addEventListener('toggle', ({ target }) => {
+    if (target.open && target.contains(document.activeElement)) target.scrollIntoView({ block: 'nearest' });
+  }, true);
   const show = () => replace(el, model.get('html'), touched);
   model.on('change:html', show);
   show();
