@@ -1,11 +1,22 @@
+import os
+from contextlib import ExitStack
+
 import pytest
+from playwright.sync_api import Error
 
 from support import jupyter
 
 
 @pytest.fixture(scope="module")
 def notebook_factory(tmp_path_factory):
-    with jupyter.serve(tmp_path_factory.mktemp("jupyter")) as server, jupyter.chromium() as browser:
+    with ExitStack() as stack:
+        try:
+            browser = stack.enter_context(jupyter.chromium())
+        except Error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip("No Chromium launches. Install it, or run `playwright install chromium`.")
+        server = stack.enter_context(jupyter.serve(tmp_path_factory.mktemp("jupyter")))
         yield lambda *args: jupyter.Notebook(browser, server, *args)
 
 

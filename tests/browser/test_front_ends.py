@@ -70,7 +70,7 @@ def test_broken_facenet_to_a_saved_file_by_clicks(open_notebook, facenet, front_
     bench = Bench(notebook.run(0))
     bench.click(facenet.name)
     bench.root.locator(".nk-note", has_text="Switch").get_by_role("button", name=re.compile("^Show")).click()
-    expect(bench.graph.locator(".graph-node.select[data-mark]")).to_be_visible()
+    expect(bench.graph.locator(".graph-node.select[data-mark=marked]")).to_be_visible()
 
     bench.click("Apply the recommended fixes")
     expect(bench.status).to_contain_text("Done")

@@ -4,6 +4,7 @@ import random
 import numpy as np
 import pytest
 from onnx import helper
+from onnx.numpy_helper import from_array
 
 import nbconvert_kit as nk
 from support.display import chain, dense, drawing, onnx_model
@@ -65,3 +66,14 @@ def test_a_step_marks_what_it_removed_added_and_changed():
 def test_errors_fall_into_bands_and_nan_is_the_worst():
     _, marks = drawing(nk.load(dense()).view(errors={"product": 0.0, "active": 0.002, "y": float("nan")}))
     assert marks == {"error over 0.1": ["negate"], "over 0.001": ["leaky"], "up to 0.0001": ["dense"]}
+
+
+def test_a_constant_is_drawn_inside_its_reader_also_through_an_identity():
+    nodes = [
+        helper.make_node("Constant", [], ["half"], "constant", value=from_array(np.float32(0.5))),
+        helper.make_node("Identity", ["half"], ["read"], "identity"),
+        helper.make_node("Mul", ["x", "read"], ["y"], "scale"),
+    ]
+    [node], marks = drawing(nk.load(onnx_model(nodes)).view(highlight="constant"))
+    assert node["inputs"] == ["x", ["half", "float32", [], "0.5"]]
+    assert marks == {"marked": ["scale"]}

@@ -39,12 +39,26 @@ def drawn_outline(artifact: Artifact) -> Outline:
     return artifact.detailed_outline if small else artifact.outline
 
 
+def constants(outline: Outline) -> dict[str, str]:
+    """The weight behind each tensor that is read, and made by a constant node or an Identity of a weight."""
+    found = {name: name for name in outline.weights if name not in outline.producers}
+    for node in outline.nodes:
+        if len(node.outputs) != 1 or node.outputs[0] not in outline.consumers:
+            continue
+        if node.op.lower() in ("const", "constant") and node.outputs[0] in outline.weights:
+            found[node.outputs[0]] = node.outputs[0]
+        elif node.op == "Identity" and node.inputs and node.inputs[0] in found:
+            found[node.outputs[0]] = found[node.inputs[0]]
+    return found
+
+
 class Scene:
     """The nodes to draw. A node that only holds a constant is drawn inside those that read it."""
 
     def __init__(self, artifact: Artifact, nodes: Sequence[Node] | None = None) -> None:
         self.artifact = artifact
         self.outline = drawn_outline(artifact)
+        self._constants = constants(self.outline)
         self.nodes = [node for node in nodes or self.outline.nodes if not self._is_constant(node)]
 
     def locate(self, names: Iterable[str]) -> list[int]:
@@ -58,7 +72,7 @@ class Scene:
         while waiting and len(near) < count:
             node = self.nodes[waiting.popleft()]
             for tensor in (*node.inputs, *node.outputs):
-                if tensor and tensor not in followed and tensor not in self.outline.weights:
+                if tensor and tensor not in followed and tensor not in self._constants:
                     followed.add(tensor)
                     fresh = [index for index in self._touching[tensor] if index not in near]
                     near.update(dict.fromkeys(fresh[: count - len(near)]))
@@ -67,23 +81,20 @@ class Scene:
 
     def packed(self, *, attributes: bool = True) -> str:
         made = {name for node in self.nodes for name in node.outputs}
-        read = (name for node in self.nodes for name in node.inputs if name not in self.outline.weights)
+        read = (name for node in self.nodes for name in node.inputs if name not in self._constants)
+        widest = sorted(self.artifact.inputs, key=lambda spec: -len(spec.shape or ()))[:1]
         return pack(
             {
                 "title": formats.TITLES[self.artifact.format],
-                "nodes": [self._node(node, made, attributes) for node in self.nodes],
+                "start": self.locate(spec.name for spec in widest)[:1],
+                "nodes": [self._node(node, attributes) for node in self.nodes],
                 "inputs": [self._spec(name) for name in dict.fromkeys(read) if name and name not in made],
                 "outputs": [spec.name for spec in self.artifact.outputs if spec.name in made],
             }
         )
 
     def _is_constant(self, node: Node) -> bool:
-        return (
-            node.op.lower() in ("const", "constant")
-            and len(node.outputs) == 1
-            and node.outputs[0] in self.outline.weights
-            and node.outputs[0] in self.outline.consumers
-        )
+        return len(node.outputs) == 1 and node.outputs[0] in self._constants
 
     @cached_property
     def _touching(self) -> dict[str, list[int]]:
@@ -95,16 +106,18 @@ class Scene:
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
-        places = dict(self._touching)
+        places = {tensor: list(indices) for tensor, indices in self._touching.items()}
+        for tensor, weight in self._constants.items():
+            if tensor != weight:
+                places.setdefault(weight, []).extend(places.get(tensor, ()))
         for node in filter(self._is_constant, self.outline.nodes):
-            places[node.name] = self._touching.get(node.outputs[0], [])
+            places[node.name] = places.get(node.outputs[0], [])
         places.update((name, [index]) for index, node in enumerate(self.nodes) for name in node.outputs)
         places.update((node.name, [index]) for index, node in enumerate(self.nodes))
         return places
 
-    def _node(self, node: Node, made: set[str], attributes: bool) -> dict[str, Any]:
-        stored = self.outline.weights
-        inputs = [self._weight(name) if name in stored and name not in made else name for name in node.inputs]
+    def _node(self, node: Node, attributes: bool) -> dict[str, Any]:
+        inputs = [self._weight(self._constants[name]) if name in self._constants else name for name in node.inputs]
         data: dict[str, Any] = {"name": node.name, "op": node.op, "inputs": inputs}
         data["outputs"] = [self._spec(name) for name in node.outputs if name]
         if attributes and node.attributes:

@@ -13,7 +13,7 @@ import nbconvert_kit as nk
 from nbconvert_kit.comparison.result import Comparison
 from nbconvert_kit.core.code import call
 from nbconvert_kit.display import html, marks, netron
-from nbconvert_kit.display.scene import Scene, drawn_outline
+from nbconvert_kit.display.scene import Scene, constants, drawn_outline
 from nbconvert_kit.model import Model
 from nbconvert_kit.widgets import files
 from nbconvert_kit.widgets.session import Session
@@ -109,10 +109,13 @@ def _details(session: Session) -> dict[str, Any]:
     outline = drawn_outline(model.artifact)
     node = next((node for node in outline.nodes if node.name == name), None)
     tensors = (*node.inputs, *node.outputs) if node else (name,) if name else ()
+    behind = constants(outline)
+    weights = [behind.get(tensor, tensor) for tensor in tensors]
     return {
         "node": node,
         "outline": outline,
-        "weights": _weights(model, [tensor for tensor in tensors if tensor in outline.weights]),
+        "weights": _weights(model, [weight for weight in weights if weight in outline.weights]),
+        "computed": [tensor for tensor in node.inputs if tensor and tensor not in behind] if node else [],
         "offers": nk.fixes.offers(model, name) if model is session.model else [],
     }
 

@@ -53,7 +53,7 @@ class Viewer {
     element('nk-next').onclick = () => this.later(() => this.visit(this.position + 1));
     element('nk-fold').onclick = () => this.later(() => {
       this.scopes.overview();
-      return this.draw();
+      return this.begin();
     });
   }
 
@@ -95,7 +95,12 @@ class Viewer {
       chip.onclick = () => this.later(() => this.tour(nodes));
       return chip;
     }));
-    await (stops.length ? this.visit(0) : this.draw());
+    await (stops.length ? this.visit(0) : this.begin());
+  }
+
+  async begin() {
+    await this.draw();
+    if (this.scene.start.length) this.centre(this.scopes.boxOf(this.scene.start[0]), 0.3);
   }
 
   async visit(position) {
@@ -110,10 +115,10 @@ class Viewer {
     this.view.target.select([this.boxes.get(leaf)]);
   }
 
-  centre(box) {
+  centre(box, height = 0.5) {
     const shown = this.view.target.find(this.boxes.get(box)).element.getBoundingClientRect();
     const target = element('target');
-    target.scrollBy(shown.x + (shown.width - target.clientWidth) / 2, shown.y + (shown.height - target.clientHeight) / 2);
+    target.scrollBy(shown.x + (shown.width - target.clientWidth) / 2, shown.y + shown.height / 2 - target.clientHeight * height);
   }
 
   async draw() {
@@ -134,7 +139,7 @@ class Viewer {
     }
     drawn.setAttribute('tabindex', 0);
     drawn.setAttribute('role', 'button');
-    drawn.setAttribute('aria-label', `${node.type.name} ${node.name}`);
+    drawn.setAttribute('aria-label', `${node.type.identifier ?? node.type.name} ${node.name}`);
     const press = (event) => {
       event.stopPropagation();
       if (box.children) this.later(() => this.unfold(box));

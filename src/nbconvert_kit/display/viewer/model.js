@@ -1,6 +1,6 @@
 // Turns the visible boxes into the objects that Netron's own readers would have made.
 
-const MOST_EDGES = 16; // a tensor with more readers is named in each of them instead of drawn
+const MOST_EDGES = 8; // a tensor with more readers is named in each of them instead of drawn
 const CATEGORIES = Object.entries({
   Attention: /attention/i,
   Quantization: /quant/i,
@@ -12,7 +12,7 @@ const CATEGORIES = Object.entries({
   Shape: /reshape|flatten|squeeze|expand/i,
   Transform: /transpose|permute|gather|resize/i,
   Tensor: /concat|split|slice|pad|pack/i,
-  Control: /^(ref)?(switch|merge|enter|exit|identity|noop|placeholder)/i,
+  Control: /^(ref)?(switch|merge|enter|exit|identity|noop|placeholder|inputlayer)/i,
 });
 const none = new Proxy({}, { get: () => () => [] });
 
@@ -60,7 +60,8 @@ export function netronModel(scene, scopes, marks) {
 function single({ name, op, attributes = {} }) {
   const category = CATEGORIES.find(([, pattern]) => pattern.test(op))?.[0];
   const rows = Object.entries(attributes).map(([key, text]) => row(key, text, false));
-  return { name, type: { name: op, category }, attributes: rows, inputs: [], outputs: [], controlDependencies: [] };
+  const title = /^(placeholder|inputlayer)$/i.test(op) ? shortName(name) : op; // an input is known by its name
+  return { name, type: { name: title, identifier: op, category }, attributes: rows, inputs: [], outputs: [], controlDependencies: [] };
 }
 
 function folded(scope) {
