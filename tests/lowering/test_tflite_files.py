@@ -90,3 +90,14 @@ def test_a_transposed_tensor_times_itself():
             }"""
         )
     )
+
+
+def test_a_file_with_free_sizes_allocates_as_it_is(tmp_path):
+    model = parsed(
+        "g (float[n,3,h,w] x) => (float[n,3,?,?] y) { c = Conv(x, k) y = Conv(c, k) }", k=normal(3, 3, 5, 5)
+    )
+    interpreter = Interpreter(nk.load(model).convert("tflite").save(tmp_path / "model.tflite"))
+    interpreter.allocate_tensors()
+    (detail,) = interpreter.get_input_details()
+    assert detail["shape_signature"].tolist() == [-1, 3, -1, -1]
+    assert min(detail["shape"][2:]) >= 9

@@ -61,6 +61,11 @@ def write(source: OnnxFile, request: Request) -> Translation[TfliteFile]:
     file = FileBuilder(inputs + outputs)
     main = Builder(file, graph.inputs)
     main.finish(main.write(graph), inputs + [tensor_names.claim(name) for name in outputs])
+    if not all(spec.is_static for spec in source.inputs):
+        # Android's interpreter allocates as it opens a file, and few networks can run at a size of 1.
+        examples = request.example_shapes()
+        for name, index in zip(inputs, main.table.inputs, strict=True):
+            main.table.tensors[index].shape = list(examples.get(name, main.table.tensors[index].shape))
     signature = fb.SignatureDefT(signatureKey="serving_default")
     signature.inputs, signature.outputs = (
         _named(inputs, main.table.inputs),

@@ -2,6 +2,7 @@
 
 from nbconvert_kit.lowering.frontend import (  # noqa: F401
     arithmetic,
+    contrib,
     control,
     indexing,
     losses,

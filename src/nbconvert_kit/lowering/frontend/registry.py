@@ -13,6 +13,7 @@ from nbconvert_kit.lowering.graph import Dim, FreeSizeError, Value
 from nbconvert_kit.lowering.sizes import dim, fixed
 
 RULES: dict[str, Callable[..., Any]] = {}
+"""By operator; outside the standard domain, by "domain:operator"."""
 AnyRule = TypeVar("AnyRule", bound=Callable[..., Any])
 
 

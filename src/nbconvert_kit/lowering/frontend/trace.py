@@ -159,12 +159,12 @@ class Tracer:
         if scope.depth > DEEPEST_NESTING:
             raise UnsupportedError(f"is nested in more than {DEEPEST_NESTING} branches, loops or functions")
         node = _with_own_attributes(node, scope)
-        domain = "" if node.domain == "ai.onnx" else node.domain
+        key = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}:{node.op_type}"
         if (function := self.functions.get((node.domain, node.op_type, node.overload))) is not None:
             return self._call(function, node, inputs, scope, layer)
-        if domain or node.op_type not in RULES:
+        if key not in RULES:
             return self._without_rule(node, inputs, scope, layer)
-        rule, settings = RULES[node.op_type], {}
+        rule, settings = RULES[key], {}
         for attribute in node.attribute:
             name = attribute.name
             settings[name] = attribute_value(

@@ -7,6 +7,7 @@ from nbconvert_kit.lowering.graph import (
     BOOL,
     INT,
     Dim,
+    FreeSizeError,
     Graph,
     UnsupportedError,
     Value,
@@ -39,7 +40,7 @@ def if_node(condition: Value, *inputs: Value, then_branch: Graph, else_branch: G
     types = []
     for a, b in zip(then_branch.outputs, else_branch.outputs, strict=True):
         if a.rank != b.rank:
-            raise UnsupportedError(f"has branches whose results have different ranks, {a.rank} and {b.rank}")
+            raise FreeSizeError(f"has branches whose results have different ranks, {a.rank} and {b.rank}")
         types.append(
             (a.dtype, [p if p == q else None for p, q in zip(a.known_shape, b.known_shape, strict=True)])
         )
@@ -142,12 +143,18 @@ def _unroll(step: Step, state: Values, count: Dim | None, go_on: Value) -> tuple
     if type(count) is int and limit < count < 2**31 - 1 and not has_lists:
         return None
     rows: list[Values] = []
-    while type(count) is not Value and go_on.data is not None and len(rows) <= limit:
+    while not isinstance(count, Value) and go_on.data is not None and len(rows) <= limit:
         if len(rows) == count or not go_on.item():
             if not rows:
                 break
             return state, [stack(column) for column in zip(*rows, strict=True)]
-        go_on, state, collected = step(constant(len(rows), INT), state)
+        token = unrolled_steps.set(
+            limit // (count if count in range(1, limit + 1) else 8)
+        )  # for loops inside
+        try:
+            go_on, state, collected = step(constant(len(rows), INT), state)
+        finally:
+            unrolled_steps.reset(token)
         rows.append(collected)
     if has_lists:
         raise UnsupportedError("carries a sequence for a number of steps that is not fixed")
