@@ -28,7 +28,7 @@ def test_an_unchecked_conversion_says_so_also_after_later_steps():
 def test_a_simulated_check_says_so_wherever_it_shows():
     model = nk.load(dense()).convert("onnx")
     model = replace(model, comparison=replace(model.comparison, simulated=True))
-    for result in (model, model.comparison, model.history, model.history[-1]):
+    for result in (model, model.comparison, model.history, model.history[-1], model.view()):
         assert "agrees simulated" in text_of(result)
 
 

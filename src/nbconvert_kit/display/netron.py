@@ -20,6 +20,7 @@ from nbconvert_kit.display import marks
 from nbconvert_kit.display.scene import Scene, pack
 
 if TYPE_CHECKING:
+    from nbconvert_kit.comparison.result import Comparison
     from nbconvert_kit.model import Model
 
 VIEWER = Path(__file__).with_name("viewer")
@@ -38,6 +39,7 @@ class View(Shown):
     caption: str
     nodes: Sequence[Node]
     height: int
+    check: Comparison | None
 
     def __repr__(self) -> str:
         return f"{self.caption}: {listed((node.op for node in self.nodes), 12)}"
@@ -69,7 +71,7 @@ def view(
     caption = counted(len(whole.outline.nodes), "node")
     if scene is not whole:
         caption = f"{len(scene.nodes):,} of {caption}; view(around=name) shows another part"
-    return View(page(graph, placed), caption, scene.nodes, int(height))
+    return View(page(graph, placed), caption, scene.nodes, int(height), model.conversion_check)
 
 
 def page(scene: str = "", placed_marks: str = "") -> str:
