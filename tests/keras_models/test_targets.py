@@ -77,7 +77,7 @@ def test_layers_are_stock_named_and_trainable(hybrid):
 def test_true_constants_do_not_train():
     def body(graph, x):
         x = graph.add("Sub", x, graph.constant(weights(3), "mean"))
-        x = graph.add("MatMul", x, graph.constant(weights(3, 400), "projection"))
+        x = graph.add("Tanh", graph.add("MatMul", x, graph.constant(weights(3, 400), "projection")))
         x = graph.add("Add", x, graph.constant(np.arange(400, dtype="f4") + 0.5, "anchors"))
         return graph.add("Mul", x, graph.constant(weights(400), "gain"))
 

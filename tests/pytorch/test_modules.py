@@ -17,12 +17,13 @@ class Hybrid(nn.Module):
         self.position = nn.Parameter(torch.randn(1, 17, 8))
         self.scale = nn.Parameter(torch.rand(8))
         self.norm = nn.LayerNorm(8)
+        self.lift = nn.Linear(8, 8)
         self.qkv = nn.Linear(8, 24)
         self.head = nn.Linear(8, 5)
 
     def forward(self, image):
         x = self.stem(image).flatten(2).transpose(1, 2)
-        x = torch.cat([self.token.expand(len(x), -1, -1), x], 1) + self.position
+        x = torch.cat([self.lift(self.token.expand(len(x), -1, -1)), x], 1) + self.position
         q, k, v = self.qkv(self.norm(x)).reshape(-1, 17, 3, 2, 4).permute(2, 0, 3, 1, 4)
         x = x + self.scale * ((q @ k.mT / 2).softmax(-1) @ v).transpose(1, 2).flatten(2)
         return {"logits": self.head(nn.functional.gelu(x[:, 0]))}

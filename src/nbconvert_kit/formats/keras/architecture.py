@@ -49,7 +49,7 @@ class Call:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     keywords: Config
-    """The call's keyword arguments: the very dict in the model's config. A Sequential's layers share its own."""
+    """Its keyword arguments: the very dict in the config. A Sequential's layers share its own."""
     training: bool
     """Whether it runs in training mode even when the whole model does not."""
     path: tuple[str, ...]

@@ -46,8 +46,8 @@ def code_findings(foreign: Foreign, provided: Collection[str], trusted: bool) ->
             kind if kind not in ("function", "__lambda__") else "Lambda" for kind in foreign.unsafe.values()
         }
         message = (
-            f"{counted(len(foreign.unsafe), 'layer')} ({listed(sorted(kinds))}: {listed(foreign.unsafe)}) would "
-            "run Python code from this file or open other files. If you trust whoever made it, "
+            f"{counted(len(foreign.unsafe), 'layer')} ({listed(sorted(kinds))}: {listed(foreign.unsafe)}) "
+            "would run Python code from this file or open other files. If you trust whoever made it, "
             "open it with nk.load(..., trust=True)."
         )
         findings.append(Finding("runs-code", "error", message, tuple(foreign.unsafe)))
@@ -62,15 +62,15 @@ def layer_findings(stored: Stored, calls: Sequence[Call]) -> list[Finding]:
         findings.append(dropout_finding(dropouts))
     if stateful := [call.name for call in calls if call.config.get("stateful")]:
         message = (
-            f"{counted(len(stateful), 'recurrent layer')} ({listed(stateful)}) carry state from call to call, "
+            f"{counted(len(stateful), 'recurrent layer')} ({listed(stateful)}) keep state between calls, "
             "which a converted model would lose. Rebuild the model with stateful=False, and pass the state "
             "in and out with initial_state= and return_state=True."
         )
         findings.append(Finding("stateful-layer", "error", message, tuple(stateful)))
     if stored.backend == "theano" and (convolutions := [call.name for call in calls if "Conv" in call.kind]):
         message = (
-            "This file was saved with Theano, whose convolution kernels are mirrored, and today's Keras reads "
-            "them as they are. Mirror each kernel along its spatial axes in Keras and save the model again."
+            "This file was saved with Theano, whose convolution kernels are mirrored, and today's Keras "
+            "reads them as they are. Mirror each kernel along its spatial axes, and save the model again."
         )
         findings.append(Finding("theano-kernels", "error", message, tuple(convolutions)))
     return findings

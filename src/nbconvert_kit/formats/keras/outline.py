@@ -1,6 +1,5 @@
 """The Outline of a Keras file, from its config and the index of its weights."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from graphlib import TopologicalSorter
 from nbconvert_kit.core.outline import Node, Outline
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats.keras.architecture import Architecture, Call, dtype_in
-from nbconvert_kit.formats.keras.shapes import output_shape
+from nbconvert_kit.formats.keras.shapes import element_count, output_shape
 from nbconvert_kit.formats.keras.storage import Stored
 
 _TRAINING_SETTINGS = re.compile(r"name|\w+_(initializer|regularizer|constraint)")
@@ -108,7 +107,5 @@ def _multiply_adds(
         batch or 1,
         *(sizes[1:] if call.config.get("data_format") == "channels_first" else sizes[:-1]),
     ]
-    if not all(isinstance(size, int) for size in positions):
-        return None
-    kernels = sum(math.prod(map(int, w.shape)) for w in weights if w.shape and len(w.shape) > 1)  # type: ignore[arg-type]
-    return kernels * math.prod(map(int, positions))  # type: ignore[arg-type]
+    kernels = [element_count(w.shape) or 0 for w in weights if w.shape and len(w.shape) > 1]
+    return element_count([sum(kernels), *positions])

@@ -1,4 +1,4 @@
-"""Finds the parts of a config that are not stock Keras: code that we lack, and code that must not run unasked.
+"""Finds what in a config is not stock Keras: code that we lack, and code that must not run unasked.
 
 Keras's own safe mode covers less, and differs from version to version.
 """

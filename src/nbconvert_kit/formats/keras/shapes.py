@@ -38,7 +38,7 @@ def _each(value: int | Sequence[int], count: int) -> Sequence[int]:
     return [value] * count if isinstance(value, int) else value
 
 
-def _product(sizes: Sequence[Size]) -> int | None:
+def element_count(sizes: Sequence[Size]) -> int | None:
     known = [size for size in sizes if isinstance(size, int)]
     return math.prod(known) if len(known) == len(sizes) else None
 
@@ -83,7 +83,7 @@ def _windowed(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape | Non
         else:
             result.append(-(-(size - lost) // stride))
     if kind.startswith("Depthwise"):
-        return batch, *result, _product([channels, config["depth_multiplier"]])
+        return batch, *result, element_count([channels, config["depth_multiplier"]])
     return batch, *result, config.get("filters") or channels
 
 
@@ -97,7 +97,11 @@ def _pooled(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape:
 def _resized(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape:
     batch, *sizes, channels = inputs[0]
     if "size" in config:
-        return batch, *map(_product, zip(sizes, _each(config["size"], len(sizes)), strict=True)), channels
+        return (
+            batch,
+            *map(element_count, zip(sizes, _each(config["size"], len(sizes)), strict=True)),
+            channels,
+        )
     sign, edges = (1, config["padding"]) if "padding" in config else (-1, config["cropping"])
     pairs = zip(sizes, [edges] if len(sizes) == 1 else edges, strict=True)
     return batch, *(n + sign * sum(pair) if isinstance(n, int) else None for n, pair in pairs), channels
@@ -115,7 +119,7 @@ def _embedded(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape:
 
 @_rule("Flatten|Reshape")
 def _reshaped(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape:
-    target, count = config.get("target_shape", [-1]), _product(inputs[0][1:])
+    target, count = config.get("target_shape", [-1]), element_count(inputs[0][1:])
     return inputs[0][0], *(size if size != -1 else count and count // -math.prod(target) for size in target)
 
 

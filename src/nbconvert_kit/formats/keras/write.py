@@ -5,18 +5,19 @@ from nbconvert_kit.core.blob import Blob
 from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.formats.keras import storage
 from nbconvert_kit.formats.keras.file import KerasFile
-from nbconvert_kit.formats.keras.fitting import naming
+from nbconvert_kit.formats.keras.fitting import naming, tokens
 from nbconvert_kit.formats.keras.fitting.batch import with_free_batch
 from nbconvert_kit.formats.keras.fitting.branches import without_branches
 from nbconvert_kit.formats.keras.fitting.free_sizes import whole_factors, without_computed_shapes
 from nbconvert_kit.formats.onnx.file import OnnxFile
 from nbconvert_kit.formats.tensorflow.file import WORKER as WORKER
 from nbconvert_kit.formats.tensorflow.write import kernel_objection, require_float32
-from nbconvert_kit.lowering.graph import BUILDERS, Graph, Node
-from nbconvert_kit.lowering.pipeline import lower
+from nbconvert_kit.lowering import pipeline
+from nbconvert_kit.lowering.graph import BUILDERS, Node
 from nbconvert_kit.lowering.target import Target
 
 _END_NAME = r"[A-Za-z0-9][\w.-]*"
+_NO_INPUTS = Finding("no-inputs", "error", "A Keras model needs an input, and this one has none.")
 
 
 def _objection(node: Node) -> str | None:
@@ -35,31 +36,22 @@ TARGET = Target("Keras", BUILDERS.keys() - {"NonMaxSuppression", "While"}, _obje
 
 
 def blockers(source: OnnxFile) -> list[Finding]:
-    try:
-        _lowered(source)
-    except BlockedError as error:
-        return list(error.findings)
-    return []
+    return pipeline.blockers(source, TARGET) if source.inputs else [_NO_INPUTS]
 
 
 def write(source: OnnxFile, request: Request) -> Translation[KerasFile]:
     require_float32(request, "Keras")
+    if not source.inputs:
+        raise BlockedError([_NO_INPUTS])
     WORKER.start()
-    graph = _lowered(source)
-    batched = with_free_batch(graph)
+    learned = tokens.tokens_in(source)
+    graph = without_branches(pipeline.lower(tokens.as_inputs(source, learned), TARGET))
+    batched = with_free_batch(graph, len(source.inputs))
     inputs = naming.accepted(source.inputs, _END_NAME)
     outputs = naming.accepted(source.outputs, _END_NAME, inputs)
-    blob, fitted = Blob(".keras"), without_computed_shapes(batched or graph)
+    blob, fitted = Blob(".keras"), tokens.as_weights(without_computed_shapes(batched or graph), learned)
     origins = WORKER.call("formats.keras.building.model:write_model", fitted, inputs, outputs, blob.path)
     renamed, notes = naming.renamings(source.inputs + source.outputs, inputs + outputs)
     if batched:
         notes.append("The batch size was 1 and is now free: each sample is computed as before.")
     return Translation(KerasFile(storage.from_archive(blob)), origins | renamed, tuple(notes))
-
-
-def _lowered(source: OnnxFile) -> Graph:
-    if not source.inputs:
-        raise BlockedError(
-            [Finding("no-inputs", "error", "A Keras model needs an input, and this has none.")]
-        )
-    return without_branches(lower(source, TARGET))

@@ -1,15 +1,14 @@
 """TensorFlow as a target: a SavedModel with a `serving_default` signature."""
 
-from nbconvert_kit.formats.tensorflow.file import WORKER as WORKER
-from nbconvert_kit.formats.tensorflow.file import TensorFlowGraph
-from nbconvert_kit.formats.tensorflow.opening import open_saved_model
-
 from nbconvert_kit.core.artifact import Request, Translation
 from nbconvert_kit.core.blob import Blob
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.formats.keras.fitting import naming
 from nbconvert_kit.formats.onnx.file import OnnxFile
+from nbconvert_kit.formats.tensorflow.file import WORKER as WORKER
+from nbconvert_kit.formats.tensorflow.file import TensorFlowGraph
+from nbconvert_kit.formats.tensorflow.opening import open_saved_model
 from nbconvert_kit.lowering import pipeline
 from nbconvert_kit.lowering.graph import BUILDERS, Node
 from nbconvert_kit.lowering.target import Target

@@ -57,8 +57,8 @@ def export(
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n\n")[0]
         raise ModelError(
-            f"PyTorch can't export this module: {cause}\n`forward` must work under torch.export: a branch on a "
-            "tensor's value needs torch.cond, and a size that the code fixes can't be left free."
+            f"PyTorch can't export this module: {cause}\n`forward` must work under torch.export: a branch "
+            "on a tensor's value needs torch.cond, and a size that the code fixes can't be left free."
         ) from error
     _name_after_modules(program.model.graph)
     folder = Blob()

@@ -220,7 +220,7 @@ class _Builder:
         return self._tensors[value]
 
     def _constant(self, value: Value) -> Tensor:
-        """Every tensor must come from an input, and the only stock layer that is just a weight is Embedding."""
+        """Every tensor must come from an input, and only an Embedding is nothing but a weight."""
         if self._zero is None:
             nothing = ops.ravel(next(iter(self._fed.values())))[:0,]
             self._zero = self._adopted(ops.sum(ops.cast(nothing, "int32")), "zero")

@@ -40,9 +40,12 @@ class _Batched(NamedTuple):
         return ops.unsqueeze(self.value, 1) if added else ops.squeeze(self.value, 1)
 
 
-def with_free_batch(graph: Graph) -> Graph | None:
-    """None unless every input and output starts with an axis of size 1. Scalar inputs serve all samples."""
-    fed = [value for value in graph.inputs if value.rank]
+def with_free_batch(graph: Graph, input_count: int | None = None) -> Graph | None:
+    """None unless every input and output starts with an axis of size 1.
+
+    Scalar inputs serve all samples, and so do any after the first `input_count`.
+    """
+    fed = [value for value in graph.inputs[:input_count] if value.rank]
     if not fed or not all(map(_starts_with_one, (*fed, *graph.outputs))):
         return None
     size: Dim | None = None

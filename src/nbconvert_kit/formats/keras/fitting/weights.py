@@ -15,7 +15,7 @@ MASK_LEVEL = 1e4
 
 
 def is_learned(value: Value) -> bool:
-    """Training leaves no round numbers, such as those of masks, grids and strides. A fresh weight has its name."""
+    """Training leaves no round numbers, as in masks and grids. A fresh weight is known by its name."""
     data = value.data
     if data is None or value.dtype != FLOAT or not value.weight or not data.size:
         return False
