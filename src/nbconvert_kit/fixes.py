@@ -5,6 +5,7 @@ from nbconvert_kit.core import training as _training
 from nbconvert_kit.diagnosis.offers import offers as offers
 from nbconvert_kit.formats.onnx import repairs as _onnx
 from nbconvert_kit.formats.onnx import rewrites as _rewrites
+from nbconvert_kit.formats.tensorflow import fixes as _tensorflow
 
 apply = _edits.Apply
 bind = _edits.Bind
@@ -33,3 +34,10 @@ number_nodes = _onnx.NumberNodes
 set_opset = _onnx.SetOpset
 sort_nodes = _onnx.SortNodes
 unlist_weights = _onnx.UnlistWeights
+
+cut_input_pipeline = _tensorflow.CutInputPipeline
+drop_training_nodes = _tensorflow.DropTrainingNodes
+expose_state = _tensorflow.ExposeState
+fold_batch_norm = _tensorflow.FoldBatchNorm
+fold_branches = _tensorflow.FoldBranches
+freeze_variables = _tensorflow.FreezeVariables

@@ -63,7 +63,7 @@ def load(
         from nbconvert_kit.loading_torch import checked_export
 
         return checked_export(artifact, Change("Load", code))
-    return Model(artifact, Change("Load", code, files=_own_files(source, name, content)))
+    return Model(artifact, Change("Load", code, files=_own_files(source, content, options)))
 
 
 def _is_stored(source: Any) -> bool:
@@ -109,14 +109,20 @@ def _read(name: str, content: Any, trust: bool, options: dict[str, Any]) -> Arti
     return read(content, **options, **({"trust": trust} if "trust" in accepted else {}))
 
 
-def _own_files(source: Any, name: str, content: Any) -> tuple[Path, ...]:
-    """What `save` must never replace."""
-    given = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
-    if not _is_stored(source) or not isinstance(given, str | os.PathLike):
+def _own_files(source: Any, content: Any, options: Mapping[str, Any]) -> tuple[Path, ...]:
+    """What `save` must never replace: the model found, an archive that held it, and files named in options."""
+    if not _is_stored(source):
         return ()
-    path = Path(os.path.expanduser(os.fsdecode(given).removeprefix("file://")))
-    paths = [path] if os.path.isfile(path) else []
-    return tuple(path.resolve() for path in (*paths, content))
+    named = [
+        source,
+        getattr(source, "name", None) if isinstance(source, io.IOBase) else None,
+        *options.values(),
+    ]
+    texts = (
+        os.fsdecode(name).removeprefix("file://") for name in named if isinstance(name, str | os.PathLike)
+    )
+    files = filter(os.path.isfile, map(os.path.expanduser, texts))
+    return tuple(Path(path).resolve() for path in (*files, content))
 
 
 def _label(source: Any) -> str:

@@ -198,8 +198,12 @@ class Model(Shown):
             headline, findings = self.summary().headline, self.diagnose()
         except ModelError as error:
             return f"{self.format} model\n{table(ends, indent=2)}\n{error}"
-        checks = dict.fromkeys(
-            str(check) for check in (self.conversion_check, self.comparison) if check is not None
-        )
-        parts = [headline, table(ends, indent=2), repr(findings) if findings else "", *checks]
+        effect = self.change.fix and self.comparison and f"Before and after the change: {self.comparison}"
+        parts = [
+            headline,
+            table(ends, indent=2),
+            repr(findings) if findings else "",
+            str(self.conversion_check or ""),
+            effect,
+        ]
         return "\n".join(filter(None, [*parts, *self.change.notes]))

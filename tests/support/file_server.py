@@ -23,7 +23,9 @@ class Handler(SimpleHTTPRequestHandler):
         elif url.path.rstrip("/") == BUCKET:
             self._answer(_s3_listing(files, parse_qs(url.query)))
         elif url.path.startswith(f"/api/models{REPOSITORY}"):
-            entries = [{"type": "file", "path": name, "size": size, "oid": "0"} for name, size in files.items()]
+            entries = [
+                {"type": "file", "path": name, "size": size, "oid": "0"} for name, size in files.items()
+            ]
             self._answer(json.dumps(entries if "/tree/" in url.path else {"id": REPOSITORY[1:]}))
         else:
             super().do_GET()

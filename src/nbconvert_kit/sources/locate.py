@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,11 +50,7 @@ def format_of(source: object) -> str | None:
     """By content. The suffix only decides who is asked first, which spares importing the other readers."""
     likely = formats.SUFFIXES.get(source.suffix.lower()) if isinstance(source, Path) else None
     names = sorted(formats.SOURCES, key=lambda name: name != likely)
-    for name in names:
-        with suppress(ModuleNotFoundError):
-            if formats.reader(name).recognises(source):
-                return name
-    return None
+    return next((name for name in names if formats.reader(name).recognises(source)), None)
 
 
 def main_file(name: str, path: Path) -> Path:
