@@ -110,7 +110,7 @@ def _read(name: str, content: Any, trust: bool, options: dict[str, Any]) -> Arti
 
 
 def _own_files(source: Any, content: Any, options: Mapping[str, Any]) -> tuple[Path, ...]:
-    """What `save` must never replace: the model found, an archive that held it, and files named in options."""
+    """What `save` must never replace: the model, an archive that held it, and files named in options."""
     if not _is_stored(source):
         return ()
     named = [

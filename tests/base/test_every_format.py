@@ -136,7 +136,7 @@ def test_damaged_files_give_a_model_or_a_model_error(folder, tmp_path):
     command = [sys.executable, "-P", damaging.__file__, copy, str(TRIALS)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     lines = done.stdout.splitlines()
-    assert done.returncode == 0, lines[-1:] + [done.stderr[-2000:]]
+    assert done.returncode == 0, (lines[-1:], done.stderr[-2000:])
     assert [line for line in lines if line.endswith("FAILED")] == []
     outcomes = Counter(line.split()[-1] for line in lines)
     assert outcomes.total() == TRIALS and min(outcomes["opened"], outcomes["refused"]) > TRIALS / 10
