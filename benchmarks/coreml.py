@@ -1,67 +1,67 @@
-"""To Core ML in float32, cold and with our check: time and memory beside the peers.
+"""ONNX to Core ML in float32, cold and with our check: time and memory beside onnx2coreml.
 
-    python benchmarks/coreml.py CASE... [--onnx2coreml PYTHON_OF_ITS_ENVIRONMENT]
-
-An ONNX model is converted by onnx2coreml too, and a frozen TensorFlow graph by coremltools after expert
-repair. A case is a folder with a `case.json` that gives `model`, `inputs` with their shapes, and `outputs`.
+python benchmarks/coreml.py [CASE ...]
 """
 
-import argparse
 import json
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import onnx
+import onnxruntime
+import peers
 from measure import Cost, cold, cold_python, ratio_text, table
 
 OURS = """
 import json, sys, nbconvert_kit as nk
-package = nk.load(sys.argv[1], inputs=json.loads(sys.argv[2])).patch().convert("coreml")
+package = nk.load(sys.argv[1], inputs=json.loads(sys.argv[2])).convert("coreml")
 assert package.comparison.verdict == "agrees"
 package.save(sys.argv[3])
 """
-# onnx2coreml takes fixed sizes only, so they are pinned for it.
-ONNX2COREML = """
-import json, sys, onnx, onnx2coreml
-model, shapes = onnx.load(sys.argv[1]), json.loads(sys.argv[2])
-for value in model.graph.input:
-    for dim, size in zip(value.type.tensor_type.shape.dim, shapes.get(value.name, ())):
-        dim.dim_value = size
-onnx2coreml.convert(model, compute_precision="fp32").save(sys.argv[3])
+THEIRS = """
+import sys, onnx2coreml
+onnx2coreml.convert(sys.argv[1], compute_precision="fp32").save(sys.argv[2])
 """
 
 
-def measured(folder: Path, onnx2coreml: Path) -> tuple[Cost, Cost]:
-    case = json.loads((folder / "case.json").read_text())
-    arguments = folder / case["model"], json.dumps(case["inputs"])
-    with tempfile.TemporaryDirectory() as work:
-        ours, output = cold_python(OURS, *arguments, f"{work}/ours.mlpackage"), f"{work}/peer.mlpackage"
-        if case["model"].endswith(".onnx"):
-            return ours, cold([onnx2coreml, "-c", ONNX2COREML, *arguments, output])
-        return ours, cold([sys.executable, Path(__file__).with_name("expert.py"), "coreml", folder, output])
+def simplify(source: Path, shapes: Mapping[str, Sequence[int]], result: Path) -> None:
+    """onnx2coreml needs fixed sizes and folded constants. It is given them, and this is not timed."""
+    model = onnx.load(source)
+    for value in model.graph.input:
+        for dim, size in zip(value.type.tensor_type.shape.dim, shapes.get(value.name, ()), strict=False):
+            dim.dim_value = size
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath, options.log_severity_level = str(result), 3
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("cases", nargs="+", type=Path)
-    parser.add_argument("--onnx2coreml", type=Path, default=sys.executable)
-    options = parser.parse_args()
+def measured(case: Path) -> tuple[Cost, Cost]:
+    shapes = json.loads((case / "case.json").read_text())["inputs"]
+    with tempfile.TemporaryDirectory() as folder:
+        work, python = Path(folder), peers.environment("onnx2coreml") / "python"
+        simplify(case / "model.onnx", shapes, work / "simple.onnx")
+        ours = cold_python(OURS, case / "model.onnx", json.dumps(shapes), work / "ours.mlpackage")
+        return ours, cold([python, "-c", THEIRS, work / "simple.onnx", work / "theirs.mlpackage"])
+
+
+def main(cases: Sequence[Path]) -> None:
     rows, times, memories = [], [], []
-    for case in options.cases:
-        ours, peer = measured(case, options.onnx2coreml)
-        costs = [f"{cost.seconds:.1f} s, {cost.megabytes:,.0f} MB" for cost in (ours, peer)]
+    for case in cases:
+        ours, peer = measured(case)
+        costs = [f"{cost.seconds:.2f} s, {cost.megabytes:,.0f} MB" for cost in (ours, peer)]
         if peer.succeeded:
             times.append(ours.seconds / peer.seconds)
             memories.append(ours.megabytes / peer.megabytes)
             rows.append([case.name, *costs, f"{times[-1]:.2f}", f"{memories[-1]:.2f}"])
         else:
-            rows.append([case.name, costs[0], f"fails: {peer.output.strip().splitlines()[-1][:80]}", "", ""])
-    if len(times) > 1:
-        rows.append(["geometric mean", "", "", ratio_text(times), ratio_text(memories)])
-    print(table(["model", "nbconvert-kit", "peer", "time ratio", "memory ratio"], rows))
+            rows.append([case.name, costs[0], "fails", "", ""])
+    if times:
+        rows.append(["geometric mean (range)", "", "", ratio_text(times), ratio_text(memories)])
+    print(table(["model", "nbconvert-kit", "onnx2coreml, unchecked", "time ratio", "memory ratio"], rows))
 
 
 if __name__ == "__main__":
-    main()
+    main([Path(name) for name in sys.argv[1:]] or peers.corpus())

@@ -23,7 +23,7 @@ def _objection(node: Node) -> str | None:
     if node.op == "If" and any(map(_clash, node["then_branch"].outputs, node["else_branch"].outputs)):
         return "has branches whose results differ in shape"
     if node.op == "Reshape" and max(node.inputs[0].rank, node.output.rank) > MAX_RANK:
-        return f"has a rank over Core ML's {MAX_RANK}"
+        return f"has a rank over Core ML's {MAX_RANK}, which holds for inputs and outputs too"
     if node.op not in SATURATING and any(map(_exceeds_int32, node.inputs)):
         return "needs integers of more than 32 bits"
     return (node.op in OBJECTIONS and OBJECTIONS[node.op](node)) or None
