@@ -1,10 +1,23 @@
 """Seeded random networks, each with and without one planted fault."""
 
+import tempfile
+import warnings
+from pathlib import Path
+
 import numpy as np
 
+import nbconvert_kit as nk
 from support.compared import model_of, spec
 
 FAULTS = ("weights", "epsilon", "padding", "resize", "activation")
+FILE_NAMES = {
+    "onnx": "model.onnx",
+    "tensorrt": "model.onnx",
+    "tflite": "model.tflite",
+    "coreml": "model.mlpackage",
+    "keras": "model.keras",
+    "tensorflow": "saved_model",
+}
 ACTIVATIONS = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSwish", "Elu")
 
 
@@ -34,7 +47,9 @@ class Network:
     def _conv(self, g, x, name, channels, width, stride=1):
         size = 3 if stride > 1 else int(self._random.choice([1, 3, 3]))
         group = channels if channels == width and self._random.random() < 0.3 else 1
-        kernel = self._kernel(name, width, channels // group, size, size, inputs=size * size * channels // group)
+        kernel = self._kernel(
+            name, width, channels // group, size, size, inputs=size * size * channels // group
+        )
         pads = [size // 2] * 4
         if size > 1 and self._is_faulty("padding", name):
             pads = [0, 0, 2, 2]
@@ -46,7 +61,9 @@ class Network:
 
     def _norm(self, g, x, name, width):
         stats = self._positive(width), self._normal(width, scale=0.3), self._normal(width, scale=0.3)
-        return g.add("BatchNormalization", x, *stats, self._positive(width), name=name, epsilon=self._epsilon(name))
+        return g.add(
+            "BatchNormalization", x, *stats, self._positive(width), name=name, epsilon=self._epsilon(name)
+        )
 
     def _activation(self, g, x, name):
         right, wrong = self._random.choice(ACTIVATIONS, 2, replace=False, p=[0.4, 0.2, 0.05, 0.1, 0.15, 0.1])
@@ -83,3 +100,12 @@ def planted(seed):
     clean, kind = Network(seed), FAULTS[seed % len(FAULTS)]
     layer = str(np.random.default_rng(seed).choice(clean.sites[kind]))
     return clean.model, Network(seed, (kind, layer)).model, kind, layer
+
+
+def reloaded(model, target):
+    """Converted, saved and opened again, so that nothing is left of its provenance."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+    ):
+        return nk.load(model.convert(target, check=False).save(Path(folder, FILE_NAMES[target])))

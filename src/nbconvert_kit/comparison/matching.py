@@ -114,6 +114,7 @@ class _Matcher:
             return best
         alike = (twin for twin in near if twin in level and self._is_like_work(name, twin, level[twin]))
         options = [self._measured(twin, name, "structure") for twin in islice(alike, LOOKALIKES)]
+        options = [found for found in options if not self._is_regrouped(found)]
         closest = min(options, key=lambda found: found.distance, default=None)
         return closest if closest is None or closest.distance < SIMILAR else options[0]
 
@@ -181,6 +182,14 @@ class _Matcher:
             return False
         is_spelled_out = family(node) == "arithmetic" and family(maker) == "activation"
         return is_spelled_out or (family(node) in work and activates(node) == activates(maker))
+
+    def _is_regrouped(self, found: Match) -> bool:
+        """Converters move scales and offsets about, which leaves steps that the reference never takes."""
+        if found.alignment is None or family(self._reference.producers[found.tensor]) != "arithmetic":
+            return False
+        theirs = probe(self._candidate.values[found.candidate_tensor], found.alignment.theirs)
+        ours, theirs = (part - part.mean() for part in (self._probes[found.tensor, found.alignment.ours], theirs))
+        return bool((ours @ theirs) ** 2 > 0.9999 * (ours @ ours) * (theirs @ theirs))
 
     def _downstream(self, anchors: tuple[str, ...]) -> dict[str, Work]:
         """Reference tensors that follow these, nearest first, with the work on the way to each."""
