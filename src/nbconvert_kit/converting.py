@@ -1,27 +1,23 @@
 """`Model.convert`: repair, translate through ONNX, write, and check against the source."""
 
-import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NoReturn
 
-from nbconvert_kit import formats
 from nbconvert_kit.comparing import equivalents, followed, layouts_of, with_layers
-from nbconvert_kit.comparison import branches
+from nbconvert_kit.comparison.branches import Branches
 from nbconvert_kit.comparison.check import Check
-from nbconvert_kit.comparison.fitting import matches
 from nbconvert_kit.comparison.pairing import Pairing, UnpairedError, pair_converted
 from nbconvert_kit.comparison.result import Comparison
 from nbconvert_kit.comparison.runner import Runner, attempt
 from nbconvert_kit.comparison.samples import Samples
+from nbconvert_kit.convert_options import Options
 from nbconvert_kit.core import progress
-from nbconvert_kit.core.artifact import Artifact, Request, Translation
-from nbconvert_kit.core.code import call
+from nbconvert_kit.core.artifact import Request, Translation
 from nbconvert_kit.core.errors import MismatchError, ModelError
 from nbconvert_kit.core.findings import BlockedError, Finding
-from nbconvert_kit.core.specs import Feeds, Size, TensorSpec
-from nbconvert_kit.core.text import listed
+from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.display.progress import shown
 from nbconvert_kit.model import Change, Model
 from nbconvert_kit.patching import repair
@@ -32,116 +28,37 @@ BUDGET_SAMPLES = 8
 CALIBRATION_SAMPLES = 500
 
 
-@dataclass(frozen=True)
-class Order:
-    """What the user asked for."""
-
-    to: str
-    precision: str
-    samples: Any
-    layout: str | Mapping[str, str] | None
-    check: bool
-    inputs: Mapping[str, Sequence[Size]] | None
-    max_error: float | None
-    keep_float32: Sequence[str]
-    options: Mapping[str, Any]
-    """Those of one target alone."""
-
-    @property
-    def shrinks(self) -> bool:
-        return self.precision != "float32" or self.max_error is not None
-
-    @property
-    def code(self) -> str:
-        given = {
-            name: value
-            for name, default in (convert.__kwdefaults__ or {}).items()
-            if not (isinstance(value := getattr(self, name), type(default)) and value == default)
-        }
-        return f"model = {call('model.convert', self.to, **given, **self.options)}"
-
-
-def convert(
-    model: Model,
-    to: str,
-    *,
-    precision: str = "float32",
-    samples: Any = None,
-    layout: str | Mapping[str, str] | None = None,
-    check: bool = True,
-    inputs: Mapping[str, Sequence[Size]] | None = None,
-    max_error: float | None = None,
-    keep_float32: Sequence[str] = (),
-    **options: Any,
-) -> Model:
-    order = Order(to, precision, samples, layout, check, inputs, max_error, keep_float32, options)
-    if check:
+def convert(model: Model, to: str, **given: Any) -> Model:
+    if given.get("check", True):
         model.artifact.warm_up()
-    writer = formats.writer(to)
-    _validate(order, writer)
-    if check:
-        writer.WORKER.start()
-    with shown(f"Converting to {formats.TITLES[to]}"):
+    options = Options.parse(to, given)
+    if options.check:
+        options.writer.WORKER.start()
+    with shown(f"Converting to {options.title}"):
         progress.stage("repairing", 0.0)
         source = repair(model, may_change_results=False)
         findings = source.artifact.findings(to)
-        if errors := [finding for finding in findings if finding.severity == "error"]:
-            _refuse(source, to, errors)
-        with Check([runner for _, runner in equivalents(source)]) as checker:
-            try:
-                return _Conversion(source, order, checker, findings).run()
-            except BlockedError as error:
-                raise BlockedError(error.findings, _refusal(to)) from None
+        try:
+            if errors := [finding for finding in findings if finding.severity == "error"]:
+                _refuse(source, options, errors)
+            lineage = equivalents(source)
+            with Check([runner for _, runner in lineage]) as check:
+                return _Conversion([model for model, _ in lineage], options, check, findings).run()
+        except BlockedError as error:
+            raise BlockedError(error.findings, f"Can't convert to {options.title} yet") from None
 
 
-def _validate(order: Order, writer: Any) -> None:
-    parameters = inspect.signature(writer.write).parameters.values()
-    known = [*(convert.__kwdefaults__ or {}), *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)]
-    if unknown := [name for name in order.options if name not in known]:
-        raise ModelError(
-            f"Converting to {formats.TITLES[order.to]} has no option {listed(map(repr, unknown))}. "
-            f"It takes {listed(known, len(known))}."
-        )
-    if order.precision == "int8" and order.samples is None:
-        raise ModelError(
-            "int8 is calibrated on real inputs, so it needs `samples=`: about a hundred, as arrays or a "
-            "folder of images. precision='int8-weights' needs none."
-        )
-
-
-def _refusal(to: str) -> str:
-    return f"Can't convert to {formats.TITLES[to]} yet"
-
-
-def _refuse(source: Model, to: str, errors: list[Finding]) -> NoReturn:
+def _refuse(source: Model, options: Options, errors: list[Finding]) -> NoReturn:
     """Look past the known blockers for those that the user would meet next."""
     failures: list[ModelError] = []
     if all(finding.fixes for finding in errors):
         with attempt(failures):
             mended = repair(source, may_change_results=True).artifact
-            errors += formats.writer(to).blockers(mended.to_onnx().artifact)
+            errors += options.writer.blockers(mended.to_onnx().artifact)
     errors += [finding for error in failures if isinstance(error, BlockedError) for finding in error.findings]
-    unique = {finding.message: finding for finding in errors if finding.severity == "error"}
-    raise BlockedError(unique.values(), _refusal(to))
-
-
-def _pinned(specs: Sequence[TensorSpec], inputs: Mapping[str, Sequence[Size]] | None) -> list[TensorSpec]:
-    if inputs is None:
-        return list(specs)
-    named = {spec.name: spec for spec in specs}
-    if not isinstance(inputs, Mapping):
-        raise ModelError(f"`inputs` gives shapes by input name. The model takes {listed(specs)}.")
-    for given, shape in inputs.items():
-        spec = named.get(given) or named.get(str(given).removesuffix(":0"))
-        if spec is None:
-            raise ModelError(f"The model has no input named {given!r}. It takes {listed(specs)}.")
-        if not isinstance(shape, tuple | list) or not matches(spec.shape, tuple(shape)):
-            raise ModelError(f"{shape!r} is no shape for the input {spec}. Only free sizes can be pinned.")
-        own = spec.shape or (None,) * len(shape)
-        named[spec.name] = replace(
-            spec, shape=tuple(a if b is None else b for a, b in zip(own, shape, strict=True))
-        )
-    return list(named.values())
+    raise BlockedError(
+        {finding.message: finding for finding in errors if finding.severity == "error"}.values()
+    )
 
 
 def _then(first: Translation[Any], second: Translation[Any]) -> Translation[Any]:
@@ -149,140 +66,152 @@ def _then(first: Translation[Any], second: Translation[Any]) -> Translation[Any]
 
 
 class _Conversion:
-    """The work on a source that nothing of its own blocks."""
+    """The work on a source that nothing of its own blocks. It is the last of `lineage`."""
 
-    def __init__(self, source: Model, order: Order, checker: Check, findings: Sequence[Finding]) -> None:
-        self._source, self._order, self._checker, self._findings = source, order, checker, findings
-        self._specs = _pinned(source.inputs, order.inputs)
-        if pins := getattr(formats.writer(order.to), "pins", None):  # options that fix sizes too
-            self._specs = _pinned(self._specs, pins(self._specs, **order.options))
+    def __init__(
+        self, lineage: Sequence[Model], options: Options, check: Check, findings: Sequence[Finding]
+    ) -> None:
+        self._lineage, self._source = lineage, lineage[-1]
+        self._options, self._check, self._findings = options, check, findings
+        self._specs = options.pinned(self._source.inputs)
         self._given: Samples | None = None
 
     def run(self) -> Model:
-        order = self._order
-        if order.samples is None and (order.check or order.shrinks):
-            self._checker.start_generated(self._specs, 2 if order.max_error is None else BUDGET_SAMPLES)
+        options = self._options
+        if options.samples is None and (options.check or options.shrinks):
+            self._check.start_generated(self._specs, 2 if options.max_error is None else BUDGET_SAMPLES)
         progress.stage("reading the graph", 0.1)
         hub = self._hub()
         to_hub = self._pair(hub)
-        if order.samples is not None:
+        if options.samples is not None:
             layouts = layouts_of(to_hub)
-            self._given = Samples(order.samples, layouts[::-1] if order.layout else layouts)
-        progress.stage(f"writing {formats.TITLES[order.to]}", 0.35)
-        written = _then(hub, self._shrink(to_hub) if order.shrinks else self._write(to_hub))
-        title = f"Convert to {formats.TITLES[order.to]}"
-        change = Change(title, order.code, written.notes, self._source, None, written.origins)
-        if not order.check:
+            self._given = Samples(options.samples, layouts[::-1] if options.layout else layouts)
+        progress.stage(f"writing {options.title}", 0.35)
+        written = _then(hub, self._shrink(to_hub) if options.shrinks else self._write(to_hub))
+        title = f"Convert to {options.title}"
+        change = Change(title, options.code, written.notes, self._source, None, written.origins)
+        if not options.check:
             return Model(written.artifact, change, Comparison("unchecked", "`check=False` was given."))
         progress.stage("checking against the source", 0.7)
-        return self._checked(Model(written.artifact, change), written, to_hub)
+        return self._judged(Model(written.artifact, change), self._compare(written, to_hub))
 
     def _hub(self) -> Translation[Any]:
-        artifact, order = self._source.artifact, self._order
+        artifact, options = self._source.artifact, self._options
         shapes = {spec.name: spec.shape for spec in self._specs}
-        is_pinned = tuple(self._specs) != artifact.inputs
+        is_pinned = self._specs != artifact.inputs
         if is_pinned:
             with attempt():  # a format that can't be resized is pinned as ONNX
                 artifact = artifact.select(shapes, [spec.name for spec in artifact.outputs])
-        hub = artifact.to_trainable_onnx() if order.to == "keras" else artifact.to_onnx()
+        hub = artifact.to_trainable_onnx() if options.to == "keras" else artifact.to_onnx()
         if is_pinned and artifact is self._source.artifact:
             pins = dict(zip((spec.name for spec in hub.artifact.inputs), shapes.values(), strict=True))
             hub = replace(hub, artifact=hub.artifact.select(pins, None))
-        if order.layout is None:
+        if options.layout is None:
             return hub
         from nbconvert_kit.formats.onnx.layout import with_layout
 
-        return _then(hub, with_layout(hub.artifact, order.layout))
+        return _then(hub, with_layout(hub.artifact, options.layout))
 
     def _pair(self, translation: Translation[Any]) -> Pairing:
         source, made = self._source.artifact, translation.artifact
         return pair_converted(Runner(source, source), Runner(made, made), translation.origins)
 
     def _write(self, to_hub: Pairing) -> Translation[Any]:
-        if self._given and self._order.check:
-            self._checker.start_on(self._given)
-        request = Request(example_shapes=lambda: self._example_shapes(to_hub))
-        return formats.writer(self._order.to).write(to_hub.candidate.artifact, request, **self._order.options)  # type: ignore[no-any-return]
+        options = self._options
 
-    def _example_shapes(self, to_hub: Pairing) -> dict[str, tuple[int, ...]]:
-        if self._order.check:
-            with attempt():
-                return {
-                    name: value.shape for name, value in to_hub.feeds(self._checker.first.samples[0]).items()
-                }
-        return {}
+        def example_shapes() -> dict[str, tuple[int, ...]]:
+            if options.check:
+                with attempt():
+                    return {name: x.shape for name, x in to_hub.feeds(self._check.first.samples[0]).items()}
+            return {}
+
+        if self._given and options.check:
+            self._check.start_on(self._given)
+        request = Request(example_shapes=example_shapes)
+        written: Translation[Any] = options.writer.write(
+            to_hub.candidate.artifact, request, **options.of_target
+        )
+        return written
 
     def _shrink(self, to_hub: Pairing) -> Translation[Any]:
         from nbconvert_kit import shrinking
 
-        order, samples = self._order, list[Feeds]()
-        if self._given:
-            samples = list(islice(self._given, CALIBRATION_SAMPLES + 1))
-            if len(samples) > CALIBRATION_SAMPLES:
-                self._given.notes[f"Only the first {CALIBRATION_SAMPLES} samples were used."] = None
-                del samples[CALIBRATION_SAMPLES:]
-        else:
-            with attempt():
-                samples = list(self._checker.first.samples)
+        options, samples = self._options, self._calibration()
         shrunk = shrinking.shrink(
             to_hub.candidate.artifact,
-            order.to,
-            order.precision,
+            options.to,
+            options.precision,
             [to_hub.feeds(sample) for sample in samples],
-            max_error=order.max_error,
-            keep_float32=order.keep_float32,
-            **order.options,
+            max_error=options.max_error,
+            keep_float32=options.keep_float32,
+            **options.of_target,
         )
-        if order.check and samples and (self._given or order.max_error is not None):
-            self._checker.start_on([samples[index] for index in shrunk.held_out] or samples)
+        if options.check and self._given:
+            self._check.start_on([samples[index] for index in shrunk.held_out])
         return shrunk.translation
 
-    def _checked(self, result: Model, written: Translation[Artifact], to_hub: Pairing) -> Model:
-        comparison = self._compare(written, to_hub)
-        reference = comparison.evidence.pairing.reference.artifact if comparison.evidence else None
-        models = (model for model, _ in equivalents(self._source) if model.artifact is reference)
-        comparison = replace(comparison, reference=next(models, self._source), candidate=result)
-        if comparison.verdict != "differs" or (self._order.shrinks and not comparison.broken):
-            return replace(result, comparison=comparison)
-        progress.stage("looking for the layer that differs", 0.8)
-        comparison = with_layers(comparison, written.origins)
-        raise MismatchError(
-            _mismatch(self._order, comparison), replace(result, comparison=comparison), comparison
-        )
+    def _calibration(self) -> Sequence[Feeds]:
+        if self._given is None:
+            with attempt():
+                return self._check.first.samples
+            return []
+        samples = list(islice(self._given, CALIBRATION_SAMPLES + 1))
+        if len(samples) > CALIBRATION_SAMPLES:
+            self._given.notes[f"Only the first {CALIBRATION_SAMPLES} samples were used."] = None
+        return samples[:CALIBRATION_SAMPLES]
 
-    def _compare(self, written: Translation[Artifact], to_hub: Pairing) -> Comparison:
+    def _compare(self, written: Translation[Any], to_hub: Pairing) -> Comparison:
         try:
             pairing = self._pair(written)
         except UnpairedError as error:
             return Comparison("differs", f"{error}.")
-        hub, order = to_hub.candidate.artifact, self._order
-        is_plain = not order.shrinks and all(spec.is_static for spec in self._specs)
-        brief = is_plain and written.artifact.size > LARGE_BYTES and not _has_branches(hub)
-        precision = "int8" if order.shrinks and order.precision == "float32" else order.precision
-        comparison = self._checker.against(pairing, precision, brief=brief)
-        notes = [*comparison.notes, *(self._given.notes if self._given else ())]
-        if comparison.verdict == "agrees" and _has_branches(hub):
-            first = self._checker.first.samples
-            if comparison.samples <= len(first):
-                notes += branches.untaken(hub, [to_hub.feeds(sample) for sample in first])
-        chance = next((finding for finding in self._findings if finding.code == "random_outputs"), None)
-        if chance and not comparison.broken:
-            comparison = replace(comparison, verdict="unchecked", reason=chance.message)
-        return replace(comparison, notes=tuple(notes))
-
-
-def _has_branches(hub: Any) -> bool:
-    return any(node.op_type == "If" for node in hub.proto.graph.node)
-
-
-def _mismatch(order: Order, comparison: Comparison) -> str:
-    label = " (simulated)" if comparison.simulated else ""
-    lines = [f"The {formats.TITLES[order.to]} model differs from its source{label}: {comparison.reason}"]
-    if comparison.first_divergence:
-        lines.append(repr(comparison.first_divergence))
-    if order.shrinks:
-        lines.append(
-            "Pass `max_error=` to keep the sensitive layers in float32, or choose a higher precision."
+        options, branches = self._options, Branches(to_hub)
+        is_plain = not options.shrinks and not branches.nodes and all(spec.is_static for spec in self._specs)
+        comparison = self._check.against(
+            pairing,
+            "int8" if options.shrinks and options.precision == "float32" else options.precision,
+            brief=is_plain and written.artifact.size > LARGE_BYTES,
+            watch=branches.watch,
         )
-    lines.append("To look closer, catch this error: `.comparison` has the plots, and `.model` the result.")
-    return "\n".join(lines)
+        notes = (*comparison.notes, *(self._given.notes if self._given else ()), *branches.notes())
+        if comparison.broken:
+            return replace(comparison, notes=notes)
+        if chance := next((finding for finding in self._findings if finding.code == "random_outputs"), None):
+            return replace(comparison, verdict="unchecked", reason=chance.message, notes=notes)
+        return _within(options.max_error, replace(comparison, notes=notes))
+
+    def _judged(self, result: Model, comparison: Comparison) -> Model:
+        ran = comparison.evidence.pairing.reference.artifact if comparison.evidence else None
+        reference = next((model for model in self._lineage if model.artifact is ran), self._source)
+        comparison = replace(comparison, reference=reference, candidate=result)
+        if comparison.verdict != "differs" or (self._options.shrinks and not comparison.broken):
+            return replace(result, comparison=comparison)
+        comparison = with_layers(comparison, result.change.origins)
+        raise MismatchError(self._mismatch(comparison), replace(result, comparison=comparison), comparison)
+
+    def _mismatch(self, comparison: Comparison) -> str:
+        label = " (simulated)" if comparison.simulated else ""
+        lines = [f"The {self._options.title} model differs from its source{label}: {comparison.reason}"]
+        if comparison.first_divergence:
+            lines.append(repr(comparison.first_divergence))
+        if self._options.shrinks:
+            lines.append("Choose a higher precision, or pass `max_error=` to keep sensitive layers in one.")
+        elif not comparison.outputs and not all(spec.is_static for spec in self._specs):
+            lines.append("If one size is enough, pin it with `inputs={name: shape}`.")
+        lines.append(
+            "To look closer, catch this error: `.comparison` has the plots, and `.model` the result."
+        )
+        return "\n".join(lines)
+
+
+def _within(budget: float | None, comparison: Comparison) -> Comparison:
+    """The user's budget takes the place of the precision's own tolerance."""
+    if budget is None or comparison.verdict == "unchecked":
+        return comparison
+    outputs = tuple(
+        replace(output, problem=f"is over the budget of {budget:g}" if output.error > budget else "")
+        for output in comparison.outputs
+    )
+    is_met = not any(output.problem for output in outputs)
+    reason = f"the largest error is {comparison.error:.1e}, {'within' if is_met else 'over'} `max_error`."
+    return replace(comparison, verdict="agrees" if is_met else "differs", reason=reason, outputs=outputs)

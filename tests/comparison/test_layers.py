@@ -88,14 +88,14 @@ def test_both_sides_weights_are_shown():
 def test_overflow():
     def squaring(dtype):
         def body(g, x):
-            large = g.add("Cast", g.add("Mul", x, 900.0), to=dtype)
-            square = g.add("Cast", g.add("Mul", large, large, name="square"), to=np.float32)
-            return g.add("Sqrt", square)
+            large = g.add("Mul", x, 900.0)
+            narrow = g.add("Cast", g.add("Mul", large, large), to=dtype, name="narrow")
+            return g.add("Sqrt", g.add("Cast", narrow, to=np.float32))
 
         return unary(body)
 
     found = divergence(squaring(np.float32), squaring(np.float16))
-    assert found.name == "square"
+    assert found.name == "narrow"
     assert "overflow" in found.cause
 
 

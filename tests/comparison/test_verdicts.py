@@ -179,3 +179,22 @@ def test_tables():
     assert table.loc[0, "name"] == "y"
     assert table.loc[0, "error"] == pytest.approx(0.5)
     assert table.loc[0, "top1"] == 1
+
+
+def test_rounding_that_reaches_a_nearly_dead_channel_is_no_fault():
+    def heatmaps(noise):
+        offsets = np.array([0, 0, -1.9999], np.float32)
+        return unary(lambda g, x: g.add("Relu", g.add("Add", g.add("Add", x, noise), offsets)), (1, 400, 3))
+
+    sample = np.linspace(-2, 2, 1200).reshape(1, 400, 3)
+    noise = np.full((1, 400, 3), 2e-5, np.float32)
+    assert nk.compare(heatmaps(noise * 0), heatmaps(noise), sample).verdict == "agrees"
+
+
+def test_slightly_wrong_scores_are_caught_even_when_the_boxes_round_more():
+    def detector(box_gain, score_gain):
+        gains = np.array([600 * box_gain] * 4 + [0.01 * score_gain], np.float32)
+        return unary(lambda g, x: g.add("Mul", g.add("Sigmoid", x), gains), (1, 200, 5))
+
+    assert nk.compare(detector(1, 1), detector(1.000002, 1)).verdict == "agrees"
+    assert nk.compare(detector(1, 1), detector(1.000002, 1.01)).verdict == "differs"

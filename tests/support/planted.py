@@ -5,9 +5,9 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from support.compared import model_of, spec
 
 import nbconvert_kit as nk
-from support.compared import model_of, spec
 
 FAULTS = ("weights", "epsilon", "padding", "resize", "activation")
 FILE_NAMES = {

@@ -1,19 +1,18 @@
 """Holds a reference and its samples, and compares candidates with it."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
 from nbconvert_kit.comparison.background import Background
-from nbconvert_kit.comparison.fitting import SampleError, matches
+from nbconvert_kit.comparison.fitting import SampleError
 from nbconvert_kit.comparison.judging import Judge
 from nbconvert_kit.comparison.pairing import Pairing
 from nbconvert_kit.comparison.recording import Recording, batches, record, record_generated
 from nbconvert_kit.comparison.result import Comparison
 from nbconvert_kit.comparison.runner import Runner
-from nbconvert_kit.core import progress
 from nbconvert_kit.core.artifact import Artifact
 from nbconvert_kit.core.errors import CancelledError, ModelError
 from nbconvert_kit.core.specs import Feeds, TensorSpec
@@ -34,10 +33,12 @@ class Check(Background):
     def __init__(self, runners: Sequence[Runner]) -> None:
         super().__init__()
         self._runners = runners
+        self._specs: Sequence[TensorSpec] = ()
         self._first: Future[Recording] = Future()
         self._later: Iterator[list[Feeds]] | None = None
 
     def start_generated(self, specs: Sequence[TensorSpec], count: int = 2) -> None:
+        self._specs = specs
         owner, key = self._runners[0].artifact, (tuple(specs), count, self._signature())
 
         def recall_or_record() -> Recording:
@@ -64,14 +65,29 @@ class Check(Background):
         """The first samples that the reference ran on. Waits for them, and raises if it ran on none."""
         return wait(self._first)  # type: ignore[no-any-return]
 
-    def against(self, pairing: Pairing, precision: str = "float32", *, brief: bool = False) -> Comparison:
-        """With `brief`, the candidate runs on only one of the generated samples."""
+    def against(
+        self,
+        pairing: Pairing,
+        precision: str = "float32",
+        *,
+        brief: bool = False,
+        watch: Callable[[Sequence[Feeds]], None] = lambda samples: None,
+    ) -> Comparison:
+        """With `brief`, the candidate runs on one generated sample only. `watch` is shown every sample."""
+
+        def recordings(first: Recording) -> Iterator[Recording]:
+            watch(first.samples)
+            yield first.best() if self._later is None else first
+            for batch in self._later or ():
+                watch(batch)
+                yield record([pairing.reference], [*map(pairing.representable, batch)])
+
         try:
             first = self._suiting(pairing)
             pairing = replace(pairing, reference=self._runners[first.runner])
-            if self._later is None:
-                return Judge(pairing, precision).judge([first.best()], 1 if brief else None)
-            return Judge(pairing, precision).judge(self._recordings(first, pairing))
+            return Judge(pairing, precision).judge(
+                recordings(first), 1 if brief and not self._later else None
+            )
         except (SampleError, CancelledError):
             raise
         except ModelError as error:
@@ -79,25 +95,9 @@ class Check(Background):
             return Comparison("unchecked", f"the reference doesn't run on {what}. {error}")
 
     def _suiting(self, pairing: Pairing) -> Recording:
-        """The first recording, made again if the candidate turns out to take less than the reference."""
-        specs = [link.narrowed for link in pairing.inputs]
-        if self._later is not None:
-            samples = self.first.samples
-            return (
-                record(self._runners, [*map(pairing.representable, samples)])
-                if pairing.ranges
-                else self.first
-            )
-        if not pairing.ranges and all(_fits(specs, sample) for sample in self.first.samples):
+        """The first recording, made again if the candidate turns out to take pixels or quantized values."""
+        if not pairing.ranges:
             return self.first
-        return record_generated(self._runners, specs, pairing.ranges, pairing.representable)
-
-    def _recordings(self, first: Recording, pairing: Pairing) -> Iterator[Recording]:
-        yield first
-        for batch in self._later or ():
-            progress.checkpoint()
-            yield record([pairing.reference], [*map(pairing.representable, batch)])
-
-
-def _fits(specs: Sequence[TensorSpec], sample: Feeds) -> bool:
-    return all(matches(spec.shape, sample[spec.name].shape) for spec in specs)
+        if self._later is None:
+            return record_generated(self._runners, self._specs, pairing.ranges, pairing.representable)
+        return record(self._runners, [*map(pairing.representable, self.first.samples)])

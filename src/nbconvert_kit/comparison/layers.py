@@ -11,7 +11,7 @@ import numpy as np
 from nbconvert_kit.comparison.alignment import Alignment
 from nbconvert_kit.comparison.background import Background
 from nbconvert_kit.comparison.blame import divergence_at
-from nbconvert_kit.comparison.matching import CLOSE, Match, match
+from nbconvert_kit.comparison.matching import CLOSE, Match, is_certain, match
 from nbconvert_kit.comparison.metrics import errors, peak
 from nbconvert_kit.comparison.result import Comparison, Evidence, Layer
 from nbconvert_kit.comparison.rounding import JITTERS, SQUASH_ERROR, jittered
@@ -37,6 +37,9 @@ class Traces:
     reference: Trace
     candidate: Trace
     matches: Mapping[str, Match]
+
+    def is_certain(self, tensor: str) -> bool:
+        return is_certain(self.reference, self.candidate, self.matches[tensor])
 
     def pair(self, tensor: str) -> tuple[Array, Array]:
         """Both values, in the reference's layout if their sizes allow."""
@@ -124,7 +127,7 @@ def _layers(
             left = lasting[name]
             is_gone = left <= max(RISE * incoming, GONE, 1e-4 * min(rms_error, 1))
             if is_gone and rms_error > max(RISE * left, RISE * incoming, rounding):
-                if not _is_certain(traces, found):
+                if not traces.is_certain(name):
                     continue
             else:
                 carried[name] = rms_error
@@ -133,15 +136,6 @@ def _layers(
             shape = traces.reference.values[name].shape
             layers.append(Layer(*ours, *theirs, shape, error, rms_error, incoming, found.basis))
     return layers
-
-
-def _is_certain(traces: Traces, found: Match) -> bool:
-    """Whether both are the same tensor of one graph, whatever their values."""
-    ours, theirs = (
-        traces.reference.producers[found.tensor],
-        traces.candidate.producers[found.candidate_tensor],
-    )
-    return found.tensor == found.candidate_tensor and (ours.op, ours.inputs) == (theirs.op, theirs.inputs)
 
 
 def _first_maker(
@@ -166,13 +160,15 @@ def _first_maker(
     if makers:
         return min(makers, key=lambda layer: _is_doubtful(traces, layer, lasting[layer.tensor]))
     if comparison.verdict == "differs" and (is_float32 or comparison.broken):
-        return max(erring, key=lambda layer: layer.rms_error / (layer.incoming_error + rounding), default=None)
+        return max(
+            erring, key=lambda layer: layer.rms_error / (layer.incoming_error + rounding), default=None
+        )
     return None
 
 
 def _is_doubtful(traces: Traces, layer: Layer, lasting: float) -> bool:
     """A guessed match with a large error that mostly vanishes may be a false one, beside the real fault."""
-    is_guessed = layer.matched_by != "provenance" and not _is_certain(traces, traces.matches[layer.tensor])
+    is_guessed = layer.matched_by != "provenance" and not traces.is_certain(layer.tensor)
     return is_guessed and layer.rms_error > max(CLOSE, 30 * lasting)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbconvert_kit.comparison.alignment import Alignment, Shape, alignments, probe
 from nbconvert_kit.comparison.metrics import energy
+from nbconvert_kit.comparison.pairing import channel_moves
 from nbconvert_kit.comparison.result import Basis
 from nbconvert_kit.comparison.tracing import Trace
 from nbconvert_kit.comparison.traits import activates, family
@@ -45,6 +46,12 @@ def match(
 ) -> dict[str, Match]:
     """By reference tensor. `inputs` gives the reference's name for each input of the candidate."""
     return _Matcher(reference, candidate, origins, inputs).run()
+
+
+def is_certain(reference: Trace, candidate: Trace, found: Match) -> bool:
+    """Whether both are the same tensor of one graph, whatever their values."""
+    ours, theirs = reference.producers[found.tensor], candidate.producers[found.candidate_tensor]
+    return found.tensor == found.candidate_tensor and (ours.op, ours.inputs) == (theirs.op, theirs.inputs)
 
 
 class _Matcher:
@@ -102,6 +109,10 @@ class _Matcher:
         named = sorted(self._by_name(name), key=lambda found: found.distance)
         if named and named[0].distance < EQUAL:
             return named[0]
+        if same := next(
+            (found for found in named if is_certain(self._reference, self._candidate, found)), None
+        ):
+            return same
         size, paths = self._candidate.values[name].size, self._downstream(anchors)
         near = [twin for twin in paths if self._reference.values[twin].size == size][:NEIGHBOURS]
         level = {twin: work for twin, work in paths.items() if _kernels(work) == _kernels(self._work[name])}
@@ -188,8 +199,7 @@ class _Matcher:
         if found.alignment is None or family(self._reference.producers[found.tensor]) != "arithmetic":
             return False
         theirs = probe(self._candidate.values[found.candidate_tensor], found.alignment.theirs)
-        ours, theirs = (part - part.mean() for part in (self._probes[found.tensor, found.alignment.ours], theirs))
-        return bool((ours @ theirs) ** 2 > 0.9999 * (ours @ ours) * (theirs @ theirs))
+        return _correlation(self._probes[found.tensor, found.alignment.ours], theirs) > 0.99995
 
     def _downstream(self, anchors: tuple[str, ...]) -> dict[str, Work]:
         """Reference tensors that follow these, nearest first, with the work on the way to each."""
@@ -214,17 +224,17 @@ class _Matcher:
 
     def _measured(self, twin: str, name: str, basis: Basis, ways: Iterable[Alignment] | None = None) -> Match:
         ours, theirs = self._reference.values[twin], self._candidate.values[name]
-        best = None
+        options = []
         for way in ways or alignments(ours.shape, theirs.shape):
             if (twin, way.ours) not in self._probes:
                 self._probes[twin, way.ours] = probe(ours, way.ours)
-            distance = _distance(self._probes[twin, way.ours], probe(theirs, way.theirs))
-            if best is None or distance < 0.8 * best.distance:
-                best = Match(twin, name, basis, way, distance)
-            if distance < EQUAL:
-                break
-        assert best
-        return best
+            probes = self._probes[twin, way.ours], probe(theirs, way.theirs)
+            if (found := Match(twin, name, basis, way, _distance(*probes))).distance < EQUAL:
+                return found
+            likeness = round(_correlation(*probes), 1)
+            is_usual = way.ours is None or way.ours in channel_moves(ours.ndim)
+            options.append(((likeness >= 0.9 or is_usual, likeness), found))
+        return max(options, key=lambda option: option[0])[1]
 
 
 def _kernels(work: Work) -> int:
@@ -247,3 +257,9 @@ def _moments(value: Array) -> Array:
 def _distance(ours: Array, theirs: Array) -> float:
     scale = max(ours @ ours, theirs @ theirs)
     return math.sqrt((ours - theirs) @ (ours - theirs) / scale) if scale else 0.0
+
+
+def _correlation(ours: Array, theirs: Array) -> float:
+    ours, theirs = ours - ours.mean(), theirs - theirs.mean()
+    scale = math.sqrt((ours @ ours) * (theirs @ theirs))
+    return float(abs(ours @ theirs)) / scale if scale else 0.0

@@ -62,6 +62,22 @@ def allowance(expected: Array) -> Array:
     return np.minimum(np.minimum(thick, thin), TOLERANCE * top)
 
 
+def _is_systematic(expected: Array, difference: Array, wrong: Array, noise: Array) -> bool:
+    """Whether small values are more wrong than the rounding of large ones, passed on, would make them.
+
+    They are if their error exceeds that of the large values, or if it runs through a row or channel.
+    """
+    magnitudes = np.abs(expected)
+    if peak(difference * wrong) > 4 * peak(difference[magnitudes > 0.1 * magnitudes.max()]):
+        return True
+    is_off = difference > np.maximum(2 * SLICE_TOLERANCE * magnitudes, noise)
+    for axis, size in enumerate(expected.shape):
+        others = tuple(other for other in range(expected.ndim) if other != axis)
+        if expected.size // size >= _THICK_SLICE and (wrong.any(others) & (is_off.mean(others) > 0.25)).any():
+            return True
+    return False
+
+
 class Referee:
     """Judges the outputs for one sample."""
 
@@ -100,6 +116,9 @@ class Referee:
         if not exact and not noise.any():  # inputs that are all integers can't be moved a little
             noise = np.asarray(2e-6 * top)
         wrong = difference > np.maximum(allowed, NOISE_FACTOR * noise)
+        is_small = not exact and peak(difference * wrong) <= TOLERANCE * top
+        if is_small and top:
+            wrong &= _is_systematic(expected, difference, wrong, NOISE_FACTOR * noise + SQUASH_ERROR)
         if wrong.sum() <= flips:
             if (difference > 2 * JUMP * top).mean() > MAX_FLIPPED:
                 return UNSTABLE
@@ -111,7 +130,7 @@ class Referee:
             return ""
         if exact:
             return f"differs in {wrong.sum():,} of {wrong.size:,} values"
-        if peak(difference) > TOLERANCE * top:
+        if not is_small:
             return f"differs by {peak(difference) / (top or 1):.1e} of its largest value"
         worst = np.unravel_index(np.argmax(difference * wrong), wrong.shape)
         return (

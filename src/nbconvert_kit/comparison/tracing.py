@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from nbconvert_kit.comparison.runner import Runner, attempt
-from nbconvert_kit.comparison.traits import kind
+from nbconvert_kit.comparison.traits import READS_SIZES_ONLY, kind
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.blob import Blob
 from nbconvert_kit.core.outline import Node, Outline
@@ -17,7 +17,6 @@ from nbconvert_kit.core.specs import Array, Feeds
 SLAB_BYTES = 400 << 20
 """About this much is fetched in one run. If there is more, it waits on disk."""
 MAX_FAILED_RUNS = 12
-_READS_SIZES_ONLY = frozenset({"shape", "size", "rank", "shapen"})
 
 
 @dataclass(frozen=True)
@@ -130,6 +129,6 @@ def _in_order(outline: Outline, outputs: Iterable[str], fed: Container[str]) -> 
 def _computed(nodes: Iterable[Node], inputs: Iterable[str]) -> Iterator[Node]:
     live = set(inputs)
     for node in nodes:
-        if kind(node) not in _READS_SIZES_ONLY and not live.isdisjoint(node.inputs):
+        if kind(node) not in READS_SIZES_ONLY and not live.isdisjoint(node.inputs):
             live.update(filter(None, node.outputs))
             yield node

@@ -35,6 +35,7 @@ ARITHMETIC = frozenset(
         "min",
     }
 )
+READS_SIZES_ONLY = frozenset({"shape", "size", "rank", "shapen"})
 SQUASHES = frozenset({"sigmoid", "logistic", "softmax", "tanh", "erf"})
 PICKS_INDICES = frozenset({"argmax", "argmin", "topk", "reduceargmax", "reduceargmin"})
 RANKS = frozenset({"topk", "nonmaxsuppression", "nonmaximumsuppression", "argsort"})
