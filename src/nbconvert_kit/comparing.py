@@ -42,7 +42,7 @@ def compare(reference: Model, candidate: Model, samples: Any = None, *, layers: 
         except UnpairedError as error:
             return Comparison("unchecked", f"{error}.", reference=reference, candidate=candidate)
         comparison = replace(_compare_outputs(pairing, samples), reference=reference, candidate=candidate)
-        return with_layers(comparison, origins) if layers else comparison
+        return with_layers(comparison, origins) if layers or comparison.is_marginal else comparison
 
 
 def _compare_outputs(pairing: Pairing, samples: Any) -> Comparison:

@@ -137,8 +137,9 @@ class _Conversion:
         from nbconvert_kit import shrinking
 
         options, samples = self._options, self._calibration()
+        hub: Any = to_hub.candidate.artifact
         shrunk = shrinking.shrink(
-            to_hub.candidate.artifact,
+            hub,
             options.to,
             options.precision,
             [to_hub.feeds(sample) for sample in samples],
@@ -184,10 +185,13 @@ class _Conversion:
         ran = comparison.evidence.pairing.reference.artifact if comparison.evidence else None
         reference = next((model for model in self._lineage if model.artifact is ran), self._source)
         comparison = replace(comparison, reference=reference, candidate=result)
-        if comparison.verdict != "differs" or (self._options.shrinks and not comparison.broken):
-            return replace(result, comparison=comparison)
-        comparison = with_layers(comparison, result.change.origins)
-        raise MismatchError(self._mismatch(comparison), replace(result, comparison=comparison), comparison)
+        is_refused = comparison.broken or not self._options.shrinks
+        if is_refused and comparison.verdict == "differs":
+            comparison = with_layers(comparison, result.change.origins)
+        result = replace(result, comparison=comparison)
+        if is_refused and comparison.verdict == "differs":
+            raise MismatchError(self._mismatch(comparison), result, comparison)
+        return result
 
     def _mismatch(self, comparison: Comparison) -> str:
         label = " (simulated)" if comparison.simulated else ""

@@ -127,3 +127,15 @@ def test_values_and_tables_of_layers():
     assert comparison.to_pandas().set_index("name").loc["up", "matched_by"] == "provenance"
     with pytest.raises(nk.ModelError, match="to_pandas"):
         comparison.values("nothing")
+
+
+def test_a_fault_in_scores_is_traced_past_the_boxes_that_dwarf_them():
+    def detector(fault):
+        def body(g, x):
+            logits = g.add("MatMul", x, weights(4, 2) * fault, name="classes")
+            scores = g.add("Sigmoid", g.add("Sub", logits, 8.0))
+            return g.add("Identity", g.add("Concat", g.add("Mul", x, 3e3), scores, axis=2))
+
+        return unary(body, (1, 100, 4), (1, 100, 6))
+
+    assert divergence(detector(1.0), detector(1.01)).name == "classes"

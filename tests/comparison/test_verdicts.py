@@ -198,3 +198,44 @@ def test_slightly_wrong_scores_are_caught_even_when_the_boxes_round_more():
 
     assert nk.compare(detector(1, 1), detector(1.000002, 1)).verdict == "agrees"
     assert nk.compare(detector(1, 1), detector(1.000002, 1.01)).verdict == "differs"
+
+
+def test_rounding_that_builds_up_in_a_text_model_is_no_fault():
+    def deep(rounding, fault=1.0):
+        def body(g, ids):
+            x = g.add("Gather", weights(50, 16) * np.float32(rounding), ids)
+            for depth in range(12):
+                x = g.add("Sin", g.add("Mul", x, 2.2 * (fault if depth == 11 else 1)))
+            return x
+
+        return model_of(body, [spec("ids", (1, 20), "int64")], [spec("y", (1, 20, 16))])
+
+    comparison = nk.compare(deep(1), deep(1.000001))
+    assert comparison.error > 2e-4
+    assert comparison.verdict == "agrees"
+    assert nk.compare(deep(1), deep(1, fault=1.0004)).verdict == "differs"
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "dtype"),
+    [
+        (lambda g, x: g.add("ReduceSum", x, keepdims=0), (), "float32"),
+        (lambda g, x: g.add("Greater", x, 0.5), (1, 64), "bool"),
+        (lambda g, x: g.add("NonZero", g.add("Relu", x)), (2, None), "int64"),
+        (lambda g, x: g.add("Cast", x, to=8), (1, 64), "object"),
+    ],
+)
+def test_outputs_of_every_kind(body, shape, dtype):
+    def model(offset):
+        return model_of(
+            lambda g, x: body(g, g.add("Add", x, offset)), [spec("x", (1, 64))], [spec("y", shape, dtype)]
+        )
+
+    assert nk.compare(model(0.0), model(0.0), layers=True).verdict == "agrees"
+    assert nk.compare(model(0.0), model(0.4), layers=True).verdict == "differs"
+
+
+def test_the_reason_quotes_the_error_over_all_samples():
+    clipped = unary(lambda g, x: g.add("Min", x, 1.0))
+    comparison = nk.compare(scaled(1.0), clipped, [np.full(64, 1.01), np.full(64, 2.0)])
+    assert "differs by 5.0e-01" in comparison.reason

@@ -8,32 +8,38 @@ from functools import cached_property
 import numpy as np
 
 from nbconvert_kit.comparison import patterns
+from nbconvert_kit.comparison.details import (
+    details_of,
+    differences,
+    float_weights,
+    kernel_gap,
+    largest_weight,
+    weightiest,
+)
+from nbconvert_kit.comparison.matching import Traces
 from nbconvert_kit.comparison.metrics import errors, peak, real
 from nbconvert_kit.comparison.result import Details, Divergence, Layer
 from nbconvert_kit.comparison.tracing import Trace, fetch
 from nbconvert_kit.comparison.traits import ARITHMETIC, MOVES_VALUES, family, kind, source_of
 from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.specs import Array
-from nbconvert_kit.core.text import listed
 
 FLOAT16_MAX = 65504
 _EPSILON = "epsilon, or the variance: the normalised values are stretched"
-_WRAPS_WEIGHT = MOVES_VALUES | {"dequantize", "dequantizelinear"}
 
 Blame = tuple[Node, str]
 
 
-def divergence_at(
-    layer: Layer, layers: Sequence[Layer], reference: Trace, candidate: Trace, pair: tuple[Array, Array]
-) -> Divergence:
+def divergence_at(layer: Layer, layers: Sequence[Layer], traces: Traces) -> Divergence:
+    reference, candidate, pair = traces.reference, traces.candidate, traces.pair(layer.tensor)
     ours = reference.region(layer.tensor, {other.tensor for other in layers})
     theirs = candidate.region(layer.candidate_tensor, {other.candidate_tensor for other in layers})
     scene = _Scene(reference, ours, layer.tensor, real(pair[0]), real(pair[1]))
     with np.errstate(all="ignore"):
         node, cause = scene.blame()
     twin = next((other for other in theirs if other.name == node.name or kind(other) == kind(node)), None)
-    details = _details(reference, node), _details(candidate, twin or _weightiest(candidate, theirs))
-    changes = list(_changes(*details, is_alone=len(scene.working) == 1))
+    details = details_of(reference, node), details_of(candidate, twin or weightiest(candidate, theirs))
+    changes = list(differences(*details, is_alone=len(scene.working) == 1))
     cause = cause or scene.guess(node, *details)
     cause = f"{cause} ({'; '.join(changes)})" if cause and changes else cause or "; ".join(changes)
     return Divergence(node.name, node.op, cause, layer, *details)
@@ -55,7 +61,7 @@ class _Scene:
 
     @cached_property
     def main(self) -> Node:
-        return _weightiest(self.trace, self.working)
+        return weightiest(self.trace, self.working)
 
     def _first(self, *words: str) -> Node | None:
         return next((node for node in self.nodes if any(word in kind(node) for word in words)), None)
@@ -79,7 +85,8 @@ class _Scene:
         for node in self.nodes:
             values = [self.trace.values.get(name) for name in node.outputs]
             top = max(
-                (peak(v) for v in (*values, *_weights(self.trace, node).values()) if v is not None), default=0
+                (peak(v) for v in (*values, *float_weights(self.trace, node).values()) if v is not None),
+                default=0,
             )
             if top > FLOAT16_MAX:
                 return node, f"overflow: values reach {top:.2g}, and float16 ends at {FLOAT16_MAX:,}"
@@ -110,7 +117,7 @@ class _Scene:
 
     def _resize(self) -> Blame | None:
         node = self._first("resize", "upsampl")
-        return node and (node, "resize mode: another interpolation, or other pixel coordinates")
+        return (node, "resize mode: another interpolation, or other pixel coordinates") if node else None
 
     @cached_property
     def _activated(self) -> tuple[str, list[Node]]:
@@ -121,7 +128,7 @@ class _Scene:
             fed = [name for name in node.inputs if name in self.trace.values or name in self.trace.sample]
             if (
                 not fed
-                or any(weight.size > 1 for weight in _weights(self.trace, node).values())
+                or any(weight.size > 1 for weight in float_weights(self.trace, node).values())
                 or _is_norm(node)
             ):
                 break
@@ -193,9 +200,11 @@ class _Scene:
             others = tuple(other for other in range(own.ndim) if other != axis)
             shape = [size if other == axis else 1 for other, size in enumerate(own.shape)]
             biases = [
-                w.reshape(shape) for w in _weights(self.trace, node).values() if w.size == own.shape[axis]
+                w.reshape(shape)
+                for w in float_weights(self.trace, node).values()
+                if w.size == own.shape[axis]
             ]
-            slope = 1 if own is result else _slopes(own, result, others)
+            slope = 1 if own is result else patterns.slopes(own, result, others)
             for bias in (0, *biases):
                 for shared in (
                     tuple(range(own.ndim)),
@@ -237,26 +246,13 @@ class _Scene:
         readers = self.trace.outline.consumers.get(node.outputs[0], ())
         if kind(node) == "add" and any("sqrt" in kind(reader) for reader in readers):
             return "epsilon: another value is added under the root"
-        kernels = _largest(ours), _largest(theirs)
+        kernels = largest_weight(ours), largest_weight(theirs)
         if kernels[0] is not None and kernels[1] is not None and kernels[0].ndim > 1:
-            gap = _kernel_gap(kernels[0], kernels[1])
+            gap = kernel_gap(kernels[0], kernels[1])
             if gap > 1e-4:
                 return "" if math.isinf(gap) else "other weights"
         is_window = family(node) == "window" and errors(self.expected, self.actual)[1] > 0.05
         return "padding, or the order of the kernel's axes: the weights are the same" if is_window else ""
-
-
-def _kernel_gap(ours: Array, theirs: Array) -> float:
-    """How far apart two kernels are, whatever their layouts and the gains folded into their channels."""
-
-    def forms(kernel: Array) -> Iterator[Array]:
-        for axis in range(kernel.ndim):
-            rows = np.abs(np.moveaxis(kernel, axis, 0)).reshape(kernel.shape[axis], -1).astype(np.float32)
-            if rows.shape[1] > 1:
-                yield np.sort(rows / np.maximum(rows.max(1, keepdims=True), 1e-30), 1)
-
-    others = list(forms(theirs))
-    return min((errors(a, b)[1] for a in forms(ours) for b in others if a.shape == b.shape), default=math.inf)
 
 
 def _preprocessing_mistakes(value: Array) -> Iterator[tuple[str, Array]]:
@@ -273,64 +269,5 @@ def _preprocessing_mistakes(value: Array) -> Iterator[tuple[str, Array]]:
         yield f"input scale: the candidate acts as if it were fed {text}", value * scale + offset
 
 
-def _slopes(source: Array, result: Array, shared_axes: tuple[int, ...]) -> Array:
-    """How much `result` moves with `source`, in each channel."""
-    centred = source - source.mean(shared_axes, keepdims=True, dtype=np.float64)
-    spread = (centred * centred).sum(shared_axes, keepdims=True)
-    return np.where(spread > 0, (centred * result).sum(shared_axes, keepdims=True) / spread, 1)
-
-
 def _is_norm(node: Node) -> bool:
     return "norm" in kind(node)
-
-
-def _weight_names(trace: Trace, node: Node) -> list[str]:
-    sources = (
-        source_of(trace.outline, name, _WRAPS_WEIGHT) for name in node.inputs if name not in trace.producers
-    )
-    return [name for name in sources if name in trace.outline.weights]
-
-
-def _weights(trace: Trace, node: Node) -> dict[str, Array]:
-    found = {name: trace.runner.artifact.weight(name) for name in _weight_names(trace, node)}
-    return {name: value for name, value in found.items() if value.dtype.kind == "f"}
-
-
-def _weightiest(trace: Trace, nodes: Sequence[Node]) -> Node:
-    """The first node with a kernel or, if there is none, the first with any weights, or that computes."""
-
-    def rank(node: Node) -> tuple[int, bool]:
-        axes = [sum(size > 1 for size in weight.shape) for weight in _weights(trace, node).values()]
-        return min(max(axes, default=0), 2), kind(node) not in MOVES_VALUES
-
-    return max(nodes, key=rank)
-
-
-def _details(trace: Trace, node: Node) -> Details:
-    weights = {name: trace.runner.artifact.weight(name) for name in _weight_names(trace, node)}
-    return Details(node.name, node.op, dict(node.attributes), weights)
-
-
-def _largest(details: Details) -> Array | None:
-    return max((w for w in details.weights.values() if w.dtype.kind == "f"), key=np.size, default=None)
-
-
-def _changes(ours: Details, theirs: Details, *, is_alone: bool) -> Iterator[str]:
-    """What is plainly not the same. Only operators of one format can be compared in detail."""
-    if ours.op != theirs.op:
-        return
-    keys = [k for k in {**ours.attributes, **theirs.attributes} if k != "name"]
-    if changed := [k for k in keys if str(ours.attributes.get(k)) != str(theirs.attributes.get(k))]:
-        values = (f"{k} is {_shown(theirs, k)}, not {_shown(ours, k)}" for k in changed)
-        yield listed(values, 3)
-    for (name, a), b in zip(ours.weights.items(), theirs.weights.values(), strict=False):
-        if is_alone and a.shape == b.shape and a.dtype.kind in "fiu" and not np.array_equal(a, b):
-            is_moved = np.array_equal(np.sort(a, None), np.sort(b, None))
-            yield f"the weights {name!r} " + (
-                "are transposed or reordered" if is_moved else f"differ by {errors(a, b)[1]:.2%}"
-            )
-
-
-def _shown(details: Details, key: str) -> str:
-    value = details.attributes.get(key, "unset")
-    return f"{value:.3g}" if isinstance(value, float) else str(value)

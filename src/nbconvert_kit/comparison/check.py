@@ -63,7 +63,7 @@ class Check(Background):
     @property
     def first(self) -> Recording:
         """The first samples that the reference ran on. Waits for them, and raises if it ran on none."""
-        return wait(self._first)  # type: ignore[no-any-return]
+        return wait(self._first)
 
     def against(
         self,

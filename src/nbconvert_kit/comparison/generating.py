@@ -66,7 +66,9 @@ class Generator:
         elif dtype.kind == "b":
             values = np.full(shape, seed % 2)
         elif role.kind == "ids":
-            values = random.integers(0, min(role.values[0], 2 if style == "cautious" else math.inf), shape)
+            values = random.integers(
+                0, min(role.values[0], 2) if style == "cautious" else role.values[0], shape
+            )
         elif dtype.kind in "iu":
             values = _integers(shape, dtype, style, random)
         else:

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from nbconvert_kit.comparison.metrics import Tally, errors, finite_parts, peak, ratio, real
+from nbconvert_kit.comparison.metrics import TOLERANCE, Tally, errors, finite_parts, peak, ratio, real
 from nbconvert_kit.comparison.pairing import Link, Pairing
 from nbconvert_kit.comparison.recording import Recording
 from nbconvert_kit.comparison.result import Comparison, Evidence, Output, Verdict
-from nbconvert_kit.comparison.rounding import UNSTABLE, Referee
+from nbconvert_kit.comparison.rounding import DIFFERS, UNSTABLE, Referee
 from nbconvert_kit.comparison.runner import Outputs, attempt, is_environment_fault
 from nbconvert_kit.comparison.traits import coarsest, precision_of
 from nbconvert_kit.core.errors import ModelError
@@ -158,15 +158,32 @@ class Judge:
         tally, fatal = account.tally, account.fatal
         error = math.inf if fatal else tally.error
         problem = fatal or account.problem
+        if problem == DIFFERS and account.count:
+            problem = f"differs in {account.flips:,} of {account.count:,} values"
+        elif problem == DIFFERS:
+            problem = (
+                f"differs by {error:.1e} of its largest value"
+                if error > TOLERANCE
+                else "differs on a sample where it is small"
+            )
         if not problem and not account.doubt and error > 2e-5 and self._precision != "float32":
             fatal = _collapse(account)
             loss = account.flips / account.count if account.count else tally.rms_error
             if loss > RMS_TOLERANCES[self._precision]:
                 problem = f"differs by {loss:.1%}, which is much for {self._precision}"
         rms_error, cosine = (math.inf, math.nan) if account.fatal else (tally.rms_error, tally.cosine)
-        names = link.reference.name, link.candidate.name
-        measures = error, rms_error, tally.max_difference, cosine, tally.top1
-        return Output(*names, account.shape, *measures, fatal or problem, bool(fatal))
+        return Output(
+            name=link.reference.name,
+            candidate_name=link.candidate.name,
+            shape=account.shape,
+            error=error,
+            rms_error=rms_error,
+            max_difference=tally.max_difference,
+            cosine=cosine,
+            top1=tally.top1,
+            problem=fatal or problem,
+            broken=bool(fatal),
+        )
 
     def _verdict(self, outputs: tuple[Output, ...]) -> tuple[Verdict, str]:
         if problems := [f"{output.name!r} {output.problem}" for output in outputs if output.problem]:
@@ -189,11 +206,7 @@ class Judge:
         def is_moved_by(others: list[Outputs]) -> bool:
             for name, account in self._accounts.items():
                 first = account.first[0] if account.first else np.zeros(())
-                moves = [
-                    _distance(first, np.asarray(o[name]))
-                    for o in others
-                    if np.asarray(o[name]).dtype.kind not in "OSU"
-                ]
+                moves = [_distance(first, other[name]) for other in others]
                 margin = 10 if account.tally.error <= 2e-5 or self._precision == "float32" else 0
                 floor = 0 if account.count else min(margin * account.tally.max_difference, 0.01 * peak(first))
                 if max(account.variation[0], *moves, 0.0) > floor:
@@ -237,6 +250,8 @@ def _non_finite(expected: Array, actual: Array) -> str:
 
 def _distance(first: Array, other: Array) -> float:
     """How far two results of one model are apart, over the part that both have."""
+    if other.dtype.kind in "OSU":
+        return math.inf  # text is not measured
     other = real(other)
     if first.ndim != other.ndim or not first.size or not other.size:
         return math.inf if first.shape != other.shape else 0.0

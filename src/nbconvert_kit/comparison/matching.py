@@ -41,6 +41,24 @@ class Match:
     distance: float = 0.0
 
 
+@dataclass(frozen=True)
+class Traces:
+    """Both models' layers, and the matches between them, by reference tensor."""
+
+    reference: Trace
+    candidate: Trace
+    matches: Mapping[str, Match]
+
+    def is_certain(self, tensor: str) -> bool:
+        return _is_certain(self.reference, self.candidate, self.matches[tensor])
+
+    def pair(self, tensor: str) -> tuple[Array, Array]:
+        """Both values, in the reference's layout if their sizes allow."""
+        found = self.matches[tensor]
+        ours, theirs = self.reference.values[tensor], self.candidate.values[found.candidate_tensor]
+        return ours, found.alignment.apply(theirs, ours.shape) if found.alignment else theirs
+
+
 def match(
     reference: Trace, candidate: Trace, origins: Mapping[str, Origin], inputs: Mapping[str, str]
 ) -> dict[str, Match]:
@@ -48,7 +66,7 @@ def match(
     return _Matcher(reference, candidate, origins, inputs).run()
 
 
-def is_certain(reference: Trace, candidate: Trace, found: Match) -> bool:
+def _is_certain(reference: Trace, candidate: Trace, found: Match) -> bool:
     """Whether both are the same tensor of one graph, whatever their values."""
     ours, theirs = reference.producers[found.tensor], candidate.producers[found.candidate_tensor]
     return found.tensor == found.candidate_tensor and (ours.op, ours.inputs) == (theirs.op, theirs.inputs)
@@ -63,7 +81,7 @@ class _Matcher:
         self._reference, self._candidate, self._origins = reference, candidate, origins
         self._is_same_format = reference.runner.artifact.format == candidate.runner.artifact.format
         self._found: dict[str, Match] = {}
-        self._anchors = {theirs: (ours,) for theirs, ours in inputs.items()}
+        self._anchors: dict[str, tuple[str, ...]] = {theirs: (ours,) for theirs, ours in inputs.items()}
         """For each candidate tensor, the nearest reference tensors that are known to lead to it."""
         self._work: dict[str, Work] = {}
         """And what the candidate has done since then."""
@@ -110,7 +128,7 @@ class _Matcher:
         if named and named[0].distance < EQUAL:
             return named[0]
         if same := next(
-            (found for found in named if is_certain(self._reference, self._candidate, found)), None
+            (found for found in named if _is_certain(self._reference, self._candidate, found)), None
         ):
             return same
         size, paths = self._candidate.values[name].size, self._downstream(anchors)

@@ -7,6 +7,8 @@ import numpy as np
 
 from nbconvert_kit.core.specs import Array
 
+TOLERANCE = 2e-4
+"""For float32, of an output's largest magnitude."""
 TOP_K = 10
 
 
@@ -49,6 +51,8 @@ def ratio(part: float, whole: float) -> float:
 
 def errors(expected: Array, actual: Array) -> tuple[float, float]:
     """The largest difference and the RMS difference, each relative to the reference."""
+    if expected.shape != actual.shape:
+        return math.inf, math.inf
     expected, actual = finite_parts(expected, actual)
     with np.errstate(all="ignore"):
         difference = actual - expected

@@ -93,7 +93,7 @@ class Pairing:
         self, link: Link, expected: Mapping[str, Any], actual: Mapping[str, Any]
     ) -> tuple[Array, Array]:
         """One output of both models, in the reference's layout and as the numbers that it stands for."""
-        pair = np.asarray(expected[link.reference.name]), np.asarray(actual[link.candidate.name])
+        pair = expected[link.reference.name], actual[link.candidate.name]
         ours, theirs = (
             q.dequantize(v) if q else v for q, v in zip(self._quantizations(link), pair, strict=True)
         )

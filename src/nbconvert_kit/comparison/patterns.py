@@ -118,3 +118,10 @@ def stretches_rows(base: Array, change: Array) -> bool:
 
 def is_even(factors: Array) -> bool:
     return bool(np.median(np.abs(factors - np.median(factors))) <= 0.02 * abs(np.median(factors)))
+
+
+def slopes(source: Array, result: Array, shared_axes: tuple[int, ...]) -> Array:
+    """How much `result` moves with `source`, in each channel."""
+    centred = source - source.mean(shared_axes, keepdims=True, dtype=np.float64)
+    spread = (centred * centred).sum(shared_axes, keepdims=True)
+    return np.where(spread > 0, (centred * result).sum(shared_axes, keepdims=True) / spread, 1)

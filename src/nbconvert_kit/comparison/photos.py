@@ -22,9 +22,8 @@ def read_photo(file: Path, specs: Sequence[TensorSpec]) -> tuple[Array, str]:
         )
     spec = specs[0]
     channels, height, width, channel_axis = _geometry(spec)
-    pixels = np.atleast_3d(
-        _decoded(file, _MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
-    )
+    photo = _decoded(file, _MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
+    pixels = np.atleast_3d(np.asarray(photo))
     array = pixels[..., 0] if channel_axis is None else np.moveaxis(pixels, -1, channel_axis)
     dtype = spec.dtype or np.dtype("float32")
     if dtype.kind == "f":

@@ -35,10 +35,7 @@ class Recording:
     def best(self) -> "Recording":
         """With the liveliest sample first."""
         order = sorted(range(len(self.samples)), key=lambda index: -_liveliness(self.outputs[index]))
-        return self.pick(order)
-
-    def pick(self, indices: Sequence[int]) -> "Recording":
-        samples, outputs = (tuple(part[index] for index in indices) for part in (self.samples, self.outputs))
+        samples, outputs = tuple(self.samples[n] for n in order), tuple(self.outputs[n] for n in order)
         return replace(self, samples=samples, outputs=outputs)
 
 
@@ -153,7 +150,7 @@ def _improved(recording: Recording, runner: Runner, shapes: tuple[Shapes, Shapes
 
 def _liveliness(outputs: Outputs) -> float:
     """The largest magnitude, up to LIVELY; negative for NaN."""
-    peaks = [peak(value) for value in map(np.asarray, outputs.values()) if value.dtype.kind == "f"]
+    peaks = [peak(value) for value in outputs.values() if value.dtype.kind == "f"]
     return -1.0 if np.isnan(peaks).any() else min(max(peaks, default=LIVELY), LIVELY)
 
 

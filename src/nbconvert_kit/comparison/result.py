@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
+from nbconvert_kit.comparison.metrics import TOLERANCE
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.specs import Array, Feeds
@@ -135,6 +136,13 @@ class Comparison(Shown):
     def broken(self) -> bool:
         """Whether the candidate doesn't run, gives NaN or other shapes, or has collapsed."""
         return self.verdict == "differs" and (not self.outputs or any(o.broken for o in self.outputs))
+
+    @property
+    def is_marginal(self) -> bool:
+        """Whether it differs by so little that only its layers can tell a fault from rounding."""
+        wrong = [output.error for output in self.outputs if output.problem]
+        is_float32 = self.verdict == "differs" and self.precision == "float32"
+        return is_float32 and bool(wrong) and all(TOLERANCE < error < 10 * TOLERANCE for error in wrong)
 
     @property
     def headline(self) -> str:

@@ -10,14 +10,12 @@ from functools import cached_property
 
 import numpy as np
 
-from nbconvert_kit.comparison.metrics import finite_parts, peak, real
+from nbconvert_kit.comparison.metrics import TOLERANCE, finite_parts, peak, real
 from nbconvert_kit.comparison.runner import Outputs, Runner, attempt
 from nbconvert_kit.comparison.ties import explained_by_ties
 from nbconvert_kit.comparison.traits import SQUASHES, has_any
 from nbconvert_kit.core.specs import Array, Feeds
 
-TOLERANCE = 2e-4
-"""Of an output's largest magnitude."""
 SLICE_TOLERANCE = 1e-3
 """Of the largest magnitude in a value's own row, column or channel."""
 JITTERS = (1e-6, 1e-6, 1e-5)
@@ -29,6 +27,7 @@ SQUASH_ERROR = 5e-7
 """Runtimes approximate sigmoid and its kin to this absolute error, however small the result."""
 _THICK_SLICE = 16
 
+DIFFERS = "differs"
 UNSTABLE = "changes from run to run, or with the last bit of its inputs, in the reference itself"
 
 
@@ -106,7 +105,7 @@ class Referee:
         self, name: str, expected: Array, difference: Array, allowed: Array, exact: bool
     ) -> str:
         top = peak(expected)
-        moves = [self._move(expected, np.asarray(outputs[name])) for outputs in self._probes]
+        moves = [self._move(expected, outputs[name]) for outputs in self._probes]
         jumps = [move > (0 if exact else JUMP * top) for move in moves]
         flips = max((int(jump.sum()) for jump in jumps), default=0)
         if flips > expected.size / 4:
@@ -128,10 +127,8 @@ class Referee:
                     f"{max(map(peak, moves), default=0) / (top or 1):.0e} when its inputs are rounded."
                 )
             return ""
-        if exact:
-            return f"differs in {wrong.sum():,} of {wrong.size:,} values"
         if not is_small:
-            return f"differs by {peak(difference) / (top or 1):.1e} of its largest value"
+            return DIFFERS
         worst = np.unravel_index(np.argmax(difference * wrong), wrong.shape)
         return (
             f"differs in its small values: by {difference[worst]:.2g} at {list(map(int, worst))}, "
@@ -140,6 +137,8 @@ class Referee:
 
     @staticmethod
     def _move(expected: Array, probed: Array) -> Array:
+        if probed.dtype.kind in "OSU":
+            return np.zeros(expected.shape)
         if real(probed).shape != expected.shape:
             return np.full(expected.shape, np.inf)
         return np.nan_to_num(np.abs(finite_parts(probed, probed)[0] - expected), nan=np.inf)
@@ -152,4 +151,4 @@ class Referee:
 
     def is_count_unstable(self, name: str, shape: tuple[int, ...]) -> bool:
         """Whether rounding changes the size of this output, as a score at a detector's threshold does."""
-        return any(np.shape(outputs[name]) != shape for outputs in self._probes)
+        return any(outputs[name].shape != shape for outputs in self._probes)

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from nbconvert_kit.core.artifact import Artifact
 from nbconvert_kit.core.errors import CancelledError, ModelError
@@ -34,7 +37,17 @@ class Runner:
         if tensors is None and self.interface is not self.artifact:
             names = [spec.name for spec in self.outputs]
             tensors = None if names == [spec.name for spec in self.artifact.outputs] else names
-        return self.artifact.run([{**self.bound, **sample} for sample in samples], tensors)
+        results = self.artifact.run([{**self.bound, **sample} for sample in samples], tensors)
+        return [{name: _as_array(value) for name, value in result.items()} for result in results]
+
+
+def _as_array(value: Any) -> Array:
+    """ONNX also has sequences, maps and missing values; their contents are compared in a row."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | None):
+        return np.concatenate([_as_array(item).ravel() for item in value]) if value else np.zeros(0)
+    return np.asarray(value)
 
 
 @contextmanager

@@ -67,15 +67,13 @@ def fetch(runner: Runner, sample: Feeds, names: Sequence[str]) -> dict[str, Arra
         progress.checkpoint()
         slab, found = pending.pop(), None
         with attempt():
-            found = {name: v for name, v in runner.run([sample], slab)[0].items() if _is_float_array(v)}
+            found = {
+                name: v for name, v in runner.run([sample], slab)[0].items() if v.dtype.kind == "f" and v.size
+            }
             values.update(_parked(found) if is_large else found)
         if found is None and len(slab) > 1 and (failed := failed + 1) < MAX_FAILED_RUNS:
             pending += [slab[len(slab) // 2 :], slab[: len(slab) // 2]]
     return values
-
-
-def _is_float_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size > 0
 
 
 def _may_be_float(outline: Outline, name: str) -> bool:

@@ -36,6 +36,7 @@ ARITHMETIC = frozenset(
     }
 )
 READS_SIZES_ONLY = frozenset({"shape", "size", "rank", "shapen"})
+_WIDENS = frozenset({"dequantize", "dequantizelinear", "cast", "gather"})
 SQUASHES = frozenset({"sigmoid", "logistic", "softmax", "tanh", "erf"})
 PICKS_INDICES = frozenset({"argmax", "argmin", "topk", "reduceargmax", "reduceargmin"})
 RANKS = frozenset({"topk", "nonmaxsuppression", "nonmaximumsuppression", "argsort"})
@@ -128,21 +129,39 @@ def source_of(outline: Outline, tensor: str, through: frozenset[str] = MOVES_VAL
 def precision_of(artifact: Artifact, *, count_storage: bool = True) -> str:
     """The coarsest arithmetic in the model and, with `count_storage`, the coarsest weights."""
     outline = artifact.outline
-    weights = (outline.tensors[name] for name in outline.weights if name in outline.tensors)
-    stored = {str(spec.dtype) for spec in weights if spec.shape and len(spec.shape) > 1}
-    if stored & {"int8", "int4", "uint4"} or any(map(_rounds_to_integers, outline.nodes)):
+    stored = {
+        name: str(spec.dtype)
+        for name in outline.weights
+        if (spec := outline.tensors.get(name)) and len(spec.shape or ()) > 1
+    }
+    integers = [
+        name
+        for name, dtype in stored.items()
+        if dtype in ("int8", "int4", "uint4") or (dtype == "uint8" and _is_dequantized(outline, name))
+    ]
+    computed_with = (
+        node for name in integers for node in outline.consumers.get(name, ()) if kind(node) not in _WIDENS
+    )
+    if any(integers if count_storage else computed_with) or any(map(_rounds_to_integers, outline.nodes)):
         return "int8"
     types = {str(spec.dtype) for name, spec in outline.tensors.items() if name not in outline.weights}
     types |= {
         str(value) for node in outline.nodes if kind(node) == "cast" for value in node.attributes.values()
     }
-    halves = _HALF_TYPES & (types | stored if count_storage else types)
+    halves = _HALF_TYPES & (types | set(stored.values()) if count_storage else types)
     return coarsest(artifact.precision, "float16" if halves else "float32")
 
 
+def _is_dequantized(outline: Outline, name: str) -> bool:
+    return any(
+        "quant" in kind(node) or family(node) in ("window", "product")
+        for node in outline.consumers.get(name, ())
+    )
+
+
 def _rounds_to_integers(node: Node) -> bool:
-    """TFLite's bare DEQUANTIZE doesn't count: it also widens float16 weights."""
-    return kind(node) != "dequantize" and any(word in kind(node) for word in ("quant", "qlinear"))
+    name = kind(node)
+    return not name.startswith("dequant") and ("quant" in name or "qlinear" in name)
 
 
 def coarsest(*precisions: str) -> str:

@@ -1,7 +1,7 @@
 """The plots of a comparison."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -85,7 +85,7 @@ def _draw_layers(axes: Axes, comparison: Comparison) -> None:
         "linewidth": 0.7,
         "markersize": 2 if is_crowded else 3.5,
     }
-    axes.semilogy(depth, np.where(is_finite, heights, np.nan), marker="o", color=BLUE, **style)  # type: ignore[arg-type]
+    axes.semilogy(depth, np.where(is_finite, heights, np.nan), marker="o", color=BLUE, **style)
     if not is_finite.all():
         axes.plot(
             depth[~is_finite],
@@ -150,6 +150,8 @@ def _draw_histogram(axes: Axes, name: str, pair: Pair) -> None:
     difference = actual.astype(np.float64) - expected
     reach = peak(difference) or EXACT
     axes.hist(difference, bins=41, range=(-reach, reach), color=BLUE, log=difference.size > 200)
+    if difference.size <= 200:
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.ticklabel_format(axis="x", scilimits=(-2, 3))
     label(axes, f"Differences in {name}", "candidate − reference", "values")
 
@@ -168,26 +170,31 @@ def _maps(comparison: Comparison, of: str | None) -> Figure:
     with np.errstate(invalid="ignore"):
         differences = theirs - ours
     worst = np.argsort(-np.nan_to_num(np.abs(differences), nan=np.inf).max((1, 2)), kind="stable")[:CHANNELS]
-    figure = Plot(2.0 * len(worst) + 1.5 if len(worst) > 1 else 6, 5.6)
+    figure = Plot(2.3 * len(worst) + 0.3 if len(worst) > 1 else 6, 5.4)
     grid = figure.subplots(3, len(worst), squeeze=False)
-    shown = [np.ma.masked_invalid(part[worst]) for part in (ours, theirs, differences)]
-    low, high = (float(end(np.ma.stack(shown[:2]).filled(0))) for end in (np.min, np.max))
-    reach = peak(shown[2].filled(0)) or EXACT
-    scales = [("cividis", low, high)] * 2 + [("RdBu_r", -reach, reach)]
-    for row, title, maps, (colours, bottom, top) in zip(
-        grid, ("reference", "candidate", "difference"), shown, scales, strict=True
-    ):
-        for axes, picture in zip(row, maps, strict=True):
-            aspect = "equal" if max(picture.shape) <= 3 * min(picture.shape) else "auto"
-            image = axes.imshow(picture, cmap=colours, vmin=bottom, vmax=top, aspect=aspect)
-            axes.set(xticks=[], yticks=[], facecolor="black")
-        row[0].set_ylabel(title, fontsize=9)
-        figure.colorbar(image, ax=row, shrink=0.9).ax.tick_params(labelsize=8)
-    for axes, channel in zip(grid[0], worst, strict=True):
-        axes.set_title(f"channel {channel}" if len(ours) > 1 else "", fontsize=9)
+    for column, channel in zip(grid.T, worst, strict=True):
+        _draw_maps(figure, column, ours[channel], theirs[channel], differences[channel])
+        column[0].set_title(f"channel {channel}" if len(ours) > 1 else "", fontsize=9)
+    for axes, title in zip(grid[:, 0], ("reference", "candidate", "difference"), strict=True):
+        axes.set_ylabel(title, fontsize=9)
     caption = f"{name}: the channels that differ most" if len(ours) > 1 else name
     figure.supxlabel(caption, fontsize=10, parse_math=False)
     return figure
+
+
+def _draw_maps(figure: Figure, column: Iterable[Axes], *maps: Array) -> None:
+    """Both models' maps on one scale, and their difference on its own. What is not finite is black."""
+    finite = [picture[np.isfinite(picture)] for picture in maps]
+    low, high = (float(end(np.concatenate([*finite[:2], [0]]))) for end in (np.min, np.max))
+    reach = peak(finite[2]) or EXACT
+    scales = [("cividis", low, high)] * 2 + [("RdBu_r", -reach, reach)]
+    for axes, picture, (colours, bottom, top) in zip(column, maps, scales, strict=True):
+        is_square = max(picture.shape) <= 3 * min(picture.shape)
+        image = axes.imshow(
+            picture, cmap=colours, vmin=bottom, vmax=top, aspect="equal" if is_square else "auto"
+        )
+        axes.set(xticks=[], yticks=[], facecolor="black")
+        figure.colorbar(image, ax=axes, shrink=0.85, format="%.2g").ax.tick_params(labelsize=7)
 
 
 def _as_maps(value: Array, is_channels_last: bool) -> Array:
@@ -203,7 +210,7 @@ def _as_maps(value: Array, is_channels_last: bool) -> Array:
 def _top_k(comparison: Comparison, of: str | None) -> Figure:
     assert comparison.evidence
     ranks = comparison.evidence.ranks
-    name = next(iter(ranks), None) if of is None else of
+    name = next(iter(ranks), "") if of is None else of
     if name not in ranks:
         raise ModelError(
             f"Top-k agreement needs an output of scores. This model has {listed(ranks) or 'none'}."
