@@ -126,3 +126,14 @@ def test_shape_arithmetic_on_fixed_sizes_leaves_nothing():
         }"""
     )
     assert operators(model) == {"Reshape": 1}
+
+
+def test_a_weight_that_layers_share_is_stored_once():
+    model = parsed(
+        """g (float[2,64] x) => (float[2,64] y) {
+            a = MatMul(x, w)  b = Mul(a, scale)  c = Tanh(b)  d = MatMul(c, w)  y = Mul(d, scale)
+        }""",
+        w=normal(64, 64),
+        scale=normal(64),
+    )
+    assert converted(model).summary().size < 1.5 * normal(64, 64).nbytes

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nbconvert_kit.core.specs import Array
 from nbconvert_kit.lowering.graph import Graph, Node, Value
 from nbconvert_kit.lowering.rebuild import Rewriter
 
@@ -14,6 +15,22 @@ def _identity(value: Value | None) -> Any:
     return value.dtype, value.shape, value.data.tobytes()
 
 
+def view_of(array: Array) -> Any:
+    """The same for two arrays that show the same memory in the same way."""
+    return array.__array_interface__["data"][0], array.dtype, array.shape, array.strides
+
+
+def _tied_weights(graph: Graph) -> dict[Value, Value]:
+    """Each use of a weight takes its own view of it; these become one constant again."""
+    first: dict[Any, Value] = {}
+    weights = ((v, v.data) for node in graph.nodes for v in node.reads() if v.weight and v.data is not None)
+    return {
+        value: same
+        for value, data in weights
+        if (same := first.setdefault(view_of(data), value)) is not value
+    }
+
+
 def merge_duplicates(graph: Graph) -> Graph:
     seen: dict[Any, Node] = {}
 
@@ -23,4 +40,4 @@ def merge_duplicates(graph: Graph) -> Graph:
         first = seen.setdefault((node.op, *map(_identity, node.inputs), *node.attributes.items()), node)
         return None if first is node else first.outputs
 
-    return Rewriter(rule)(graph)
+    return Graph(graph.inputs, Rewriter(rule).replay(graph.nodes, graph.outputs, _tied_weights(graph), {}))

@@ -32,6 +32,9 @@ serials = itertools.count()
 class UnsupportedError(Exception):
     """A rule can't express this use of an operator. The text completes "<operator> ..."."""
 
+    node: Node | None = None
+    """Set if it arose while a graph was being rewritten."""
+
 
 class FreeSizeError(UnsupportedError):
     """A rule needs a number that is known only at run time."""

@@ -24,6 +24,9 @@ def lower(source: OnnxFile, target: Target) -> Graph:
     )
     try:
         graph = _fitted(Tracer(source, refusals).trace(), target)
+    except UnsupportedError as error:
+        refusals.add(*((error.node.op, error.node.name) if error.node else ("A node", "")), error)
+        graph = Graph([], [])
     finally:
         ops.unrolled_steps.reset(token)
     for node in graph.walk():

@@ -41,6 +41,8 @@ def reduce_ranks(graph: Graph, target: Target) -> Graph:
 
 
 def _reduced(node: Node, limit: int) -> Any:
+    if node.op == "Random":
+        return ops.reshape(build(node, [], shape=[math.prod(node["shape"])]), node["shape"])
     x = node.inputs[0]
     if node.op in ops.ELEMENTWISE:
         return _elementwise(node, limit)

@@ -5,7 +5,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbconvert_kit.core import progress
-from nbconvert_kit.lowering.graph import BUILDERS, Graph, Node, Value, current_layer, substituted
+from nbconvert_kit.lowering.graph import (
+    BUILDERS,
+    Graph,
+    Node,
+    UnsupportedError,
+    Value,
+    current_layer,
+    substituted,
+)
 
 Rule = Callable[[Node], Any]
 """Gives what replaces a node's outputs, a value or a list of them, or None to keep the node."""
@@ -61,7 +69,9 @@ class Rewriter:
         return all(node is not None and node.op in operators for node in self._readers[value])
 
     def __call__(self, graph: Graph) -> Graph:
-        return Graph(graph.inputs, self.replay(graph.nodes, graph.outputs, {}, graph.readers()))
+        readers = graph.readers()
+        self._readers.update({value: nodes for value, nodes in readers.items() if value.node is None})
+        return Graph(graph.inputs, self.replay(graph.nodes, graph.outputs, {}, readers))
 
     def replay(
         self,
@@ -76,6 +86,9 @@ class Rewriter:
             token = current_layer.set(node.name)
             try:
                 results = self._rewrite(node, new)
+            except UnsupportedError as error:  # a size that became known doesn't fit
+                error.node = error.node or node
+                raise
             finally:
                 current_layer.reset(token)
             for old, result in zip(node.outputs, results, strict=True):

@@ -59,8 +59,8 @@ def factors(sizes: Iterable[Dim]) -> tuple[int, Counter[Value]]:
 
 def same(a: Dim, b: Dim) -> bool:
     """True only if they are equal on every run."""
-    if type(a) is int or type(b) is int:
-        return type(a) is type(b) and a == b
+    if type(a) is not Value or type(b) is not Value:
+        return type(a) is type(b) is int and a == b
     return a is b or factors([a]) == factors([b])
 
 

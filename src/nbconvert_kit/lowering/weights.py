@@ -41,7 +41,7 @@ def fold_weights(graph: Graph) -> Graph:
             return _batch_norm_into_layer(node)
         return (
             _from_input(node, rewriter)
-            if node.op in ("Conv", "Dense") and _has_constant_weights(node)
+            if node.op in ("Conv", "Dense") and _owns_its_weights(node, rewriter)
             else None
         )
 
@@ -49,12 +49,19 @@ def fold_weights(graph: Graph) -> Graph:
     return rewriter(graph)
 
 
-def _has_constant_weights(layer: Node) -> bool:
-    return all(value is None or value.data is not None for value in layer.inputs[1:])
+def _owns_its_weights(layer: Node, rewriter: Rewriter) -> bool:
+    """Folding into a weight that layers share would store it once for each."""
+    are_constant = all(value is None or value.data is not None for value in layer.inputs[1:])
+    return are_constant and rewriter.is_private(layer.inputs[1])
 
 
 def _is_foldable(x: Value, rewriter: Rewriter) -> bool:
-    return x.node is not None and x.op in LINEAR and _has_constant_weights(x.node) and rewriter.is_private(x)
+    return (
+        x.node is not None
+        and x.op in LINEAR
+        and _owns_its_weights(x.node, rewriter)
+        and rewriter.is_private(x)
+    )
 
 
 def _affine(node: Node | None, axis: int) -> tuple[Value | None, Value | None]:

@@ -6,6 +6,7 @@ from nbconvert_kit.lowering.frontend import (  # noqa: F401
     control,
     indexing,
     losses,
+    noise,
     products,
     quantized,
     recurrent,

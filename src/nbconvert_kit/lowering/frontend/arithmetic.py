@@ -186,15 +186,6 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
     return ops.where(x > alpha, x, 0)
 
 
-@rule("Dropout")
-def dropout(
-    x: Value, ratio: Any = 0.5, training: Any = False, *, seed: int = 0, is_test: int = 0
-) -> list[Value]:
-    if one(training) and one(ratio):
-        raise UnsupportedError("is in training mode, so its result is random")
-    return [x, ops.full(x.shape, True, BOOL)]
-
-
 @rule("BitShift")
 def bit_shift(x: Value, bits: Value, *, direction: str) -> Value:
     width = x.dtype.itemsize * 8

@@ -16,7 +16,7 @@ from nbconvert_kit.lowering.graph import UnsupportedError, Value
 
 def schema_with_body(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:
     opset = opsets.get(node.domain, 1)
-    if node.op_type == "Bernoulli" or not onnx.defs.has(node.op_type, opset, node.domain):
+    if not onnx.defs.has(node.op_type, opset, node.domain):
         return None
     schema: Any = onnx.defs.get_schema(node.op_type, opset, node.domain)
     return (
@@ -50,7 +50,7 @@ def evaluate(node: onnx.NodeProto, inputs: Sequence[Any], opsets: Mapping[str, i
     """The outputs of a node whose inputs are all constants."""
     from onnx.reference import ReferenceEvaluator
 
-    if node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+    if node.op_type == "Multinomial":
         return None
     feeds = {name: value.data for name, value in zip(node.input, inputs, strict=True) if name}
     try:

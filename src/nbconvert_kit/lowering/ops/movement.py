@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from nbconvert_kit.lowering.graph import INT, Dim, Value, constant, core, make
+from nbconvert_kit.lowering.graph import FLOAT, INT, Dim, Value, constant, core, make
 from nbconvert_kit.lowering.ops.folding import ShapeError, fold, move, pack
 from nbconvert_kit.lowering.sizes import dim, dims, fixed, quotient, same, same_shape
 
 __all__ = [
     "along", "arange", "concat", "crop", "expand", "flatten", "full", "inverse", "move_axis", "pad",
-    "pad_axis", "reshape", "reverse", "scalar", "size_of", "slice_axis", "split", "squeeze", "stack", "take",
-    "tile", "transpose", "unsqueeze", "vector",
+    "pad_axis", "random", "reshape", "reverse", "scalar", "size_of", "slice_axis", "split", "squeeze",
+    "stack", "take", "tile", "transpose", "unsqueeze", "vector",
 ]  # fmt: skip
 
 
@@ -162,6 +162,12 @@ def arange(count: Dim) -> Value:
     if type(count) is int and (folded := fold(lambda: np.arange(count), [], INT, (count,))) is not None:
         return folded
     return make("Range", [scalar(count)], INT, [count])
+
+
+@core("Random")
+def random(*, shape: Sequence[Dim], normal: bool) -> Value:
+    """New float32 numbers on every run: standard normal, or uniform from 0 up to 1."""
+    return make("Random", [], FLOAT, dims(shape), shape=dims(shape), normal=normal)
 
 
 def scalar(size: Dim) -> Value:

@@ -12,6 +12,7 @@ from nbconvert_kit.core.artifact import Origin
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.onnx.build import Names
 from nbconvert_kit.formats.tflite.schema import TENSOR_TYPES, fb
+from nbconvert_kit.lowering.duplicates import view_of
 from nbconvert_kit.lowering.graph import Graph, Node, Value
 from nbconvert_kit.lowering.rebuild import as_list, interpret
 
@@ -54,6 +55,14 @@ class FileBuilder:
         self.narrowed: dict[str, None] = {}
         """Layers whose 64-bit integers are computed in 32 bits, for want of a kernel."""
         self._codes: dict[str, int] = {}
+        self._buffers: dict[Any, int] = {}
+
+    def buffer(self, data: Array) -> int:
+        """Tied weights share one, across subgraphs too."""
+        index = self._buffers.setdefault(view_of(data), len(self.model.buffers))
+        if index == len(self.model.buffers):
+            self.model.buffers.append(fb.BufferT(data=data))
+        return index
 
     def code(self, name: str) -> int:
         if name not in self._codes:
@@ -219,6 +228,5 @@ class Builder:
         if None in tensor.shape:
             described.shapeSignature = [-1 if size is None else size for size in tensor.shape]
         if tensor.data is not None:
-            described.buffer = len(self.file.model.buffers)
-            self.file.model.buffers.append(fb.BufferT(data=tensor.data))
+            described.buffer = self.file.buffer(tensor.data)
         return described

@@ -6,7 +6,7 @@ from typing import Any
 from nbconvert_kit.formats.tflite.schema import fb
 from nbconvert_kit.formats.tflite.writer.arithmetic import widened
 from nbconvert_kit.formats.tflite.writer.builder import INT32, Builder, Tensor, writes
-from nbconvert_kit.lowering.graph import BOOL, INT
+from nbconvert_kit.lowering.graph import BOOL, FLOAT, INT
 
 Sizes = Sequence[int | Tensor]
 
@@ -98,6 +98,12 @@ def tile(graph: Builder, x: Tensor, *, repeats: Sizes) -> Tensor:
 @writes("Range")
 def arange(graph: Builder, count: Tensor) -> Tensor:
     return graph.add("RANGE", [graph.constant(0, INT), count, graph.constant(1, INT)])
+
+
+@writes("Random")
+def random(graph: Builder, *, shape: Sizes, normal: bool) -> Tensor:
+    op = "RANDOM_STANDARD_NORMAL" if normal else "RANDOM_UNIFORM"
+    return graph.add(op, [graph.sizes(shape)], fb.RandomOptionsT(), dtype=FLOAT)
 
 
 @writes("Gather")
