@@ -42,26 +42,29 @@ def compare(reference: Model, candidate: Model, samples: Any = None, *, layers: 
         except UnpairedError as error:
             return Comparison("unchecked", f"{error}.", reference=reference, candidate=candidate)
         comparison = replace(_compare_outputs(pairing, samples), reference=reference, candidate=candidate)
-        return with_layers(comparison, origins) if layers or comparison.is_marginal else comparison
+        is_doubtful = samples is None and _is_mild_for_int8(comparison)
+        if layers or is_doubtful or comparison.is_marginal:
+            comparison = with_layers(comparison, origins)
+        if is_doubtful and not comparison.first_divergence:
+            advice = "Generated samples prove little for int8: pass real ones as `samples=`."
+            return replace(comparison, verdict="unchecked", reason=f"{comparison.reason} {advice}")
+        return comparison
 
 
 def _compare_outputs(pairing: Pairing, samples: Any) -> Comparison:
     with Check([pairing.reference]) as check:
         if samples is None:
             check.start_generated([link.narrowed for link in pairing.inputs])
-            return _doubting_noise(check.against(pairing))
+            return check.against(pairing)
         check.start_on(given := Samples(samples, layouts_of(pairing)))
         comparison = check.against(pairing)
         return replace(comparison, notes=(*comparison.notes, *given.notes))
 
 
-def _doubting_noise(comparison: Comparison) -> Comparison:
+def _is_mild_for_int8(comparison: Comparison) -> bool:
     """An int8 model is calibrated for real inputs, and may well be further off on generated ones."""
     is_mild = not comparison.broken and all(output.rms_error < 0.6 for output in comparison.outputs)
-    if comparison.verdict == "differs" and comparison.precision == "int8" and is_mild:
-        reason = f"{comparison.reason} Generated samples prove little for int8: pass real ones as `samples=`."
-        return replace(comparison, verdict="unchecked", reason=reason)
-    return comparison
+    return comparison.verdict == "differs" and comparison.precision == "int8" and is_mild
 
 
 def with_layers(comparison: Comparison, origins: Mapping[str, Origin]) -> Comparison:

@@ -239,3 +239,13 @@ def test_the_reason_quotes_the_error_over_all_samples():
     clipped = unary(lambda g, x: g.add("Min", x, 1.0))
     comparison = nk.compare(scaled(1.0), clipped, [np.full(64, 1.01), np.full(64, 2.0)])
     assert "differs by 5.0e-01" in comparison.reason
+
+
+def test_an_output_without_its_batch_axis_is_followed_across_formats():
+    ours = unary(lambda g, x: g.add("Relu", x), (1, 4, 4, 3))
+    squeezed = unary(
+        lambda g, x: g.add("Transpose", g.add("Squeeze", g.add("Relu", x)), perm=[2, 0, 1]),
+        (1, 4, 4, 3),
+        (3, 4, 4),
+    )
+    assert nk.compare(ours, squeezed.convert("tflite")).verdict == "agrees"

@@ -7,7 +7,6 @@ from itertools import islice, permutations
 
 import numpy as np
 
-from nbconvert_kit.comparison.pairing import channel_moves
 from nbconvert_kit.core.specs import Array
 
 PROBES = 512
@@ -44,6 +43,13 @@ def alignments(ours: Shape, theirs: Shape) -> tuple[Alignment, ...]:
     elif _long(ours) != _long(theirs):
         found.append(Alignment())
     return tuple(dict.fromkeys(found))
+
+
+def channel_moves(rank: int) -> list[tuple[int, ...]]:
+    """From channels-first to channels-last, and back."""
+    return (
+        list(dict.fromkeys([(0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))])) if rank > 2 else []
+    )
 
 
 def transpositions(ours: Shape, theirs: Shape) -> Iterator[Shape]:

@@ -39,7 +39,8 @@ def divergence_at(layer: Layer, layers: Sequence[Layer], traces: Traces) -> Dive
         node, cause = scene.blame()
     twin = next((other for other in theirs if other.name == node.name or kind(other) == kind(node)), None)
     details = details_of(reference, node), details_of(candidate, twin or weightiest(candidate, theirs))
-    changes = list(differences(*details, is_alone=len(scene.working) == 1))
+    is_comparable = reference.runner.artifact.format == candidate.runner.artifact.format
+    changes = list(differences(*details, is_alone=len(scene.working) == 1)) if is_comparable else []
     cause = cause or scene.guess(node, *details)
     cause = f"{cause} ({'; '.join(changes)})" if cause and changes else cause or "; ".join(changes)
     return Divergence(node.name, node.op, cause, layer, *details)
@@ -105,7 +106,7 @@ class _Scene:
         return None
 
     def _order(self) -> Blame | None:
-        if self._first("resize", "upsampl"):
+        if self._first("resize", "upsampl") or errors(self.expected, self.actual)[1] < 0.02:
             return None
         if order := patterns.transposition(self.expected, self.actual):
             return self._first(

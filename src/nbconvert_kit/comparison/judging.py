@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from nbconvert_kit.comparison.metrics import TOLERANCE, Tally, errors, finite_parts, peak, ratio, real
+from nbconvert_kit.comparison.metrics import TOLERANCE, Tally, finite_parts, peak, ratio, real
 from nbconvert_kit.comparison.pairing import Link, Pairing
 from nbconvert_kit.comparison.recording import Recording
 from nbconvert_kit.comparison.result import Comparison, Evidence, Output, Verdict
@@ -61,7 +61,7 @@ class Judge:
                 verdict: Verdict = "unchecked" if is_environment_fault(failures[0]) else "differs"
                 return self._result(verdict, f"the candidate doesn't run. {failures[0]}", ())
             if not self._samples:
-                self._settle_rivals(recording.outputs[0], results[0])
+                self._pairing = self._pairing.settled(recording.outputs[0], results[0])
             for sample, expected, actual in zip(samples, recording.outputs, results, strict=False):
                 self._add(sample, expected, actual)
             self._unchecked = list(recording.outputs[len(samples) :])
@@ -76,21 +76,6 @@ class Judge:
         if self._pairing.is_conversion:  # rounded weights convert exactly, and the result gets no say
             return coarsest(self._requested, precision_of(reference, count_storage=False))
         return coarsest(self._requested, precision_of(reference), precision_of(candidate))
-
-    def _settle_rivals(self, expected: Outputs, actual: Outputs) -> None:
-        """Converters rename and shuffle outputs; among those of one shape, pair the closest."""
-
-        def distance(link: Link) -> float:
-            ours, theirs = self._pairing.values(link, expected, actual)
-            return errors(ours, theirs)[1] if ours.shape == theirs.shape else math.inf
-
-        options = [o for link in self._pairing.outputs if link.rivals for o in (link, *link.rivals)]
-        chosen: dict[str, Link] = {}
-        for link in sorted(options, key=distance):
-            if all(link.candidate != other.candidate for other in chosen.values()):
-                chosen.setdefault(link.reference.name, link)
-        outputs = tuple(chosen.get(link.reference.name, link) for link in self._pairing.outputs)
-        self._pairing = replace(self._pairing, outputs=outputs)
 
     def _add(self, sample: Feeds, expected: Outputs, actual: Outputs) -> None:
         self._samples += 1

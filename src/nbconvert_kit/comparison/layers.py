@@ -57,8 +57,8 @@ def _traces(evidence: Evidence, origins: Mapping[str, Origin]) -> Traces:
         expected, actual = evidence.outputs[ours]
         if ours in reference.producers and theirs in candidate.producers and expected.dtype.kind in "biuf":
             reference = replace(reference, values={**reference.values, ours: expected})
-            candidate = replace(candidate, values={**candidate.values, theirs: link.forward(actual)})
-            way = Alignment(link.permutation) if expected.shape == actual.shape else None
+            candidate = replace(candidate, values={**candidate.values, theirs: actual})
+            way = Alignment() if expected.shape == actual.shape else None
             basis: Basis = "provenance" if theirs in origins else "name" if ours == theirs else "structure"
             matches[ours] = Match(ours, theirs, basis, way)
     return Traces(reference, candidate, matches)

@@ -8,12 +8,11 @@ from itertools import islice
 
 import numpy as np
 
-from nbconvert_kit.comparison.alignment import Alignment, Shape, alignments, probe
+from nbconvert_kit.comparison.alignment import Alignment, Shape, alignments, channel_moves, probe
 from nbconvert_kit.comparison.metrics import energy
-from nbconvert_kit.comparison.pairing import channel_moves
 from nbconvert_kit.comparison.result import Basis
 from nbconvert_kit.comparison.tracing import Trace
-from nbconvert_kit.comparison.traits import activates, family
+from nbconvert_kit.comparison.traits import activates, family, kind
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.artifact import Origin
 from nbconvert_kit.core.specs import Array
@@ -137,6 +136,8 @@ class _Matcher:
         # Generated names, such as "Relu_1", are often the same by chance.
         by_name = next((found for found in named if found.distance < CLOSE or found.tensor in level), None)
         best = self._by_values(name, near)
+        if self._awaits_bias(name):
+            return best if best and best.distance < EQUAL else None
         if by_name and not (best and best.distance < 0.2 * min(by_name.distance, SIMILAR)):
             return by_name
         if best and best.distance < CLOSE:
@@ -146,6 +147,15 @@ class _Matcher:
         options = [found for found in options if not self._is_regrouped(found)]
         closest = min(options, key=lambda found: found.distance, default=None)
         return closest if closest is None or closest.distance < SIMILAR else options[0]
+
+    def _awaits_bias(self, name: str) -> bool:
+        """Such a tensor is half a layer, and nothing is guessed about it."""
+        readers = self._candidate.outline.consumers.get(name, ())
+        is_bias = len(readers) == 1 and kind(readers[0]) in ("add", "biasadd") and len(readers[0].inputs) == 2
+        return is_bias and sum(self._is_computed(operand) for operand in readers[0].inputs) == 1
+
+    def _is_computed(self, name: str) -> bool:
+        return name in self._candidate.producers or name in self._candidate.sample
 
     def _by_values(self, name: str, near: list[str]) -> Match | None:
         value, best = self._candidate.values[name], None
@@ -210,7 +220,8 @@ class _Matcher:
         ):
             return False
         is_spelled_out = family(node) == "arithmetic" and family(maker) == "activation"
-        return is_spelled_out or (family(node) in work and activates(node) == activates(maker))
+        is_alike = family(node) in work or (_kernels(work) > 0 and set(self._work[name][:1]) <= set(work))
+        return is_spelled_out or (is_alike and activates(node) == activates(maker))
 
     def _is_regrouped(self, found: Match) -> bool:
         """Converters move scales and offsets about, which leaves steps that the reference never takes."""

@@ -51,7 +51,7 @@ def ratio(part: float, whole: float) -> float:
 
 def errors(expected: Array, actual: Array) -> tuple[float, float]:
     """The largest difference and the RMS difference, each relative to the reference."""
-    if expected.shape != actual.shape:
+    if expected.shape != actual.shape or {expected.dtype.kind, actual.dtype.kind} & set("OSU"):
         return math.inf, math.inf
     expected, actual = finite_parts(expected, actual)
     with np.errstate(all="ignore"):

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from nbconvert_kit.comparison.alignment import Alignment, alignments, channel_moves
 from nbconvert_kit.comparison.fitting import matches
-from nbconvert_kit.comparison.runner import Runner
+from nbconvert_kit.comparison.metrics import errors
+from nbconvert_kit.comparison.runner import Outputs, Runner
 from nbconvert_kit.core.artifact import Origin
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
@@ -29,6 +31,8 @@ class Link:
     permutation: Permutation = None
     rivals: tuple["Link", ...] = ()
     """Other outputs that fit as well, where only values can tell which is meant."""
+    alignment: Alignment | None = None
+    """For an output that another converter gave another rank."""
 
     def forward(self, value: Array) -> Array:
         is_moved = self.permutation and value.ndim == len(self.permutation)
@@ -89,15 +93,39 @@ class Pairing:
                 nearest[link.reference.name] = np.ascontiguousarray(real, value.dtype)
         return nearest
 
-    def values(
-        self, link: Link, expected: Mapping[str, Any], actual: Mapping[str, Any]
-    ) -> tuple[Array, Array]:
+    def values(self, link: Link, expected: Outputs, actual: Outputs) -> tuple[Array, Array]:
         """One output of both models, in the reference's layout and as the numbers that it stands for."""
         pair = expected[link.reference.name], actual[link.candidate.name]
         ours, theirs = (
             q.dequantize(v) if q else v for q, v in zip(self._quantizations(link), pair, strict=True)
         )
-        return ours, theirs.reshape(ours.shape) if ours.size == theirs.size == 1 else link.backward(theirs)
+        if ours.size == theirs.size and (link.alignment or ours.size == 1):
+            return ours, (link.alignment or Alignment()).apply(theirs, ours.shape)
+        return ours, link.backward(theirs)
+
+    def settled(self, expected: Outputs, actual: Outputs) -> "Pairing":
+        """Other converters rename, shuffle and squeeze outputs. Their values tell which is which."""
+
+        def distance(link: Link) -> float:
+            return errors(*self.values(link, expected, actual))[1]
+
+        def aligned(link: Link) -> Link:
+            ours, theirs = self.values(link, expected, actual)
+            is_foreign = self.reference.artifact.format != self.candidate.artifact.format
+            if not is_foreign or ours.size != theirs.size or ours.ndim == theirs.ndim:
+                return link
+            return min(
+                (replace(link, alignment=way) for way in alignments(ours.shape, theirs.shape)), key=distance
+            )
+
+        if self.is_conversion:
+            return self
+        chosen: dict[str, Link] = {}
+        options = [option for link in self.outputs if link.rivals for option in (link, *link.rivals)]
+        for link in sorted(options, key=distance):
+            if all(link.candidate != other.candidate for other in chosen.values()):
+                chosen.setdefault(link.reference.name, link)
+        return replace(self, outputs=tuple(aligned(chosen.get(k.reference.name, k)) for k in self.outputs))
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
@@ -203,10 +231,3 @@ def _by_shape(ours: TensorSpec, theirs: TensorSpec) -> Link | None:
         if matches(tuple(ours.shape[axis] for axis in permutation), theirs.shape):
             return Link(ours, theirs, permutation)
     return None
-
-
-def channel_moves(rank: int) -> list[tuple[int, ...]]:
-    """From channels-first to channels-last, and back."""
-    return (
-        list(dict.fromkeys([(0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))])) if rank > 2 else []
-    )
