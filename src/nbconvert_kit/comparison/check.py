@@ -2,9 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from nbconvert_kit.comparison.background import Background
 from nbconvert_kit.comparison.fitting import SampleError
@@ -35,6 +37,8 @@ class Check(Background):
         self._runners = runners
         self._specs: Sequence[TensorSpec] = ()
         self._first: Future[Recording] = Future()
+        self._planned: Future[Sequence[Feeds]] = Future()
+        """The samples that the reference is tried on first."""
         self._later: Iterator[list[Feeds]] | None = None
 
     def start_generated(self, specs: Sequence[TensorSpec], count: int = 2) -> None:
@@ -44,7 +48,9 @@ class Check(Background):
         def recall_or_record() -> Recording:
             if (kept := _KEPT.get(owner)) and kept[0] == key:
                 return kept[1]
-            recording = record_generated(self._runners, specs, {}, count=count)
+            recording = record_generated(
+                self._runners, specs, {}, count=count, announce=self._planned.set_result
+            )
             arrays = (value for part in recording.samples + recording.outputs for value in part.values())
             if sum(getattr(value, "nbytes", 0) for value in arrays) <= KEPT_BYTES:
                 _KEPT[owner] = key, recording
@@ -54,7 +60,8 @@ class Check(Background):
 
     def start_on(self, samples: Iterable[Feeds]) -> None:
         self._later = batches(samples)
-        self._first = self.submit(partial(record, self._runners, next(self._later)))
+        self._planned.set_result(batch := next(self._later))
+        self._first = self.submit(partial(record, self._runners, batch))
 
     def _signature(self) -> object:
         bound = {name: value.tolist() for name, value in self._runners[0].bound.items()}
@@ -82,17 +89,28 @@ class Check(Background):
                 watch(batch)
                 yield record([pairing.reference], [*map(pairing.representable, batch)])
 
+        limit = 1 if brief and self._later is None else None
+        judge = Judge(pairing, precision, limit)
+        is_sure_of_sizes = self._later is not None or all(spec.is_static for spec in self._specs)
+        if is_sure_of_sizes and not pairing.ranges and self._is_planned():  # both run at the same time
+            judge.run_ahead(self._planned.result())
         try:
             first = self._suiting(pairing)
             pairing = replace(pairing, reference=self._runners[first.runner])
-            return Judge(pairing, precision).judge(
-                recordings(first), 1 if brief and not self._later else None
-            )
+            return judge.judge(pairing.reference, recordings(first))
         except (SampleError, CancelledError):
             raise
         except ModelError as error:
             what = "generated samples (pass `samples=`)" if self._later is None else "these samples"
-            return Comparison("unchecked", f"the reference doesn't run on {what}. {error}")
+            failure = judge.run_ahead(self._planned.result()) if self._is_planned() else None
+            notes = (f"The candidate doesn't run on them either. {failure}",) if failure else ()
+            return Comparison("unchecked", f"the reference doesn't run on {what}. {error}", notes=notes)
+
+    def _is_planned(self) -> bool:
+        """Waits until the samples are drawn. False if the recording was recalled, or failed before that."""
+        either: list[Future[Any]] = [self._planned, self._first]
+        futures.wait(either, return_when=futures.FIRST_COMPLETED)
+        return self._planned.done()
 
     def _suiting(self, pairing: Pairing) -> Recording:
         """The first recording, made again if the candidate turns out to take pixels or quantized values."""

@@ -1,7 +1,7 @@
 """Runs the candidate on what the reference ran on, and gives the verdict on their outputs."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from nbconvert_kit.comparison.pairing import Link, Pairing
 from nbconvert_kit.comparison.recording import Recording
 from nbconvert_kit.comparison.result import Comparison, Evidence, Output, Verdict
 from nbconvert_kit.comparison.rounding import DIFFERS, UNSTABLE, Referee
-from nbconvert_kit.comparison.runner import Outputs, attempt, is_environment_fault
+from nbconvert_kit.comparison.runner import Outputs, Runner, attempt, is_environment_fault
 from nbconvert_kit.comparison.traits import coarsest, precision_of
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array, Feeds
@@ -43,23 +43,32 @@ class _Account:
 class Judge:
     """Takes recordings one at a time and keeps only totals, and the sample that differs most."""
 
-    def __init__(self, pairing: Pairing, precision: str = "float32") -> None:
-        self._pairing, self._requested = pairing, coarsest(precision)
+    def __init__(self, pairing: Pairing, precision: str, limit: int | None) -> None:
+        """`limit` caps the samples of each recording that the candidate is run on."""
+        self._pairing, self._requested, self._limit = pairing, coarsest(precision), limit
+        self._ran: tuple[Sequence[Feeds], list[Outputs], ModelError | None] = (), [], None
         self._accounts = {link.reference.name: _Account() for link in pairing.outputs}
         self._notes = dict.fromkeys(pairing.notes)
         self._samples = 0
         self._worst: tuple[tuple[bool, float], Feeds, dict[str, tuple[Array, Array]]] | None = None
         self._unchecked: list[Outputs] = []
 
-    def judge(self, recordings: Iterable[Recording], limit: int | None = None) -> Comparison:
-        """`limit` caps the samples of each recording that the candidate is run on."""
-        for recording in recordings:
-            samples, failures = recording.samples[:limit], list[ModelError]()
+    def run_ahead(self, samples: Sequence[Feeds]) -> ModelError | None:
+        """Run the candidate, unless it has just run on these very samples. Returns why it failed."""
+        samples, results, failures = samples[: self._limit], list[Outputs](), list[ModelError]()
+        if list(map(id, samples)) != list(map(id, self._ran[0])):
             with attempt(failures):
                 results = self._pairing.candidate.run([self._pairing.feeds(sample) for sample in samples])
-            if failures:
-                verdict: Verdict = "unchecked" if is_environment_fault(failures[0]) else "differs"
-                return self._result(verdict, f"the candidate doesn't run. {failures[0]}", ())
+            self._ran = samples, results, next(iter(failures), None)
+        return self._ran[2]
+
+    def judge(self, reference: Runner, recordings: Iterable[Recording]) -> Comparison:
+        self._pairing = replace(self._pairing, reference=reference)
+        for recording in recordings:
+            if failure := self.run_ahead(recording.samples):
+                verdict: Verdict = "unchecked" if is_environment_fault(failure) else "differs"
+                return self._result(verdict, f"the candidate doesn't run. {failure}", ())
+            samples, results, _ = self._ran
             if not self._samples:
                 self._pairing = self._pairing.settled(recording.outputs[0], results[0])
             for sample, expected, actual in zip(samples, recording.outputs, results, strict=False):

@@ -12,7 +12,7 @@ from nbconvert_kit.comparison.alignment import Alignment, Shape, alignments, cha
 from nbconvert_kit.comparison.metrics import energy
 from nbconvert_kit.comparison.result import Basis
 from nbconvert_kit.comparison.tracing import Trace
-from nbconvert_kit.comparison.traits import activates, family, kind
+from nbconvert_kit.comparison.traits import activates, family, kind, readers
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.artifact import Origin
 from nbconvert_kit.core.specs import Array
@@ -150,12 +150,13 @@ class _Matcher:
 
     def _awaits_bias(self, name: str) -> bool:
         """Such a tensor is half a layer, and nothing is guessed about it."""
-        readers = self._candidate.outline.consumers.get(name, ())
-        is_bias = len(readers) == 1 and kind(readers[0]) in ("add", "biasadd") and len(readers[0].inputs) == 2
-        return is_bias and sum(self._is_computed(operand) for operand in readers[0].inputs) == 1
-
-    def _is_computed(self, name: str) -> bool:
-        return name in self._candidate.producers or name in self._candidate.sample
+        ahead = readers(self._candidate.outline, name, lambda node: family(node) == "move")
+        users = list(islice((node for node, _ in ahead if family(node) != "move"), 2))
+        if len(users) != 1 or kind(users[0]) not in ("add", "biasadd") or len(users[0].inputs) != 2:
+            return False
+        return (
+            sum(n in self._candidate.producers or n in self._candidate.sample for n in users[0].inputs) == 1
+        )
 
     def _by_values(self, name: str, near: list[str]) -> Match | None:
         value, best = self._candidate.values[name], None
@@ -247,9 +248,13 @@ class _Matcher:
         if len(names) <= LOOKALIKES:
             return names
         if value.size not in self._moments:
-            self._moments[value.size] = np.array([_moments(self._reference.values[name]) for name in names])
-        gaps = np.abs(self._moments[value.size] - _moments(value)).sum(1)
-        return [names[index] for index in np.argsort(gaps, kind="stable")[:LOOKALIKES]]
+            moments = np.array([_moments(self._reference.values[name]) for name in names])
+            order = np.argsort(moments[:, 0], kind="stable")
+            self._moments[value.size], names[:] = moments[order], [names[index] for index in order]
+        own, moments = _moments(value), self._moments[value.size]
+        start = max(int(np.searchsorted(moments[:, 0], own[0])) - 4 * LOOKALIKES, 0)
+        gaps = np.abs(moments[start : start + 8 * LOOKALIKES] - own).sum(1)
+        return [names[start + index] for index in np.argsort(gaps, kind="stable")[:LOOKALIKES]]
 
     def _measured(self, twin: str, name: str, basis: Basis, ways: Iterable[Alignment] | None = None) -> Match:
         ours, theirs = self._reference.values[twin], self._candidate.values[name]
@@ -279,7 +284,7 @@ def _plain(name: str) -> str:
 def _moments(value: Array) -> Array:
     with np.errstate(all="ignore"):
         return np.nan_to_num(
-            [value.mean(), math.sqrt(energy(value) / value.size), value.max() / 8], posinf=0, neginf=0
+            [math.sqrt(energy(value) / value.size), value.mean(), value.max() / 8], posinf=0, neginf=0
         )
 
 

@@ -61,8 +61,12 @@ def record_generated(
     ranges: Mapping[str, tuple[float, float]],
     prepare: Callable[[Feeds], Feeds] = dict,
     count: int = 2,
+    announce: Callable[[Sequence[Feeds]], None] = lambda samples: None,
 ) -> Recording:
-    """Samples, of two sizes if any is free, that give finite and lively outputs if any do."""
+    """Samples, of two sizes if any is free, that give finite and lively outputs if any do.
+
+    `announce` is shown the first that are tried, before they run.
+    """
     newest = runners[-1].artifact
     generator = Generator(specs, {spec.name: role_of(newest, spec) for spec in specs}, ranges)
 
@@ -72,17 +76,18 @@ def record_generated(
     guess, first = next(first_sizes(specs))
     second = next(second_sizes(specs, guess, first))
 
-    def record_all(shapes: tuple[Shapes, Shapes], styles: tuple[Style, Style]) -> Recording:
-        return record(runners, [draw(shapes[n == 1], styles[n % 2], n) for n in range(count)])
+    def draw_all(styles: tuple[Style, Style]) -> list[Feeds]:
+        return [draw(second if n == 1 else first, styles[n % 2], n) for n in range(count)]
 
+    announce(samples := draw_all(("signed", "unit")))
     try:
-        recording = record_all((first, second), ("signed", "unit"))
+        recording = record(runners, samples)
     except ModelError as error:
         if is_environment_fault(error):
             raise
         guess, first, styles = _search(runners[-1], specs, draw)
         second = _accepted(runners[-1], second_sizes(specs, guess, first), draw, styles[1]) or first
-        recording = record_all((first, second), styles)
+        recording = record(runners, draw_all(styles))
     recording = _improved(recording, runners[recording.runner], (first, second), draw)
     return replace(recording, notes=_size_notes(specs, first, second))
 
