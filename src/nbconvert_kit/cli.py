@@ -4,10 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import nbconvert_kit as nk
 from nbconvert_kit import formats
+from nbconvert_kit.core.text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,23 +17,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.run(options)
     except nk.ModelError as error:
-        print(error, file=sys.stderr)
+        _show(error, sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
 
 
+def _show(result: object, file: TextIO | None = None) -> None:
+    """A model's names could hold a terminal's control codes."""
+    print(*map(printable, str(result).split("\n")), sep="\n", file=file)
+
+
 def _summary(options: argparse.Namespace) -> int:
     summary = _load(options.model, options).summary()
-    print(summary)
+    _show(summary)
     if options.layers:
-        print(summary.to_pandas().to_string(index=False))
+        _show(summary.to_pandas().to_string(index=False))
     return 0
 
 
 def _diagnose(options: argparse.Namespace) -> int:
     findings = _load(options.model, options).diagnose(options.to)
-    print(findings)
+    _show(findings)
     return int(any(finding.severity == "error" for finding in findings))
 
 
@@ -51,15 +57,15 @@ def _convert(options: argparse.Namespace) -> int:
     )
     path = converted.save(options.output)
     for step in converted.history[1:-1]:
-        print(step.title)
-    print(f"{converted}\nSaved {path}")
+        _show(step.title)
+    _show(f"{converted}\nSaved {path}")
     return 0
 
 
 def _compare(options: argparse.Namespace) -> int:
     reference, candidate = _load(options.model, options), nk.load(options.candidate, trust=options.trust)
     comparison = nk.compare(reference, candidate, options.samples, layers=options.layers)
-    print(comparison)
+    _show(comparison)
     return int(comparison.verdict != "agrees")
 
 

@@ -1,7 +1,7 @@
 """`Model.diagnose`."""
 
 from nbconvert_kit import formats
-from nbconvert_kit.core.errors import reading
+from nbconvert_kit.core.errors import CancelledError, ModelError, reading
 from nbconvert_kit.core.findings import BlockedError, Finding, Findings
 from nbconvert_kit.model import Model
 from nbconvert_kit.patching import repair
@@ -18,7 +18,7 @@ def diagnose(model: Model, target: str | None) -> Findings:
     if target is not None:
         seen = {(finding.code, finding.message) for finding in found}
         found += [f for f in _blockers(model, target) if (f.code, f.message) not in seen]
-    if any(finding.severity == "error" and not finding.fixes for finding in found):
+    if any(finding.severity == "error" for finding in found):
         found = [finding for finding in found if finding.code != "no-blocker"]
     return Findings(sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)))
 
@@ -27,8 +27,12 @@ def _blockers(model: Model, target: str) -> list[Finding]:
     try:
         repaired = repair(model, may_change_results=True).artifact
         left = [finding for finding in repaired.findings(target) if finding.severity == "error"]
-        if left or (repaired.format == target != "onnx"):
+        if left:
             return left
         return list(formats.writer(target).blockers(repaired.to_onnx().artifact))
     except BlockedError as error:
         return list(error.findings)
+    except CancelledError:
+        raise
+    except ModelError as error:
+        return [Finding("not-translatable", "error", str(error))]

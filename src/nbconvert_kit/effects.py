@@ -5,9 +5,8 @@ from dataclasses import replace
 from nbconvert_kit.comparing import compare, runner_of
 from nbconvert_kit.comparison.recording import record_generated
 from nbconvert_kit.comparison.result import Comparison
-from nbconvert_kit.comparison.runner import attempt
 from nbconvert_kit.core import progress
-from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.specs import Feeds, Size, TensorSpec
 from nbconvert_kit.model import Model
 

@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.onnx_text import convnet, normal, parsed, run
+from support.random_graphs import RandomGraph, assert_agree
 
 import nbconvert_kit as nk
+from nbconvert_kit.formats.tensorrt.rebuilding import rebuilt
 
 
 def command(converted):
@@ -36,42 +38,62 @@ def test_free_sizes_get_a_profile_and_names_stay_text():
 
 
 def test_one_refusal_lists_every_blocker():
-    text = """g (float[1, 1, 4, 4] x, int64[1] axes, uint16[2] small, bool c) => (d, r, p, s, i) {
-        [det] d = Det (x)
-        [cubic] r = Resize <mode = "cubic"> (x, , scales)
-        [holes] p = MaxPool <kernel_shape = [2, 2], dilations = [2, 2]> (x)
-        [sum] s = ReduceSum (x, axes)
-        [fork] i = If (c) <then_branch = t () => (a) { a = Flatten (x) },
-                           else_branch = e () => (b) { b = Neg (x) }>
+    text = """g (float[4] x, uint16[2] small) => (u, w, s) {
+        [once] u = Unique (x)
+        [warp] w = acme.Warp (x)
+        s = Cast <to = 1> (small)
     }"""
-    model = nk.load(parsed(text, scales=np.float32([1, 1, 2, 2])))
+    model = nk.load(parsed(text))
     with pytest.raises(nk.ModelError) as caught:
         model.convert("tensorrt")
-    assert [finding.nodes for finding in model.diagnose("tensorrt")] == [
-        (name,) for name in ("det", "cubic", "holes", "sum", "fork", "small")
-    ]
-    assert all(finding.message in str(caught.value) for finding in model.diagnose("tensorrt"))
+    errors = [finding for finding in model.diagnose("tensorrt") if finding.severity == "error"]
+    assert [finding.nodes for finding in errors] == [("once",), ("warp",), ("small",)]
+    assert all(finding.message in str(caught.value) for finding in errors)
 
 
-@pytest.mark.parametrize(("opset", "expected"), [(7, 13), (11, 11), (17, 17), (26, 24)])
-def test_the_opset_is_brought_into_range_and_pooling_gets_two_axes(opset, expected):
-    text = """g (float[1, 2, 9] x) => (float[1, 2, 4] y) {
-        y = AveragePool <kernel_shape = [3], strides = [2], pads = [1, 0]> (x)
-    }"""
-    source = parsed(text, opset)
+def test_a_plugin_is_passed_on():
+    model = nk.load(parsed("g (float[4] x) => (float[4] y) { y = EfficientNMS_TRT (x) }"))
+    assert model.convert("tensorrt").comparison.verdict == "unchecked"
+
+
+@pytest.mark.parametrize(("opset", "expected"), [(7, 13), (11, 11), (26, 24)])
+def test_the_opset_is_brought_into_range(opset, expected):
+    source = parsed("g (float[2, 9] x) => (float[2, 9] y) { y = Softmax (x) }", opset)
     converted = nk.load(source).convert("tensorrt")
-    assert converted.native.opset_import[0].version == expected
-    assert converted.find("AveragePool")[0].attributes["kernel_shape"] == [3, 1]
-    np.testing.assert_allclose(
-        run(converted.native, x=normal(1, 2, 9)), run(source, x=normal(1, 2, 9)), atol=1e-6
-    )
+    assert (converted.native.opset_import[0].version, converted.comparison.verdict) == (expected, "agrees")
 
 
-def test_an_absent_operator_on_constants_is_worked_out():
-    text = "g (float[2] x) => (float[2] y) { d = Det (w) y = Mul (x, d) }"
-    converted = nk.load(parsed(text, w=np.float32([[1, 2], [3, 4]]))).convert("tensorrt")
-    np.testing.assert_allclose(run(converted.native, x=np.float32([1, 2]))[0], [-2, -4], 1e-6)
-    assert not converted.find("Det")
+BROKEN_RULES = {
+    "mode='cubic'": 'y = Resize <mode = "cubic"> (x, , scales)',
+    "dilated MaxPool": "y = MaxPool <kernel_shape = [2, 2], dilations = [2, 2]> (x)",
+    "two or three axes": "r = Reshape (x, flat) y = AveragePool <kernel_shape = [3], pads = [1, 0]> (r)",
+    "axes is computed": "axes = Neg (one) y = ReduceSum (x, axes)",
+    "SplitToSequence": "s = SplitToSequence <axis = 1> (x) y = SequenceAt (s, first)",
+    "same names": """s = ReduceMean <keepdims = 0> (x) c = Less (s, zero)
+        y = If (c) <then_branch = t () => (r) { r = Neg (x) }, else_branch = e () => (r) { r = Exp (x) }>""",
+    "dilated": """p = MaxPool <kernel_shape = [1, 2], dilations = [1, 2]> (x)
+        y = Loop (many, , p) <body = b (int64 i, bool c, v) => (d, w) { d = Identity (c) w = Sin (v) }>""",
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN_RULES)
+def test_what_breaks_a_rule_is_rebuilt(rule):
+    numbers = {"flat": [0, 2, 25], "one": [1], "first": 0, "many": 50}
+    weights = {name: np.array(value) for name, value in numbers.items()}
+    weights |= {"scales": np.float32([1, 1, 2, 2]), "zero": np.array(0, "f4")}
+    model = nk.load(parsed(f"g (float[n, 2, 5, 5] x) => (y) {{ {BROKEN_RULES[rule]} }}", **weights))
+    converted = model.convert("tensorrt")
+    assert rule in converted.history[-1].notes[0]
+    assert "Rebuilt" not in repr(nk.load(converted.native).convert("tensorrt").history)
+    x = normal(3, 2, 5, 5)
+    np.testing.assert_allclose(run(converted.native, x=x)[0], model.run(x)["y"], atol=1e-5)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.integers(0, 2**32), st.booleans())
+def test_random_graphs_are_rebuilt_with_the_same_results(seed, free_sizes):
+    graph = RandomGraph(seed, 12, free_sizes)
+    assert_agree(run(rebuilt(nk.load(graph.model).artifact).artifact.native(), **graph.feeds), graph.expected)
 
 
 @settings(max_examples=10, deadline=None, derandomize=True)

@@ -28,6 +28,18 @@ class CancelledError(ModelError):
 
 
 @contextmanager
+def attempt(failures: list[ModelError] | None = None) -> Iterator[None]:
+    """Carry on after a ModelError, noting it in `failures`, but not if the user has cancelled."""
+    try:
+        yield
+    except CancelledError:
+        raise
+    except ModelError as error:
+        if failures is not None:
+            failures.append(error)
+
+
+@contextmanager
 def reading(subject: str) -> Iterator[None]:
     """A damaged file can fail a parser in any way, and all of them mean the same to its owner."""
     try:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from nbconvert_kit.core.errors import CancelledError, ModelError
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.formats.onnx import operators, opsets, repairs, topology, training
@@ -215,13 +215,11 @@ def _versions(file: OnnxFile) -> Iterator[Finding]:
         yield Finding("opset-too-new", "error", message, (), (repairs.AssumeOpset(newest),))
         return
     fix = repairs.SetOpset(opsets.RUNTIME_OPSET)
-    try:
+    failures: list[ModelError] = []
+    with attempt(failures):
         fix.apply(repairs.SortNodes().apply(repairs.MergeDuplicates().apply(file)))
-    except CancelledError:
-        raise
-    except ModelError as error:
-        # Lowering may still know the operator; only the check is lost.
-        yield Finding("opset-too-new", "warning", f"{message} {error}")
+    if failures:  # lowering may still know the operator; only the check is lost
+        yield Finding("opset-too-new", "warning", f"{message} {failures[0]}")
     else:
         yield Finding("opset-too-new", "error", message, (), (fix,))
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from nbconvert_kit.core.errors import CancelledError, ModelError
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.formats.onnx.proto import GraphProto, ModelProto, TensorProto
 from nbconvert_kit.formats.onnx.topology import refill, sort
@@ -25,16 +25,11 @@ def declared(graph: GraphProto) -> dict[str, TensorSpec]:
 
 def inferred(model: ModelProto) -> dict[str, TensorSpec]:
     """All that can be worked out, however broken the graph is."""
-    ordered = ModelProto.FromString(model.SerializeToString())
-    sort(ordered.graph)
-    stated = declared(model.graph)
-    try:
-        found = ModelProto.FromString(toolchain("infer_shapes", ordered.SerializeToString(), False))
-    except CancelledError:
-        raise
-    except ModelError:
-        return stated
-    symbols = {size for spec in stated.values() for size in spec.shape or ()}
+    found = ModelProto.FromString(model.SerializeToString())
+    sort(found.graph)
+    with attempt():
+        found = ModelProto.FromString(toolchain("infer_shapes", found.SerializeToString(), False))
+    symbols = _symbols(model.graph)
     return {name: _without_made_up_names(spec, symbols) for name, spec in declared(found.graph).items()}
 
 
@@ -44,16 +39,11 @@ def completed(model: ModelProto, specs: Mapping[str, TensorSpec]) -> Mapping[str
         specs.get(name, TensorSpec(name, None, None)) for node in model.graph.node for name in node.output
     )
     unclear = {spec.name: spec for spec in made if spec.name and (spec.shape is None or None in spec.shape)}
-    if not unclear:
-        return specs
-    try:
-        found = WORKER.call("formats.onnx.runtime:folded_shapes", _weightless(model, unclear))
-    except CancelledError:
-        raise
-    except ModelError:
-        return specs
-    symbols = {size for spec in specs.values() for size in spec.shape or ()}
-    better = (TensorSpec(name, None, tuple(found[name]) or None) for name in unclear)
+    found, symbols = {}, _symbols(model.graph)
+    if unclear:
+        with attempt():
+            found = WORKER.call("formats.onnx.runtime:folded_shapes", _weightless(model, unclear))
+    better = (TensorSpec(name, None, tuple(shape) or None) for name, shape in found.items())
     merged = (_merged(unclear[spec.name], _without_made_up_names(spec, symbols), True) for spec in better)
     return {**specs, **{spec.name: spec for spec in merged}}
 
@@ -79,13 +69,10 @@ def _weightless(original: ModelProto, outputs: Iterable[str]) -> bytes:
 
 def contradiction(model: ModelProto) -> str | None:
     """Why the graph's shapes or types can't work, where inference can tell."""
-    try:
+    failures: list[ModelError] = []
+    with attempt(failures):
         toolchain("infer_shapes", model.SerializeToString(), True)
-    except CancelledError:
-        raise
-    except ModelError as error:
-        return re.sub(r".*error\(s\): |\[\w+Error\] ", "", str(error).splitlines()[0])
-    return None
+    return re.sub(r".*error\(s\): |\[\w+Error\] ", "", str(failures[0]).splitlines()[0]) if failures else None
 
 
 def refresh(model: ModelProto, *, still_true: bool) -> None:
@@ -113,6 +100,11 @@ def _merged(old: TensorSpec, new: TensorSpec, still_true: bool) -> TensorSpec:
         return TensorSpec(old.name, dtype, kept if new.shape is None else new.shape)
     sizes = (earlier if size is None else size for earlier, size in zip(kept, new.shape, strict=True))
     return TensorSpec(old.name, dtype, tuple(sizes))
+
+
+def _symbols(graph: GraphProto) -> set[Size]:
+    infos = (info for part in all_graphs(graph) for info in (*part.input, *part.output, *part.value_info))
+    return {dim.dim_param for info in infos for dim in info.type.tensor_type.shape.dim}
 
 
 def _without_made_up_names(spec: TensorSpec, symbols: set[Size]) -> TensorSpec:

@@ -88,8 +88,9 @@ def run_order(graph: GraphProto) -> list[int]:
 
 def sort(graph: GraphProto) -> None:
     nodes, order = list(graph.node), run_order(graph)
-    stuck = sorted(set(range(len(nodes))) - set(order))
-    refill(graph.node, [nodes[index] for index in order + stuck])
+    order += sorted(set(range(len(nodes))) - set(order))
+    if order != list(range(len(nodes))):
+        refill(graph.node, [nodes[index] for index in order])
     for node in graph.node:
         for inner in subgraphs(node):
             sort(inner)

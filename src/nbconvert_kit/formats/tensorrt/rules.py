@@ -3,7 +3,7 @@
 The source is docs/operators.md of onnx-tensorrt for TensorRT 10.15, and the operator reference.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -33,7 +33,7 @@ StringNormalizer StringSplit Swish TfIdfVectorizer Unique
 SUPPORTED = operators.STANDARD - set(_ABSENT.split()) | {"ImageScaler", "ParametricSoftplus", "ScaledTanh"}
 
 _REDUCTIONS = [op for op in operators.STANDARD if op.startswith("Reduce")]
-CONSTANT_INPUTS: Mapping[str, Mapping[int, str]] = {
+_CONSTANT_INPUTS: Mapping[str, Mapping[int, str]] = {
     **{op: {1: "axes"} for op in (*_REDUCTIONS, "Squeeze", "Unsqueeze")},
     "CumSum": {1: "axis"},
     "OneHot": {1: "depth"},
@@ -68,7 +68,7 @@ class Facts:
         return [node for node, _ in placed_nodes(self.file.proto.graph)]
 
     @cached_property
-    def _stored(self) -> Mapping[str, Any]:
+    def stored(self) -> Mapping[str, Any]:
         return stored_tensors(self.file.proto.graph)
 
     def spec(self, name: str) -> TensorSpec:
@@ -76,30 +76,25 @@ class Facts:
 
     def value(self, node: NodeProto, index: int) -> Array | None:
         name = node.input[index] if index < len(node.input) else ""
-        return self.file.array(self._stored[name]) if name in self._stored else None
-
-    @cached_property
-    def constants(self) -> set[str]:
-        """The tensors that are made from weights alone."""
-        return self._derived(lambda node: False)
+        return self.file.array(self.stored[name]) if name in self.stored else None
 
     @cached_property
     def known_when_built(self) -> set[str]:
-        """Those too that are made from shapes."""
-        return self._derived(lambda node: node.op_type in ("Shape", "Size"))
-
-    def _derived(self, is_root: Callable[[NodeProto], bool]) -> set[str]:
-        found = set(self._stored)
+        """The tensors that are made from weights and shapes alone."""
+        found = set(self.stored)
         for node in self.nodes:
-            is_random = node.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout"))
-            if is_root(node) or (not is_random and found.issuperset(reads(node))):
+            is_random = node.op_type.startswith(("Random", "Dropout"))
+            if node.op_type in ("Shape", "Size") or (not is_random and found.issuperset(reads(node))):
                 found.update(node.output)
         return found
 
 
+def is_plugin(node: NodeProto) -> bool:
+    return node.op_type.endswith("_TRT") or node.domain == "trt.plugins"
+
+
 def is_absent(node: NodeProto) -> bool:
-    is_plugin = node.op_type.endswith("_TRT") or node.domain == "trt.plugins"
-    return not is_plugin and (node.domain not in STANDARD_DOMAINS or node.op_type not in SUPPORTED)
+    return not is_plugin(node) and (node.domain not in STANDARD_DOMAINS or node.op_type not in SUPPORTED)
 
 
 def restrictions(node: NodeProto, facts: Facts) -> Iterator[str]:
@@ -108,17 +103,18 @@ def restrictions(node: NodeProto, facts: Facts) -> Iterator[str]:
     for name, allowed in _ALLOWED.get(op, {}).items():
         if attributes.get(name, allowed[0]) not in allowed:
             yield f"{op} with {name}={attributes[name]!r}"
-    for index, role in CONSTANT_INPUTS.get(op, {}).items():
-        if any(node.input[index : index + 1]) and node.input[index] not in facts.known_when_built:
-            yield f"{op} whose {role} is computed at run time"
+    for index, role in _CONSTANT_INPUTS.get(op, {}).items():
+        known = facts.stored if op in (*_REDUCTIONS, "STFT") else facts.known_when_built
+        if any(node.input[index : index + 1]) and node.input[index] not in known:
+            yield f"{op} whose {role} is computed"
     if op in _ONE_OUTPUT and any(node.output[1:]):
         yield f"{op} with more than its first output"
     if op in _RANKS and (shape := facts.spec(node.input[0]).shape) and len(shape) not in _RANKS[op]:
         yield f"{op} of rank {len(shape)}"
     if op.endswith("Pool") and any(step != 1 for step in attributes.get("dilations", ())):
         yield f"dilated {op}"
-    if op.endswith("Pool") and len(attributes.get("kernel_shape", ())) > 3:
-        yield f"{op} over more than three axes"
+    if op.endswith("Pool") and len(attributes.get("kernel_shape", (1, 1))) not in (2, 3):
+        yield f"{op} over other than two or three axes"
     if rule := _OWN_RULES.get(op):
         yield from rule(node, attributes, facts)
 
@@ -132,6 +128,9 @@ def _branches(node: NodeProto, attributes: Mapping[str, Any], facts: Facts) -> I
     pairs = branch_shapes(node, facts)
     if any(len(first) != len(second) for first, second in pairs):
         yield "If whose branches give different ranks"
+    first, second = ({info.name for info in attribute.g.output} for attribute in node.attribute)
+    if first & second:
+        yield "If whose branches give their outputs the same names"
 
 
 def branch_shapes(node: NodeProto, facts: Facts) -> list[tuple[Any, Any]]:
@@ -150,6 +149,11 @@ def _dropout(node: NodeProto, attributes: Mapping[str, Any], facts: Facts) -> It
 def _quantization(node: NodeProto, attributes: Mapping[str, Any], facts: Facts) -> Iterator[str]:
     if any(node.input[2:]) and ((zero := facts.value(node, 2)) is None or zero.any()):
         yield f"{node.op_type} with a zero point other than 0"
+    if node.op_type == "DequantizeLinear" and (dtype := facts.spec(node.input[0]).dtype) in (
+        "uint8",
+        "int32",
+    ):
+        yield f"DequantizeLinear from {dtype}"
 
 
 def _recurrence(node: NodeProto, attributes: Mapping[str, Any], facts: Facts) -> Iterator[str]:

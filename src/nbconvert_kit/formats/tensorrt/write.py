@@ -2,59 +2,87 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from nbconvert_kit.core.artifact import Request, Translation
-from nbconvert_kit.core.errors import CancelledError, ModelError
+from nbconvert_kit.core.errors import attempt
 from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.core.text import counted, listed
-from nbconvert_kit.formats.onnx import write as onnx_writer
+from nbconvert_kit.formats.onnx import opsets
 from nbconvert_kit.formats.onnx.file import WORKER as WORKER
 from nbconvert_kit.formats.onnx.file import OnnxFile
 from nbconvert_kit.formats.onnx.topology import title
 from nbconvert_kit.formats.tensorrt import rules
 from nbconvert_kit.formats.tensorrt.command import trtexec
-from nbconvert_kit.formats.tensorrt.rewriting import rewritten
 from nbconvert_kit.formats.tensorrt.rules import Facts
 
 NO_BLOCKER = (
     "TensorRT: no documented blocker. TensorRT itself was not run, so only building the engine is proof."
 )
+UPGRADE_OPSET = 13
+_LACKS = "TensorRT has no "
 _WAYS_ROUND = "Use nk.fixes.replace_node or cut, or supply a TensorRT plugin."
 
 
 def blockers(source: OnnxFile) -> list[Finding]:
     try:
-        findings = _findings(_prepared(source)[0])
+        return [*_fitted(source)[1], Finding("no-blocker", "info", NO_BLOCKER)]
     except BlockedError as error:
         return list(error.findings)
-    if any(finding.severity == "error" for finding in findings):
-        return findings
-    return [*findings, Finding("no-blocker", "info", NO_BLOCKER)]
 
 
 def write(source: OnnxFile, request: Request) -> Translation[OnnxFile]:
-    file, notes = _prepared(source)
-    findings = _findings(file)
-    if errors := [finding for finding in findings if finding.severity == "error"]:
-        raise BlockedError(errors)
-    written = onnx_writer.write(file, request)
-    is_static = all(spec.is_static for spec in file.inputs)
-    notes += [*written.notes, *(finding.message for finding in findings), NO_BLOCKER]
-    notes.append(
-        "Save it as model.onnx, then build the engine"
-        + (":" if is_static else ", with the ranges of the free sizes set to those that you will feed:")
+    fitted, warnings = _fitted(source)
+    inputs = fitted.artifact.inputs
+    is_static = all(spec.is_static for spec in inputs)
+    ranges = "" if is_static else ", with the ranges of the free sizes set to those that you will feed"
+    notes = (
+        *fitted.notes,
+        *(warning.message for warning in warnings),
+        NO_BLOCKER,
+        f"Save it as model.onnx, then build the engine{ranges}:",
+        trtexec(inputs, {} if is_static else request.example_shapes()),
     )
-    notes.append(trtexec(file.inputs, {} if is_static else request.example_shapes()))
-    return Translation(written.artifact, written.origins, tuple(notes))
+    return replace(fitted, notes=notes)
 
 
-def _prepared(source: OnnxFile) -> tuple[OnnxFile, list[str]]:
+def _fitted(source: OnnxFile) -> tuple[Translation[OnnxFile], list[Finding]]:
+    """The model within the rules, and warnings. One that keeps them already stays as it is."""
+    plain = _in_range(source)
+    findings = _findings(plain.artifact)
+    if not (errors := _errors(findings)):
+        return plain, findings
+    if any(map(rules.is_plugin, Facts(source).nodes)):  # which lowering can't carry along
+        raise BlockedError(errors)
+    from nbconvert_kit.formats.tensorrt.rebuilding import rebuilt
+
     try:
-        return rewritten(source)
-    except (CancelledError, BlockedError):
-        raise
-    except ModelError as error:
-        raise BlockedError([Finding("tensorrt-opset", "error", str(error))]) from error
+        result = rebuilt(source)
+    except BlockedError as error:
+        inputs = {spec.name for spec in source.inputs}
+        lasting = (finding for finding in errors if inputs.intersection(finding.nodes))
+        raise BlockedError([*error.findings, *lasting]) from None
+    findings = _findings(result.artifact)
+    if left := _errors(findings):
+        raise BlockedError(left)
+    lacks = listed(finding.message.partition(": ")[0].removeprefix(_LACKS) for finding in errors)
+    return replace(
+        result, notes=(f"Rebuilt from simpler operators, in float32, since {_LACKS}{lacks}.",)
+    ), findings
+
+
+def _in_range(file: OnnxFile) -> Translation[OnnxFile]:
+    old = opsets.opset_of(file.proto)
+    new = old if old in rules.OPSETS else min(max(old, UPGRADE_OPSET), rules.OPSETS[-1])
+    if new != old or file.proto.functions:
+        with attempt():  # what ONNX can't convert is rebuilt
+            notes = (f"Converted from opset {old} to {new}.",) if new != old else ()
+            return Translation(OnnxFile(opsets.converted(file.proto, new), file.blobs), {}, notes)
+    return Translation(file)
+
+
+def _errors(findings: list[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
 
 
 def _findings(file: OnnxFile) -> list[Finding]:
@@ -66,6 +94,8 @@ def _findings(file: OnnxFile) -> list[Finding]:
             continue
         for rule in rules.restrictions(node, facts):
             restricted[rule].append(title(node))
+    if (opset := opsets.opset_of(file.proto)) not in rules.OPSETS:
+        restricted[f"opset {opset}"].append(file.proto.graph.name)
     return [
         *_grouped("unsupported-operator", absent, _WAYS_ROUND),
         *_grouped("tensorrt-restriction", restricted, "Use nk.fixes.set_attribute, replace_node or cut."),
@@ -76,7 +106,7 @@ def _findings(file: OnnxFile) -> list[Finding]:
 
 def _grouped(code: str, names: Mapping[str, Sequence[str]], advice: str) -> Iterator[Finding]:
     for lack, nodes in names.items():
-        yield Finding(code, "error", f"TensorRT has no {lack}: {listed(nodes, 3)}. {advice}", tuple(nodes))
+        yield Finding(code, "error", f"{_LACKS}{lack}: {listed(nodes, 3)}. {advice}", tuple(nodes))
 
 
 def _unfit_tensors(facts: Facts) -> dict[str, list[str]]:
