@@ -29,7 +29,9 @@ def _blockers(model: Model, target: str) -> list[Finding]:
         left = [finding for finding in repaired.findings(target) if finding.severity == "error"]
         if left:
             return left
-        return list(formats.writer(target).blockers(repaired.to_onnx().artifact))
+        with reading("this model"):
+            hub = repaired.to_onnx().artifact
+        return list(formats.writer(target).blockers(hub))
     except BlockedError as error:
         return list(error.findings)
     except CancelledError:

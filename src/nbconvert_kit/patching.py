@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.edits import Edit
-from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.errors import ModelError, reading
 from nbconvert_kit.core.findings import Fix
 from nbconvert_kit.model import Change, Model
 
@@ -26,6 +26,7 @@ def patch(model: Model, fixes: Sequence[Fix], *, check: bool = True) -> Model:
     return patched
 
 
+@reading("this model")
 def repair(model: Model, *, may_change_results: bool) -> Model:
     """Apply recommended fixes one at a time, looking again after each, since one can reveal another."""
     applied: list[Fix] = []

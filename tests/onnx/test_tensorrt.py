@@ -39,7 +39,7 @@ def test_free_sizes_get_a_profile_and_names_stay_text():
 
 def test_one_refusal_lists_every_blocker():
     text = """g (float[4] x, uint16[2] small) => (u, w, s) {
-        [once] u = Unique (x)
+        [once] u = acme.Once (x)
         [warp] w = acme.Warp (x)
         s = Cast <to = 1> (small)
     }"""

@@ -42,21 +42,22 @@ def rebuilt(source: OnnxFile) -> Translation[OnnxFile]:
     for spec, value, result in zip(source.outputs, graph.outputs, results, strict=True):
         dtype = value.dtype if spec.dtype is None else spec.dtype
         shape = spec.shape if len(spec.shape or ()) == value.rank and spec.shape else value.known_shape
-        builder.output(_cast(builder, result, held(value.dtype), dtype), TensorSpec(spec.name, dtype, shape))
+        result = _cast(builder, result, held(value.dtype), dtype, spec.name)
+        builder.output(result, TensorSpec(spec.name, dtype, shape))
     return Translation(builder.finish(), origins)
 
 
-def _cast(builder: Builder, x: str, old: Any, new: Any) -> str:
+def _cast(builder: Builder, x: str, old: Any, new: Any, output: str | None = None) -> str:
     if old == new:
         return x
     # int8 can only be quantized to or from, and uint8 only cast to or from a float.
     if old == np.int8:
-        return _cast(builder, builder.add("DequantizeLinear", x, 1.0, np.int8(0)), FLOAT, new)
+        return _cast(builder, builder.add("DequantizeLinear", x, 1.0, np.int8(0)), FLOAT, new, output)
     if new == np.int8:
-        return builder.add("QuantizeLinear", _cast(builder, x, old, FLOAT), 1.0, np.int8(0))
+        return builder.add("QuantizeLinear", _cast(builder, x, old, FLOAT), 1.0, np.int8(0), output=output)
     if np.uint8 in (old, new) and FLOAT not in (old, new):
         x = builder.add("Cast", x, to=FLOAT)
-    return builder.add("Cast", x, to=new)
+    return builder.add("Cast", x, to=new, output=output)
 
 
 def _write(builder: Builder, graph: Graph, inputs: Sequence[str], origins: dict[str, Origin]) -> list[str]:
