@@ -1,9 +1,7 @@
 """ONNX to Keras: cold time and memory beside onnx2tf, and whether the result can be fine-tuned.
 
-    python benchmarks/keras_route.py CASE... --onnx2tf PATH_OF_ITS_COMMAND
-    python benchmarks/keras_route.py CASE... --train
-
-A case is a folder with a `case.json` that gives `model` and `inputs`, and an `io.npz` with a sample.
+python benchmarks/keras_route.py time [MODEL...]
+python benchmarks/keras_route.py train [MODEL...]
 """
 
 import argparse
@@ -14,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import peers
 from measure import cold, cold_python, table
 
 CONVERT = (
@@ -23,6 +22,8 @@ CONVERT = (
     "model.save(sys.argv[3])"
 )
 BATCH, STEPS = 4, 3
+TIMED = ("mobilenetv2", "mobilevit_xs")
+AUDIO = ("silero_vad", "whisper_tiny_encoder")
 
 
 def _case(folder: Path) -> tuple[Path, dict[str, list[int]]]:
@@ -30,7 +31,8 @@ def _case(folder: Path) -> tuple[Path, dict[str, list[int]]]:
     return folder / case["model"], case["inputs"]
 
 
-def timing(folder: Path, onnx2tf: Path) -> list[object]:
+def timing(folder: Path) -> list[object]:
+    onnx2tf = peers.environment("onnx2tf-keras").absolute() / "onnx2tf"
     model, shapes = _case(folder)
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
@@ -86,16 +88,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("cases", nargs="+", type=Path)
-    parser.add_argument("--onnx2tf", type=Path)
-    parser.add_argument("--train", action="store_true")
+    parser.add_argument("work", choices=["time", "train"])
+    parser.add_argument("models", nargs="*", help="names in the corpus")
     options = parser.parse_args()
-    if options.onnx2tf:
+    cases = {folder.name: folder for folder in peers.corpus()}
+    if options.work == "time":
         header = ["model", "nbconvert-kit", "onnx2tf", "time ratio", "memory ratio"]
-        print(table(header, [timing(case, options.onnx2tf.absolute()) for case in options.cases]))
-    if options.train:
+        print(table(header, [timing(cases[name]) for name in options.models or TIMED]))
+    else:
+        names = options.models or [name for name in cases if name not in AUDIO]
         header = ["model", "float weights that train", "loss at step 1", f"at step {STEPS}"]
-        print(table(header, map(training, options.cases)))
+        print(table(header, [training(cases[name]) for name in names]))
 
 
 if __name__ == "__main__":
