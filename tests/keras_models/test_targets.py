@@ -155,6 +155,15 @@ def test_recurrent_layers(op, gates, settings):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_a_free_channel_axis_that_the_weights_fix(target):
+    def body(graph, x):
+        return graph.add("Conv", x, weights(3, 1, 2, 2), group=3)
+
+    source, x = model_of(body, [spec("x", "nchw")], [spec("y", ("n", 3, None, None))]), normal(2, 3, 4, 5)
+    assert_close(agreeing(source, target, samples={"x": x}).run({"x": x})["y"], source.run({"x": x})["y"])
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_branches_with_results_of_different_sizes(target):
     def body(graph, x):
         longer, negated = graph.subgraph(), graph.subgraph()

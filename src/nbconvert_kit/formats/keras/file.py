@@ -73,7 +73,7 @@ class KerasFile(Artifact):
     def findings(self, target: str | None = None) -> list[Finding]:
         blockers = findings.code_findings(self._foreign, self.custom_names, self.trusted)
         found = findings.layer_findings(self.stored, self._architecture.calls)
-        if blockers or not self._has_code:
+        if blockers or not self.has_code:
             return blockers + found
         # Only the graph shows what custom code does, such as ignoring its training flag.
         traced = self._traced[0].findings(target)
@@ -81,7 +81,7 @@ class KerasFile(Artifact):
         return choices + [finding for finding in found if not finding.fixes]
 
     @property
-    def _has_code(self) -> bool:
+    def has_code(self) -> bool:
         return bool(self._foreign.custom or self._foreign.unsafe)
 
     @property
@@ -184,7 +184,7 @@ class KerasFile(Artifact):
         for call in filter(concerns, parse(config).calls):
             call.keywords["training"] = False
         others = [call.name for call in self._architecture.calls if _trains(call) and not concerns(call)]
-        if self._has_code or others != [call.name for call in parse(config).calls if _trains(call)]:
+        if self.has_code or others != [call.name for call in parse(config).calls if _trains(call)]:
             return choice.apply(self._traced[0])
         return replace(self, stored=self.stored.with_config(config))
 

@@ -1,9 +1,9 @@
 """Takes a model from the user's own Keras."""
 
-import json
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -15,9 +15,7 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.selection import shape_of
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats.keras import storage
-from nbconvert_kit.formats.keras.architecture import is_model
 from nbconvert_kit.formats.keras.file import KerasFile, with_custom_objects
-from nbconvert_kit.formats.keras.safety import foreign_parts
 from nbconvert_kit.formats.tensorflow.live import open_trace
 
 
@@ -25,29 +23,24 @@ def snapshot(model: Any, generation: int, inputs: Any) -> Artifact:
     """A model of stock layers is saved. One with code of its own is traced, since a file can't hold that."""
     if generation == 3 and not model.built:
         raise ModelError("This Keras model has no weights yet. Call it once on an example, and load it then.")
+    classes = {type(layer) for layer in model._flatten_layers()}
+    custom = {
+        kind.__name__: kind for kind in classes if not kind.__module__.startswith(("keras.", "tf_keras."))
+    }
     with warnings.catch_warnings(action="ignore"):
-        if _is_stock(model, generation):
-            return KerasFile(_saved(model, generation))
+        if not custom and (file := _as_stock_file(model, generation)):
+            return file
         if generation == 2 or sys.modules["keras"].backend.backend() == "tensorflow":
             return _traced(model, inputs)
         # Only TensorFlow's back end can be traced, so the worker builds the model again on that one.
-        classes = {type(layer) for layer in model._flatten_layers()}
-        custom = {kind.__name__: kind for kind in classes if not kind.__module__.startswith("keras.")}
         return with_custom_objects(_saved(model, generation), custom, trust=True)
 
 
-def _is_stock(model: Any, generation: int) -> bool:
-    if any(
-        type(layer).__module__.partition(".")[0] not in ("keras", "tf_keras")
-        for layer in model._flatten_layers()
-    ):
-        return False
-    try:
-        config = json.loads(model.to_json())
-    except (TypeError, ValueError, NotImplementedError):
-        return False
-    foreign = foreign_parts(config, generation)
-    return is_model(config) and not (foreign.custom or foreign.unsafe)
+def _as_stock_file(model: Any, generation: int) -> KerasFile | None:
+    with suppress(TypeError, ValueError, NotImplementedError):  # Keras can't write down every model
+        file = KerasFile(_saved(model, generation))
+        return file if file.inputs and not file.has_code else None
+    return None
 
 
 def _saved(model: Any, generation: int) -> storage.Stored:

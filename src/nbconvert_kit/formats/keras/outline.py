@@ -89,7 +89,8 @@ def _results(call: Call, tensors: Mapping[str, TensorSpec]) -> list[TensorSpec]:
     shape = output_shape(call.kind, call.config, shapes)
     keeps_type = call.kind in ("Identity", "Reshape", "Permute", "Flatten", "Concatenate", "Add", "Multiply")
     dtype = known[0].dtype if keeps_type else dtype_in(call.config)
-    return [] if shape is None else [TensorSpec(call.name, dtype, shape)]
+    noted = tensors.get(call.name)
+    return [] if shape is None else [TensorSpec(call.name, noted.dtype if noted else dtype, shape)]
 
 
 def _multiply_adds(

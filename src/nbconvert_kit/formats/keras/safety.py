@@ -52,7 +52,7 @@ def foreign_parts(model: Config, generation: int) -> Foreign:
         elif kind == "function":
             if item.get("module") != "builtins" and not _is_keras(item):
                 found.custom[layer] = str(item["config"])
-        elif is_layer and not is_model(item) and not _is_stock_layer(item, generation):
+        elif not _is_stock(item, is_layer, generation):
             found.custom[layer] = kind
     return found
 
@@ -71,7 +71,7 @@ def _objects(model: Config) -> Iterator[tuple[str, Config, bool]]:
                 yield layer, item, is_layer
             for key, part in reversed(item.items()):
                 holds_layers = key in ("layers", "layer", "backward_layer", "cell", "cells")
-                if key != "compile_config":  # losses and optimizers are never loaded
+                if key != "compile_config" or item is not model:  # its loss and optimizer are never loaded
                     pending.append(
                         (layer, part, holds_layers or (key == "config" and isinstance(part, list)))
                     )
@@ -81,9 +81,14 @@ def _is_keras(item: Config) -> bool:
     return bool(_KERAS_MODULE.fullmatch(str(item.get("module"))))
 
 
-def _is_stock_layer(item: Config, generation: int) -> bool:
+def _is_stock(item: Config, is_layer: bool, generation: int) -> bool:
+    """Keras would import any module that an object names."""
+    if item["class_name"] == "__typespec__":
+        return str(item.get("module")).startswith("tensorflow.python.")
     if "module" in item:
-        return _is_keras(item) and ">" not in str(item.get("registered_name"))
+        return _is_keras(item)
+    if not is_layer or is_model(item):
+        return True
     return item["class_name"] in _stock_layers(generation) or is_operation(item, generation)
 
 

@@ -10,6 +10,7 @@ from nbconvert_kit.formats.keras.storage import Config
 Shape = tuple[Size, ...]
 Rule = Callable[[str, Config, Sequence[Shape]], Shape | None]
 _RULES: list[tuple[re.Pattern[str], Rule]] = []
+_ELEMENTWISE = re.compile(r"add|subtract|multiply|truediv|m(ax|in)imum|relu6?|sigmoid|softmax|tanh|silu|gelu|exp")
 
 
 def output_shape(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape | None:
@@ -44,7 +45,7 @@ def element_count(sizes: Sequence[Size]) -> int | None:
 
 
 @_rule(r"Activation|\w*[eE]LU|Softmax|\w*Normalization|\w*Dropout(\dD)?|GaussianNoise|Rescaling|Identity")
-@_rule("Masking|ActivityRegularization|MultiHeadAttention")
+@_rule("Masking|ActivityRegularization|MultiHeadAttention|Random(Flip|Rotation|Zoom|Translation|Contrast)")
 def _unchanged(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape | None:
     return None if config.get("output_shape") else inputs[0]
 
@@ -55,6 +56,24 @@ def _broadcast(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape:
         next((size for size in sizes if size not in (1, None)), None if None in sizes else 1)
         for sizes in zip(*inputs, strict=True)
     )
+
+
+@_rule("TFOpLambda")
+def _tensorflow_function(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape | None:
+    is_elementwise = _ELEMENTWISE.fullmatch(config["function"].rpartition(".")[2])
+    return _broadcast(kind, config, inputs) if is_elementwise else None
+
+
+@_rule("TimeDistributed")
+def _each_step(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape | None:
+    batch, steps, *sizes = inputs[0]
+    shape = output_shape(config["layer"]["class_name"], config["layer"]["config"], [(batch, *sizes)])
+    return shape and (batch, steps, *shape[1:])
+
+
+@_rule("Resizing|CenterCrop|RandomCrop")
+def _to_size(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape:
+    return *inputs[0][:-3], config["height"], config["width"], inputs[0][-1]
 
 
 @_rule("Concatenate")

@@ -27,8 +27,10 @@ def _objection(node: Node) -> str | None:
             return "places its samples as no Keras layer does"
     elif node.op == "TopK" and node.inputs[1].data is None and node.inputs[0].known_shape[-1] is None:
         return "takes a count and a size that are known only at run time"
-    elif is_computed and (node.op == "Tile" or (node.op == "Pad" and node["mode"] != "constant")):
-        return "takes amounts that are known only at run time"
+    elif node.op == "Tile" and is_computed:
+        return "takes counts that are known only at run time"
+    elif node.op == "Pad" and node["mode"] != "constant":
+        return "reflects, which the torch back end does along some axes only"
     return kernel_objection(node)
 
 

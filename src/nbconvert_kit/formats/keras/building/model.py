@@ -174,7 +174,7 @@ class _Builder:
     def _call(self, node: Node, layer: Any) -> Any:
         if node.op in ("Add", "Sub", "Mul", "Concat"):
             return layer([self._tensors[value] for value in node.inputs])
-        x = self._symbolic(node.inputs[0])
+        x = operators.with_known_channels(node, self._symbolic(node.inputs[0]))
         if node.op != "Recurrent":
             return layer(x)
         state = [self._symbolic(value) for value in node.inputs[4:]]

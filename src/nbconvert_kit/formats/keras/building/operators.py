@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from nbconvert_kit.core.findings import BlockedError, Finding
@@ -44,8 +45,21 @@ def as_kernel(node: Node, weight: Any, library: Any = ops) -> Any:
     return kernel
 
 
+def with_known_channels(node: Node, x: Tensor) -> Tensor:
+    """A source may leave free the one size that a layer's weights fix. Broadcasting makes it known."""
+    axis = node["axis"] if node.op == "BatchNorm" else len(x.shape) - 1
+    if node.op not in (*WITH_KERNELS, "BatchNorm", "Recurrent") or x.shape[axis] is not None:
+        return x
+    weight = node.inputs[1].known_shape[node.op not in ("ConvTranspose", "BatchNorm")]
+    size = (weight or 1) * node.attributes.get("group", 1)
+    if size == 1:
+        return ops.sum(x, axis, keepdims=True)
+    return ops.add(x, np.zeros((size, *(1 for _ in x.shape[axis + 1 :])), np.float32))
+
+
 def with_kernel(node: Node, x: Tensor, kernel: Tensor, bias: Tensor, grouped: Any = ops.conv) -> Tensor:
     """A Dense, Conv or ConvTranspose, given its weight `as_kernel`."""
+    x = with_known_channels(node, x)
     if node.op == "Dense":
         y = ops.matmul(x, kernel)
     elif node.op == "ConvTranspose":

@@ -11,6 +11,7 @@ from nbconvert_kit.lowering.graph import Node
 _WITH_WEIGHTS = {"Conv", "ConvTranspose", "Dense", "BatchNorm", "LayerNorm", "Recurrent"}
 _NUMBERED = re.compile(r"(node_\w+|[A-Z][A-Za-z]+_+\d+|\d*)")
 """What exporters call a node when they don't keep its layer's name."""
+_WEIGHT_ENDING = re.compile(r"([./](weight|embeddings)|/\w+/(ReadVariableOp\w*/resource|\d+))$")
 
 
 def plain(name: str) -> str:
@@ -30,7 +31,7 @@ def layer_name(node: Node) -> str | None:
 
 def holder_name(weight: str | None) -> str:
     """For a layer that only holds a weight or a constant."""
-    return plain(re.sub(r"[./](weight|embeddings)$", "", weight or "")) or "constant"
+    return plain(_WEIGHT_ENDING.sub("", weight or "")) or "constant"
 
 
 def accepted(specs: Sequence[TensorSpec], pattern: str, taken: Sequence[str] = ()) -> list[str]:
