@@ -7,7 +7,7 @@ from support.compared import model_of, spec, unary, weights
 from support.planted import planted
 
 import nbconvert_kit as nk
-from nbconvert_kit.core.findings import Fix
+from nbconvert_kit.core.findings import BlockedError, Fix
 from nbconvert_kit.formats.onnx.file import OnnxFile
 from nbconvert_kit.formats.tflite import write as tflite
 from nbconvert_kit.model import Change, Model
@@ -164,3 +164,29 @@ def test_one_refusal_lists_the_blockers_behind_the_first():
     with pytest.raises(nk.ModelError, match=r"(?s)Can't convert to TFLite yet.*training mode.*Det") as caught:
         unary(body, (2, 4, 5, 5), (2, 4)).convert("tflite")
     assert not isinstance(caught.value, nk.MismatchError)
+
+
+def test_corrupt_weights_are_refused_and_not_left_unchecked(monkeypatch):
+    def run(self, samples, tensors=None):
+        raise BlockedError([nk.Finding("damaged-weights", "error", "A checksum is wrong.")])
+
+    monkeypatch.setattr(OnnxFile, "run", run)
+    with pytest.raises(nk.ModelError, match="checksum"):
+        dense().convert("tflite")
+
+
+def test_a_budget_is_the_tolerance():
+    model = unary(lambda g, x: g.add("MatMul", x, weights(64, 64)))
+    comparison = model.convert("tflite", max_error=0.05).comparison
+    assert comparison.verdict == "agrees"
+    assert 2e-4 < comparison.error <= 0.05
+    assert "within `max_error`" in comparison.reason
+
+
+def test_an_overflow_is_refused_at_any_precision(monkeypatch):
+    from nbconvert_kit.shrinking.by_writer import WriterShrinker
+
+    monkeypatch.setattr(WriterShrinker, "overflowing", lambda self: set())
+    model = unary(lambda g, x: g.add("Sqrt", g.add("Exp", g.add("Mul", x, 12.0), name="grow")))
+    with pytest.raises(nk.MismatchError, match=r"(?s)infinity.*grow.*overflow"):
+        model.convert("coreml", precision="float16")

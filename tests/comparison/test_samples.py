@@ -78,6 +78,7 @@ def test_a_data_loader():
     dataset = torch.utils.data.TensorDataset(torch.tensor(images, requires_grad=True), torch.arange(5))
     fed = read(torch.utils.data.DataLoader(dataset, batch_size=2))
     np.testing.assert_array_equal(np.concatenate([feeds["image"] for feeds in fed]), images)
+    assert len(read(dataset)) == 5
 
 
 def test_a_tensorflow_dataset():
@@ -145,3 +146,13 @@ def test_bad_samples_are_an_error_and_not_a_verdict(tmp_path):
     (tmp_path / "cut.jpg").write_bytes(b"\xff\xd8")
     with pytest.raises(nk.ModelError, match=r"cut\.jpg can't be read as an image"):
         nk.compare(model, model, tmp_path)
+
+
+def test_a_generator_may_reuse_its_buffer():
+    def frames():
+        buffer = np.zeros((1, 3, 8, 6), np.float32)
+        for value in range(3):
+            buffer[:] = value
+            yield buffer
+
+    assert [feeds["image"].max() for feeds in read(frames())] == [0, 1, 2]

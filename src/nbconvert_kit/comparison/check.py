@@ -9,14 +9,13 @@ from functools import partial
 from typing import Any
 
 from nbconvert_kit.comparison.background import Background
-from nbconvert_kit.comparison.fitting import SampleError
 from nbconvert_kit.comparison.judging import Judge
 from nbconvert_kit.comparison.pairing import Pairing
 from nbconvert_kit.comparison.recording import Recording, batches, record, record_generated
 from nbconvert_kit.comparison.result import Comparison
-from nbconvert_kit.comparison.runner import Runner
+from nbconvert_kit.comparison.runner import Runner, attempt
 from nbconvert_kit.core.artifact import Artifact
-from nbconvert_kit.core.errors import CancelledError, ModelError
+from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Feeds, TensorSpec
 from nbconvert_kit.worker import wait
 
@@ -94,17 +93,15 @@ class Check(Background):
         is_sure_of_sizes = self._later is not None or all(spec.is_static for spec in self._specs)
         if is_sure_of_sizes and not pairing.ranges and self._is_planned():  # both run at the same time
             judge.run_ahead(self._planned.result())
-        try:
+        failures: list[ModelError] = []
+        with attempt(failures):
             first = self._suiting(pairing)
             pairing = replace(pairing, reference=self._runners[first.runner])
             return judge.judge(pairing.reference, recordings(first))
-        except (SampleError, CancelledError):
-            raise
-        except ModelError as error:
-            what = "generated samples (pass `samples=`)" if self._later is None else "these samples"
-            failure = judge.run_ahead(self._planned.result()) if self._is_planned() else None
-            notes = (f"The candidate doesn't run on them either. {failure}",) if failure else ()
-            return Comparison("unchecked", f"the reference doesn't run on {what}. {error}", notes=notes)
+        what = "generated samples (pass `samples=`)" if self._later is None else "these samples"
+        also = judge.run_ahead(self._planned.result()) if self._is_planned() else None
+        notes = (f"The candidate doesn't run on them either. {also}",) if also else ()
+        return Comparison("unchecked", f"the reference doesn't run on {what}. {failures[0]}", notes=notes)
 
     def _is_planned(self) -> bool:
         """Waits until the samples are drawn. False if the recording was recalled, or failed before that."""

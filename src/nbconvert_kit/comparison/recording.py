@@ -17,7 +17,8 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Feeds, TensorSpec
 
 MAX_GUESSES = 24
-LIVELY = 0.01
+LIVELY = 1e-4
+"""Below this, an output is mostly the error with which runtimes approximate a sigmoid."""
 BATCH_SAMPLES = 16
 BATCH_BYTES = 16 << 20
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from nbconvert_kit.comparison.fitting import SampleError
 from nbconvert_kit.core.artifact import Artifact
 from nbconvert_kit.core.errors import CancelledError, ModelError
+from nbconvert_kit.core.findings import BlockedError
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 
 Outputs = dict[str, Array]
@@ -52,12 +54,14 @@ def _as_array(value: Any) -> Array:
 
 @contextmanager
 def attempt(failures: list[ModelError] | None = None) -> Iterator[None]:
-    """Carry on if a model doesn't run, but not if the user has cancelled."""
+    """Carry on if a model doesn't run, unless it is cancelled, or the run found its weights corrupt."""
     try:
         yield
-    except CancelledError:
+    except (CancelledError, SampleError):
         raise
     except ModelError as error:
+        if isinstance(error, BlockedError) and any(f.code == "damaged-weights" for f in error.findings):
+            raise
         if failures is not None:
             failures.append(error)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from nbconvert_kit.comparison.fitting import SampleError, fit_batch
 from nbconvert_kit.core.specs import Feeds, TensorSpec
+from nbconvert_kit.core.text import listed
 
 STREAM_LIMIT = 1000
 """Items taken from an iterable of unknown length, which may be endless."""
@@ -45,9 +46,16 @@ class Samples:
         failures = []
         for specs, to_reference in self._layouts:
             try:
-                return map(to_reference, list(fit_batch(specs, item)))
+                # Copied, because a generator may fill the same buffer again.
+                fitted = [{name: x.copy() for name, x in feeds.items()} for feeds in fit_batch(specs, item)]
             except SampleError as error:
                 failures.append(error)
+                continue
+            if isinstance(item, Mapping) and len(item) > len(specs):
+                self.notes[f"Of each sample, only {listed(repr(spec.name) for spec in specs)} was used."] = (
+                    None
+                )
+            return map(to_reference, fitted)
         raise failures[0]
 
     def _items(self) -> Iterator[tuple[str, Any]]:
@@ -58,7 +66,7 @@ class Samples:
             yield from ((file.name, self._read(file)) for file in _files(Path(source).expanduser()))
         elif isinstance(source, Mapping) or hasattr(source, "__array__") or self._is_one_tuple(source):
             yield "", source
-        elif isinstance(source, Iterable):
+        elif isinstance(source, Iterable) or hasattr(source, "__getitem__"):
             for index, item in enumerate(self._limited(source)):
                 is_file = isinstance(item, str | PathLike)
                 yield f"Sample {index}", self._read(Path(item).expanduser()) if is_file else item
@@ -73,7 +81,7 @@ class Samples:
         is_sequence = isinstance(source, tuple | list) and len(source) == count > 1
         return is_sequence and all(hasattr(value, "__array__") for value in source)
 
-    def _limited(self, source: Iterable[Any]) -> Iterator[Any]:
+    def _limited(self, source: Any) -> Iterator[Any]:
         length = None
         with suppress(TypeError):  # datasets have __len__ even when they are endless
             length = len(source) if isinstance(source, Sized) else None

@@ -17,6 +17,7 @@ from nbconvert_kit.display.plots_style import BLUE, GREY, VERMILION, Plot, label
 
 POINTS = 4000
 CHANNELS = 4
+NAMED_LAYERS = 10
 EXACT = 1e-8
 """Where an error of zero is drawn on a logarithmic axis."""
 
@@ -113,7 +114,10 @@ def _draw_layers(axes: Axes, comparison: Comparison) -> None:
             parse_math=False,
         )
     axes.set_ylim(EXACT / 2, top * 10)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if len(errors) <= NAMED_LAYERS:
+        axes.set_xticks(depth, [shortened(layer.name, 12) for layer in comparison.layers], parse_math=False)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(axis="y", alpha=0.25)
     title = f"Error along depth: {len(errors):,} of {counted(comparison.layer_count, 'layer')} matched"
     label(axes, title, "matched layers, from input to output", "largest difference / largest value")
