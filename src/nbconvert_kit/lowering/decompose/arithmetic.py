@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import FLOAT, Value
 from nbconvert_kit.lowering.sizes import fixed
@@ -73,7 +75,13 @@ def round_even(x: Value) -> Value:
 
 
 def modulo(a: Value, b: Value) -> Value:
-    return a - (ops.floor(a / b) if a.dtype == FLOAT else a // b) * b
+    if a.dtype != FLOAT:
+        return a - a // b * b
+    plain = a - ops.floor(a / b) * b
+    if b.data is not None and np.isfinite(b.data).all():
+        return plain
+    is_endless = ops.equal(ops.absolute(b), math.inf) & (ops.absolute(a) < math.inf)
+    return ops.where(is_endless, ops.where(a * b < 0, b, a), plain)
 
 
 def softmax(x: Value, *, axis: int) -> Value:
