@@ -211,6 +211,18 @@ def test_stateful_layers_are_refused_and_running_leaves_their_state():
 
 
 @pytest.mark.parametrize("generation", GENERATIONS)
+def test_norms_stay_layers(generation):
+    layers, x = GENERATIONS[generation].layers, GENERATIONS[generation].Input((5, 4), name="steps")
+    y = layers.BatchNormalization(name="batch", scale=False)(layers.Dense(3, name="dense")(x))
+    y = layers.ReLU()(layers.LayerNormalization(name="layer")(y))
+    model = seeded(GENERATIONS[generation].Model(x, y))
+    converted = nk.load(model).convert("keras").native
+    kinds = {layer.name: type(layer).__name__ for layer in converted.layers if layer.weights}
+    assert kinds == {"dense": "Dense", "batch": "BatchNormalization", "layer": "LayerNormalization"}
+    assert_close(converted(normal(2, 5, 4)), model(normal(2, 5, 4)))
+
+
+@pytest.mark.parametrize("generation", GENERATIONS)
 def test_recurrent_layers_stay_whole(generation):
     layers, x = GENERATIONS[generation].layers, GENERATIONS[generation].Input((None, 4), name="steps")
     y = layers.Bidirectional(layers.LSTM(3, return_sequences=True))(x)

@@ -113,12 +113,12 @@ class KerasFile(Artifact):
 
     @cached_property
     def _traced(self) -> tuple[TensorFlowGraph, dict[str, str]]:
-        return self._trace(whole_recurrences=False)
+        return self._trace(whole_layers=False)
 
-    def _trace(self, *, whole_recurrences: bool) -> tuple[TensorFlowGraph, dict[str, str]]:
+    def _trace(self, *, whole_layers: bool) -> tuple[TensorFlowGraph, dict[str, str]]:
         """The model as a TensorFlow graph, and the name in it of each layer's result."""
         folder, outputs = Blob(), list(self._architecture.outputs)
-        arguments = self.recipe, folder.path, self.inputs, outputs, whole_recurrences
+        arguments = self.recipe, folder.path, self.inputs, outputs, whole_layers
         names = WORKER.call("formats.keras.runtime:trace", *arguments)
         return open_trace(folder), names
 
@@ -131,7 +131,7 @@ class KerasFile(Artifact):
     def _translated(self, translate: Callable[[TensorFlowGraph], Translation[Any]]) -> Translation[Any]:
         from nbconvert_kit.formats.tensorflow.translate import cudnn  # noqa: F401  (it adds a kernel)
 
-        graph, names = self._trace(whole_recurrences=True)
+        graph, names = self._trace(whole_layers=True)
         hub = translate(graph)
         layers = {traced: layer for layer, traced in reversed(names.items())}
         ends = {spec.name: spec.name for spec in self.inputs + self.outputs}

@@ -14,7 +14,7 @@ import tensorflow as tf
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.core.timing import median_seconds
-from nbconvert_kit.formats.keras import recurrences, watching
+from nbconvert_kit.formats.keras import stand_ins, watching
 from nbconvert_kit.formats.keras.opening import open_model
 from nbconvert_kit.formats.keras.storage import Recipe
 
@@ -64,11 +64,11 @@ def trace(
     folder: Path,
     inputs: Sequence[TensorSpec],
     outputs: Sequence[str],
-    whole_recurrences: bool,
+    whole_layers: bool,
 ) -> dict[str, str]:
     has_code = recipe.trusted or bool(recipe.custom_objects)
     model = _opened(recipe)
-    with watching.replaced_calls(recurrences.stand_ins(model) if whole_recurrences else []):
+    with watching.replaced_calls(stand_ins.for_layers_of(model) if whole_layers else []):
         return watching.trace(model, folder, inputs, outputs, autograph=has_code)
 
 

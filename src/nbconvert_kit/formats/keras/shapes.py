@@ -10,7 +10,9 @@ from nbconvert_kit.formats.keras.storage import Config
 Shape = tuple[Size, ...]
 Rule = Callable[[str, Config, Sequence[Shape]], Shape | None]
 _RULES: list[tuple[re.Pattern[str], Rule]] = []
-_ELEMENTWISE = re.compile(r"add|subtract|multiply|truediv|m(ax|in)imum|relu6?|sigmoid|softmax|tanh|silu|gelu|exp")
+_ELEMENTWISE = re.compile(
+    r"add|subtract|multiply|truediv|m(ax|in)imum|relu6?|sigmoid|softmax|tanh|silu|gelu|exp"
+)
 
 
 def output_shape(kind: str, config: Config, inputs: Sequence[Shape]) -> Shape | None:

@@ -11,6 +11,7 @@ from nbconvert_kit.lowering.graph import Node
 _WITH_WEIGHTS = {"Conv", "ConvTranspose", "Dense", "BatchNorm", "LayerNorm", "Recurrent"}
 _NUMBERED = re.compile(r"(node_\w+|[A-Z][A-Za-z]+_+\d+|\d*)")
 """What exporters call a node when they don't keep its layer's name."""
+_OPERATOR_ENDING = re.compile(r"(?<=.)(/Tensordot|/einsum)?/([A-Z]\w+|convolution|depthwise|truediv)$")
 _WEIGHT_ENDING = re.compile(r"([./](weight|embeddings)|/\w+/(ReadVariableOp\w*/resource|\d+))$")
 
 
@@ -26,7 +27,7 @@ def layer_name(node: Node) -> str | None:
     weight = node.inputs[1].weight if node.inputs[1] is not None else None
     if _NUMBERED.fullmatch(node.name) and weight and "." in weight:
         return plain(weight.rpartition(".")[0]) or node.op.lower()
-    return plain(re.sub(r"(?<=.)/([A-Z]\w+|convolution|depthwise)$", "", node.name)) or node.op.lower()
+    return plain(_OPERATOR_ENDING.sub("", node.name)) or node.op.lower()
 
 
 def holder_name(weight: str | None) -> str:
