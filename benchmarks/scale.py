@@ -9,13 +9,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measure import cold_python, table
+from measure import Cost, cold_python, table
 from onnx import TensorProto, helper, numpy_helper
 
 LARGE_WIDTH, LARGE_LAYERS = 4096, 45
 NODE_COUNTS = (5_000, 50_000)
 
-# Time counts from after a tiny model has taken the same path, so that imports don't flatter the ratio.
+# A warm time counts from after a tiny model has taken the same path, so it holds no imports.
 PROGRAM = """
 import sys, time, nbconvert_kit as nk
 work, folder, *paths = sys.argv[1:]
@@ -80,31 +80,34 @@ def long_model(folder: Path, count: int) -> Path:
     return write_chain(folder / f"long{count}.onnx", nodes, weights, 8)
 
 
-def measured(work: str, paths: list[Path]) -> tuple[float, list[tuple[float, str]]]:
-    """The peak megabytes, and each model's seconds and outcome."""
+def measured(work: str, *paths: Path) -> tuple[Cost, float, str]:
+    """The cost of the whole process, and the last model's seconds and outcome."""
     with tempfile.TemporaryDirectory() as folder:
         cost = cold_python(PROGRAM, work, folder, *paths)
-    lines = (line.split("|", 1) for line in cost.output.splitlines() if "|" in line)
-    return cost.megabytes, [(float(seconds), outcome) for seconds, outcome in lines]
+    seconds, outcome = cost.output.splitlines()[-1].split("|", 1)
+    return cost, float(seconds), outcome
 
 
 def memory(folder: Path, works: list[str]) -> str:
     path, rows = large_model(folder), []
     size = (folder / "weights.bin").stat().st_size / 1e6
     for work in works or ("summary", "onnx", "coreml", "tflite"):
-        peak, [(seconds, outcome)] = measured(work, [path])
-        rows.append((work, f"{peak:,.0f}", f"{peak / size:.2f}", f"{seconds:.1f}", outcome))
+        cost, seconds, outcome = measured(work, path)
+        rows.append(
+            (work, f"{cost.megabytes:,.0f}", f"{cost.megabytes / size:.2f}", f"{seconds:.1f}", outcome)
+        )
     return table((f"{size:,.0f} MB model", "peak MB", "times its size", "seconds", "outcome"), rows)
 
 
 def nodes(folder: Path, works: list[str]) -> str:
-    paths, rows = [long_model(folder, count) for count in (8, *NODE_COUNTS)], []
+    tiny, *paths = (long_model(folder, count) for count in (8, *NODE_COUNTS))
+    rows = []
     for work in works or ("summary", "onnx", "tensorrt", "tflite", "coreml"):
-        _, [_, (few, _), (many, outcome)] = measured(work, paths)
-        rows.append((work, f"{few:.2f}", f"{many:.2f}", f"{many / few:.1f}", outcome))
-    return table(
-        ("work", *(f"seconds at {count:,} nodes" for count in NODE_COUNTS), "ratio", "outcome"), rows
-    )
+        (short, few, _), (long, many, outcome) = (measured(work, tiny, path) for path in paths)
+        ratios = f"{many / few:.1f}", f"{long.seconds / short.seconds:.1f}"
+        rows.append((work, f"{few:.2f}", f"{many:.2f}", *ratios, outcome))
+    times = (f"warm seconds at {count:,} nodes" for count in NODE_COUNTS)
+    return table(("work", *times, "warm ratio", "cold ratio", "outcome"), rows)
 
 
 if __name__ == "__main__":

@@ -198,12 +198,8 @@ class Model(Shown):
             headline, findings = self.summary().headline, self.diagnose()
         except ModelError as error:
             return f"{self.format} model\n{table(ends, indent=2)}\n{error}"
-        effect = self.change.fix and self.comparison and f"Before and after the change: {self.comparison}"
-        parts = [
-            headline,
-            table(ends, indent=2),
-            repr(findings) if findings else "",
-            str(self.conversion_check or ""),
-            effect,
-        ]
-        return "\n".join(filter(None, [*parts, *self.change.notes]))
+        effect = (
+            f"Before and after the change: {self.comparison}" if self.change.fix and self.comparison else ""
+        )
+        parts = [headline, table(ends, indent=2), findings or "", self.conversion_check or "", effect]
+        return "\n".join(str(part) for part in (*parts, *self.change.notes) if part)

@@ -67,9 +67,13 @@ def test_a_model_is_immutable_and_pickles_with_its_history(model):
 
 
 def test_a_diagnosis_looks_past_repairs_to_the_target():
-    broken = parsed("g (float[2, 2] x) => (float y) { [det] y = Det (a) a = Neg (x) }")
+    broken = parsed("g (float[2, 2] x) => (float y) { [warp] y = acme.Warp (a) a = Neg (x) }")
     findings = nk.load(broken).diagnose("tensorrt")
-    assert [finding.code for finding in findings] == ["unsorted-nodes", "unsupported-operator"]
+    assert [finding.code for finding in findings] == [
+        "unsorted-nodes",
+        "unsupported-operator",
+        "unknown-operator",
+    ]
     with pytest.raises(nk.ModelError, match="'tflite'"):
         nk.load(broken).diagnose("android")
 

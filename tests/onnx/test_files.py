@@ -54,6 +54,24 @@ def test_weights_stay_out_of_the_graph_wherever_they_are_kept(live):
     np.testing.assert_array_equal(run(loaded.native, **feeds), run(model, **feeds))
 
 
+def test_sparse_weights_survive_saving(tmp_path):
+    model = parsed("g (float[4096] x) => (float[4096] y) { w = Constant () y = Add (x, w) }")
+    values, places = numpy_helper.from_array(normal(2048)), numpy_helper.from_array(np.arange(0, 4096, 2))
+    sparse = helper.make_sparse_tensor(values, places, [4096])
+    model.graph.node[0].attribute.append(helper.make_attribute("sparse_value", sparse))
+    for source in (model, model.SerializeToString()):
+        assert onnx.load(nk.load(source).save(tmp_path / "m.onnx")) == model
+        np.testing.assert_array_equal(nk.load(source).run(np.zeros(4096))["y"][::2], normal(2048))
+
+
+def test_another_opset_keeps_large_weights():
+    model = convnet()
+    model.opset_import[0].version = 9
+    upgraded = nk.load(model).patch(nk.fixes.set_opset(21)).native
+    assert upgraded.opset_import[0].version == 21
+    np.testing.assert_allclose(run(upgraded, image=IMAGE), run(model, image=IMAGE), 1e-5)
+
+
 def test_external_data_is_read_and_outlives_its_file(tmp_path):
     save_external(convnet(), tmp_path / "m.onnx")
     model = nk.load(tmp_path / "m.onnx")

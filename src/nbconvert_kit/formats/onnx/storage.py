@@ -17,10 +17,11 @@ PAGE_BYTES = 4096
 # The field numbers in onnx.proto that lead from a model to its tensors, and on to their data.
 _PARTS = {
     "model": {7: "graph", 25: "function"},
-    "function": {7: "node"},
-    "graph": {1: "node", 5: "tensor"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
     "node": {5: "attribute"},
-    "attribute": {5: "tensor", 6: "graph"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
 }
 _RAW_DATA = 9
 _PACKED_LIKE_RAW = {4: TensorProto.FLOAT, 10: TensorProto.DOUBLE}

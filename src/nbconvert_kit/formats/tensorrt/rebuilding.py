@@ -9,7 +9,7 @@ from nbconvert_kit.core.artifact import Origin, Translation
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats.onnx.build import Builder
 from nbconvert_kit.formats.onnx.file import OnnxFile
-from nbconvert_kit.formats.tensorrt.operators import WRITERS, held, objection
+from nbconvert_kit.formats.tensorrt.operators import WRITERS, held, objection, writes
 from nbconvert_kit.formats.tensorrt.rules import MAX_RANK
 from nbconvert_kit.lowering import pipeline
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
@@ -18,16 +18,6 @@ from nbconvert_kit.lowering.target import Target
 
 OPSET = 17
 """The newest that TensorRT 8, which many Jetsons have, reads too."""
-
-TARGET = Target(
-    "TensorRT",
-    {*WRITERS, "Cast", "If", "While"},
-    objection,
-    channels_last=False,
-    last_axis_only={"LayerNorm"},
-    explicit_padding=True,
-    max_rank=MAX_RANK,
-)
 
 
 def rebuilt(source: OnnxFile) -> Translation[OnnxFile]:
@@ -70,8 +60,7 @@ def _write(builder: Builder, graph: Graph, inputs: Sequence[str], origins: dict[
         if node.op == "Cast":
             results = [_cast(builder, operands[0], held(node.inputs[0].dtype), held(node.output.dtype))]
         else:
-            write = {"If": _branch, "While": _loop}.get(node.op) or WRITERS[node.op]
-            results = as_list(write(builder, node, *operands, **attributes))
+            results = as_list(WRITERS[node.op](builder, node, *operands, **attributes))
         origins.update((name, v.origin) for name, v in zip(results, node.outputs, strict=True) if v.origin)
         return results
 
@@ -82,6 +71,7 @@ def _spec(name: str, value: Value) -> TensorSpec:
     return TensorSpec(name, held(value.dtype), value.known_shape)
 
 
+@writes("If")
 def _branch(builder: Builder, node: Node, condition: str, *inputs: str, **branches: Graph) -> list[str]:
     written: dict[str, Any] = {}
     for role, graph in branches.items():
@@ -91,6 +81,7 @@ def _branch(builder: Builder, node: Node, condition: str, *inputs: str, **branch
     return builder.add_many("If", condition, outputs=len(node.outputs), **written)
 
 
+@writes("While")
 def _loop(builder: Builder, node: Node, *inputs: str, body: Graph) -> list[str]:
     inner, count = builder.subgraph(), len(body.outputs)
     stem = inner.graph.name
@@ -101,3 +92,14 @@ def _loop(builder: Builder, node: Node, *inputs: str, body: Graph) -> list[str]:
     for index in (0, *range(count)):
         inner.output(results[index], _spec(f"{stem}/result", body.inputs[index]))
     return builder.add_many("Loop", None, inputs[0], *inputs[:count], outputs=count, body=inner)
+
+
+TARGET = Target(
+    "TensorRT",
+    {*WRITERS, "Cast"},
+    objection,
+    channels_last=False,
+    last_axis_only={"LayerNorm"},
+    explicit_padding=True,
+    max_rank=MAX_RANK,
+)
