@@ -213,7 +213,7 @@ def test_stateful_layers_are_refused_and_running_leaves_their_state():
 @pytest.mark.parametrize("generation", GENERATIONS)
 def test_norms_stay_layers(generation):
     layers, x = GENERATIONS[generation].layers, GENERATIONS[generation].Input((5, 4), name="steps")
-    y = layers.BatchNormalization(name="batch", scale=False)(layers.Dense(3, name="dense")(x))
+    y = layers.BatchNormalization(name="batch", scale=False)(layers.Dense(3, use_bias=False, name="dense")(x))
     y = layers.ReLU()(layers.LayerNormalization(name="layer")(y))
     model = seeded(GENERATIONS[generation].Model(x, y))
     converted = nk.load(model).convert("keras").native

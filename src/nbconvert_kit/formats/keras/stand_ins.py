@@ -17,7 +17,9 @@ Call = Callable[..., Any]
 # cuDNN's name for the cell, and where Keras keeps each of its gates.
 _CELLS = {"LSTM": ("lstm", [0, 1, 2, 3]), "GRU": ("gru", [1, 0, 2]), "SimpleRNN": ("rnn_tanh", [0])}
 _USUAL = {
-    "activation": "tanh", "recurrent_activation": "sigmoid", "reset_after": True,
+    "activation": "tanh",
+    "recurrent_activation": "sigmoid",
+    "reset_after": True,
     **dict.fromkeys(("time_major", "stateful", "rms_scaling", "renorm"), False),
 }
 
