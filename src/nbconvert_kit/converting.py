@@ -10,12 +10,12 @@ from nbconvert_kit.comparison.branches import Branches
 from nbconvert_kit.comparison.check import Check
 from nbconvert_kit.comparison.pairing import Pairing, UnpairedError, pair_converted
 from nbconvert_kit.comparison.result import Comparison
-from nbconvert_kit.comparison.runner import Runner, attempt
+from nbconvert_kit.comparison.runner import Runner
 from nbconvert_kit.comparison.samples import Samples
 from nbconvert_kit.convert_options import Options
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.artifact import Request, Translation
-from nbconvert_kit.core.errors import MismatchError, ModelError
+from nbconvert_kit.core.errors import MismatchError, ModelError, attempt, reading
 from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.display.progress import shown
@@ -102,7 +102,8 @@ class _Conversion:
         if is_pinned:
             with attempt():  # a format that can't be resized is pinned as ONNX
                 artifact = artifact.select(shapes, [spec.name for spec in artifact.outputs])
-        hub = artifact.to_trainable_onnx() if options.to == "keras" else artifact.to_onnx()
+        with reading("this model"):
+            hub = artifact.to_trainable_onnx() if options.to == "keras" else artifact.to_onnx()
         if is_pinned and artifact is self._source.artifact:
             pins = dict(zip((spec.name for spec in hub.artifact.inputs), shapes.values(), strict=True))
             hub = replace(hub, artifact=hub.artifact.select(pins, None))

@@ -64,3 +64,25 @@ def test_a_model_that_takes_no_guessed_size_is_unchecked():
     assert comparison.verdict == "unchecked"
     assert "samples=" in comparison.reason
     assert nk.compare(model, model, weights(1, 1234)).verdict == "agrees"
+
+
+def test_a_decoders_mask_spans_its_cache_and_its_tokens():
+    def body(g, ids, cache, mask):
+        both = g.add("Concat", cache, g.add("Gather", weights(50, 4), ids), axis=1)
+        return g.add("Mul", both, g.add("Unsqueeze", g.add("Cast", mask, to=np.float32), [2]))
+
+    inputs = [
+        spec("ids", ("batch_size", "sequence_length"), "int64"),
+        spec("cache", ("batch_size", "past_sequence_length", 4)),
+        spec("attention_mask", ("batch_size", "past_sequence_length + 1"), "int64"),
+    ]
+    sample = sample_for(model_of(body, inputs, [spec("y", (None, None, 4))]))
+    assert sample["attention_mask"].shape[1] == sample["ids"].shape[1] + sample["cache"].shape[1]
+
+
+def test_indices_of_unknown_range_fall_back_to_small_ones():
+    def body(g, table, ids):
+        return g.add("Gather", table, g.add("Abs", ids))
+
+    model = model_of(body, [spec("table", (3, 4)), spec("rows", (2, 9), "int64")], [spec("y", (2, 9, 4))])
+    assert sample_for(model)["rows"].max() == 1

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbconvert_kit.comparison.pairing import Pairing
-from nbconvert_kit.comparison.runner import attempt
 from nbconvert_kit.comparison.traits import READS_SIZES_ONLY, kind, readers
+from nbconvert_kit.core.errors import attempt
 from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.core.text import listed

@@ -13,9 +13,9 @@ from nbconvert_kit.comparison.judging import Judge
 from nbconvert_kit.comparison.pairing import Pairing
 from nbconvert_kit.comparison.recording import Recording, batches, record, record_generated
 from nbconvert_kit.comparison.result import Comparison
-from nbconvert_kit.comparison.runner import Runner, attempt
+from nbconvert_kit.comparison.runner import Runner, raise_if_final
 from nbconvert_kit.core.artifact import Artifact
-from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.specs import Feeds, TensorSpec
 from nbconvert_kit.worker import wait
 
@@ -98,6 +98,7 @@ class Check(Background):
             first = self._suiting(pairing)
             pairing = replace(pairing, reference=self._runners[first.runner])
             return judge.judge(pairing.reference, recordings(first))
+        raise_if_final(failures)
         what = "generated samples (pass `samples=`)" if self._later is None else "these samples"
         also = judge.run_ahead(self._planned.result()) if self._is_planned() else None
         notes = (f"The candidate doesn't run on them either. {also}",) if also else ()

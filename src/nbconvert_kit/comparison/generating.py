@@ -58,13 +58,13 @@ class Generator:
         if dtype.kind in "OSU":
             return np.full(shape, f"sample {seed}", object)
         if role.kind == "choice":
-            values = np.full(shape, role.values[seed % len(role.values)])
+            values = np.full(shape, role.values[0 if style == "cautious" else seed % len(role.values)])
         elif role.kind == "length":
             values = np.full(shape, length)
         elif role.kind == "mask":
             values = _mask(shape, padded=seed % 2 == 0 and style != "cautious")
         elif dtype.kind == "b":
-            values = np.full(shape, seed % 2)
+            values = np.full(shape, seed % 2 or style == "cautious")
         elif role.kind == "ids":
             values = random.integers(
                 0, min(role.values[0], 2) if style == "cautious" else role.values[0], shape

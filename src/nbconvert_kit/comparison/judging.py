@@ -12,9 +12,9 @@ from nbconvert_kit.comparison.pairing import Link, Pairing
 from nbconvert_kit.comparison.recording import Recording
 from nbconvert_kit.comparison.result import Comparison, Evidence, Output, Verdict
 from nbconvert_kit.comparison.rounding import DIFFERS, UNSTABLE, Referee
-from nbconvert_kit.comparison.runner import Outputs, Runner, attempt, is_environment_fault
+from nbconvert_kit.comparison.runner import Outputs, Runner, is_environment_fault
 from nbconvert_kit.comparison.traits import coarsest, precision_of
-from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.core.text import counted, listed
 

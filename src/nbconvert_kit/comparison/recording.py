@@ -9,11 +9,11 @@ import numpy as np
 from nbconvert_kit.comparison.generating import Generator, Style
 from nbconvert_kit.comparison.metrics import peak
 from nbconvert_kit.comparison.roles import role_of
-from nbconvert_kit.comparison.runner import Outputs, Runner, attempt, is_environment_fault
+from nbconvert_kit.comparison.runner import Outputs, Runner, is_environment_fault, raise_if_final
 from nbconvert_kit.comparison.sizes import Guess, Shapes, first_sizes, second_sizes
 from nbconvert_kit.comparison.traits import readers
 from nbconvert_kit.core.artifact import Artifact
-from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.specs import Feeds, TensorSpec
 
 MAX_GUESSES = 24
@@ -42,10 +42,12 @@ class Recording:
 
 def record(runners: Sequence[Runner], samples: Sequence[Feeds]) -> Recording:
     """Run the first of `runners` that can. They compute the same; the last is the most repaired."""
-    for index, runner in enumerate(runners[:-1]):
-        with attempt():
+    failures: list[ModelError] = []
+    for index, runner in enumerate(runners):
+        with attempt(failures):
             return Recording(tuple(samples), tuple(runner.run(samples)), index)
-    return Recording(tuple(samples), tuple(runners[-1].run(samples)), len(runners) - 1)
+        raise_if_final(failures)
+    raise failures[-1]
 
 
 def batches(samples: Iterable[Feeds]) -> Iterator[list[Feeds]]:
@@ -80,15 +82,21 @@ def record_generated(
     def draw_all(styles: tuple[Style, Style]) -> list[Feeds]:
         return [draw(second if n == 1 else first, styles[n % 2], n) for n in range(count)]
 
+    def first_that_runs(*options: list[Feeds]) -> Recording | None:
+        for samples in options:
+            with attempt(failures):
+                return record(runners, samples)
+            raise_if_final(failures)
+        return None
+
+    failures: list[ModelError] = []
     announce(samples := draw_all(("signed", "unit")))
-    try:
-        recording = record(runners, samples)
-    except ModelError as error:
-        if is_environment_fault(error):
-            raise
-        guess, first, styles = _search(runners[-1], specs, draw)
-        second = _accepted(runners[-1], second_sizes(specs, guess, first), draw, styles[1]) or first
-        recording = record(runners, draw_all(styles))
+    if not (recording := first_that_runs(samples)) and not is_environment_fault(failures[0]):
+        guess, first = _search(runners[-1], specs, draw)
+        second = _accepted(runners[-1], second_sizes(specs, guess, first), draw) or first
+        recording = first_that_runs(draw_all(("signed", "unit")), draw_all(("cautious", "cautious")))
+    if recording is None:
+        raise failures[0]
     recording = _improved(recording, runners[recording.runner], (first, second), draw)
     return replace(recording, notes=_size_notes(specs, first, second))
 
@@ -96,28 +104,20 @@ def record_generated(
 Draw = Callable[[Shapes, Style, int], Feeds]
 
 
-def _search(
-    runner: Runner, specs: Sequence[TensorSpec], draw: Draw
-) -> tuple[Guess, Shapes, tuple[Style, Style]]:
+def _search(runner: Runner, specs: Sequence[TensorSpec], draw: Draw) -> tuple[Guess, Shapes]:
     failures: list[ModelError] = []
-    has_integers = any(spec.dtype is not None and spec.dtype.kind in "iu" for spec in specs)
     for guess, shapes in islice(first_sizes(specs, _nearby_widths(runner.artifact, specs)), MAX_GUESSES):
-        if _accepted(runner, [shapes], draw, "cautious", failures):
-            bold = not has_integers or _accepted(runner, [shapes], draw, "signed")
-            return guess, shapes, ("signed", "unit") if bold else ("cautious", "cautious")
+        if _accepted(runner, [shapes], draw, failures):
+            return guess, shapes
     raise failures[0]
 
 
 def _accepted(
-    runner: Runner,
-    options: Iterable[Shapes],
-    draw: Draw,
-    style: Style,
-    failures: list[ModelError] | None = None,
+    runner: Runner, options: Iterable[Shapes], draw: Draw, failures: list[ModelError] | None = None
 ) -> Shapes | None:
     for shapes in options:
         with attempt(failures):
-            runner.run([draw(shapes, style, 1)])
+            runner.run([draw(shapes, "cautious", 1)])
             return shapes
     return None
 

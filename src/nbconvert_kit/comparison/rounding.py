@@ -11,9 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from nbconvert_kit.comparison.metrics import TOLERANCE, finite_parts, peak, real
-from nbconvert_kit.comparison.runner import Outputs, Runner, attempt
+from nbconvert_kit.comparison.runner import Outputs, Runner
 from nbconvert_kit.comparison.ties import explained_by_ties
 from nbconvert_kit.comparison.traits import SQUASHES, has_any
+from nbconvert_kit.core.errors import attempt
 from nbconvert_kit.core.specs import Array, Feeds
 
 SLICE_TOLERANCE = 1e-3

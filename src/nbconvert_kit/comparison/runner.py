@@ -1,7 +1,6 @@
 """A model as a comparison runs it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from nbconvert_kit.comparison.fitting import SampleError
 from nbconvert_kit.core.artifact import Artifact
-from nbconvert_kit.core.errors import CancelledError, ModelError
+from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import BlockedError
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 
@@ -52,18 +51,14 @@ def _as_array(value: Any) -> Array:
     return np.asarray(value)
 
 
-@contextmanager
-def attempt(failures: list[ModelError] | None = None) -> Iterator[None]:
-    """Carry on if a model doesn't run, unless it is cancelled, or the run found its weights corrupt."""
-    try:
-        yield
-    except (CancelledError, SampleError):
-        raise
-    except ModelError as error:
-        if isinstance(error, BlockedError) and any(f.code == "damaged-weights" for f in error.findings):
-            raise
-        if failures is not None:
-            failures.append(error)
+def raise_if_final(failures: Sequence[ModelError]) -> None:
+    """Bad samples, and weights that a run found corrupt, are errors and no reason to carry on unchecked."""
+    for error in failures:
+        is_corrupt = isinstance(error, BlockedError) and any(
+            f.code == "damaged-weights" for f in error.findings
+        )
+        if is_corrupt or isinstance(error, SampleError):
+            raise error
 
 
 def is_environment_fault(error: ModelError) -> bool:

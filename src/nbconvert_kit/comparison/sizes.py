@@ -1,5 +1,6 @@
 """Guesses sizes for the axes that a model leaves free. The model's own runtime tells which are right."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,8 @@ from nbconvert_kit.core.specs import Size, TensorSpec
 
 Shapes = dict[str, tuple[int, ...]]
 
+MAX_GUESSED_VALUES = 4_000_000
+MAX_GUESSED_TOKENS = 512
 _UNKNOWN_RANKS: tuple[tuple[Size, ...], ...] = ((None, None, None, 3), (None, None), (None,) * 3, (None,), ())
 
 
@@ -46,9 +49,18 @@ def first_sizes(specs: Sequence[TensorSpec], widths: Sequence[int] = ()) -> Iter
     for guess in guesses:
         for unknown in ranks:
             shapes = _resolve([replace(s, shape=unknown) if s.shape is None else s for s in specs], guess)
-            if shapes not in tried:
+            if shapes not in tried and (not tried or _is_affordable(specs, guess, shapes)):
                 tried.append(shapes)
                 yield guess, shapes
+
+
+def _is_affordable(specs: Sequence[TensorSpec], guess: Guess, shapes: Shapes) -> bool:
+    """A length that suits audio would make attention over as many tokens take gigabytes."""
+    has_tokens = any(
+        s.dtype is not None and s.dtype.kind in "iu" and guess.length in shapes[s.name] for s in specs
+    )
+    is_small = sum(map(math.prod, shapes.values())) <= MAX_GUESSED_VALUES
+    return is_small and not (has_tokens and guess.length > MAX_GUESSED_TOKENS)
 
 
 def second_sizes(specs: Sequence[TensorSpec], guess: Guess, first: Shapes) -> Iterator[Shapes]:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from nbconvert_kit.comparison.metrics import peak
-from nbconvert_kit.comparison.runner import Runner, attempt
+from nbconvert_kit.comparison.runner import Runner
 from nbconvert_kit.comparison.traits import PICKS_INDICES, RANKS, has_any, kind, source_of
+from nbconvert_kit.core.errors import attempt
 from nbconvert_kit.core.specs import Array, Feeds
 
 TIE = 2e-5

@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from nbconvert_kit.comparison.runner import Runner, attempt
+from nbconvert_kit.comparison.runner import Runner
 from nbconvert_kit.comparison.traits import READS_SIZES_ONLY, kind
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.blob import Blob
+from nbconvert_kit.core.errors import attempt
 from nbconvert_kit.core.outline import Node, Outline
 from nbconvert_kit.core.specs import Array, Feeds
 
