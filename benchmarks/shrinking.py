@@ -1,6 +1,6 @@
 """How much smaller and faster the corpus's image models get in LiteRT, within an error budget.
 
-    python benchmarks/shrinking.py CORPUS [--max-error 0.1] [--precision int8] [--only NAME ...]
+    python benchmarks/shrinking.py [--max-error 0.1] [--precision int8] [--only NAME ...]
 
 Each model gets crops of the picture stored with its case: half calibrate it and half judge it.
 """
@@ -8,10 +8,10 @@ Each model gets crops of the picture stored with its case: half calibrate it and
 import argparse
 import json
 import time
-from pathlib import Path
 
 import numpy as np
 from measure import ratio_text, table
+from peers import corpus
 
 import nbconvert_kit as nk
 
@@ -40,13 +40,12 @@ def speed_up(full: nk.Model, small: nk.Model, sample: dict[str, np.ndarray]) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("corpus", type=Path)
     parser.add_argument("--max-error", type=float, default=0.1)
     parser.add_argument("--precision", default="int8")
     parser.add_argument("--only", nargs="*")
     options = parser.parse_args()
     rows, ratios = [], []
-    for folder in sorted(found.parent for found in options.corpus.glob("*/case.json")):
+    for folder in corpus():
         case = json.loads((folder / "case.json").read_text())
         name, shape = next(iter(case["inputs"].items()))
         if len(shape) != 4 or folder.name not in (options.only or [folder.name]):

@@ -62,6 +62,22 @@ class Quantization:
         steps = np.rint(real / self.aligned(self.scale, real.ndim)) + self.aligned(self.zero_point, real.ndim)
         return np.asarray(steps.clip(limits.min, limits.max), dtype)
 
+    def balanced(self, values: Array) -> Array:
+        """Symmetric int8 in which each channel's errors add up to about zero: near ties are tipped.
+
+        A layer's inputs are mostly positive, so errors that lean one way would shift all of its results.
+        """
+        channels = np.moveaxis(values, self.axis, 0)
+        exact = channels.reshape(len(channels), -1) / self.scale[:, None]
+        rounded = np.rint(exact)
+        errors = np.subtract(rounded, exact, out=exact)
+        excess = np.rint(errors.sum(1, keepdims=True))
+        errors *= np.sign(excess)
+        untouched = np.maximum(errors.shape[1] - 1 - abs(excess).astype(np.intp), 0)
+        rounded -= np.sign(excess) * (errors > np.take_along_axis(np.sort(errors, 1), untouched, 1))
+        whole = rounded.clip(-127, 127, out=rounded).astype(np.int8)
+        return np.ascontiguousarray(np.moveaxis(whole.reshape(channels.shape), 0, self.axis))
+
 
 def range_of(values: Array) -> Range:
     return float(values.min(initial=0)), float(values.max(initial=0))

@@ -42,7 +42,9 @@ def shrink(
     precision = "int8-weights" if precision == "float32" else precision
     _validate(to, precision, len(samples), max_error)
     held_out, calibration = _split(samples, precision, max_error)
-    shrinker = _shrinker(source, to, Request(precision, calibration=calibration), options)
+    shapes = {name: value.shape for sample in samples[:1] for name, value in sample.items()}
+    request = Request(precision, calibration=calibration, example_shapes=lambda: shapes)
+    shrinker = _shrinker(source, to, request, options)
     if (ladder := shrinker.ladders.get(precision)) is None:
         choices = listed(map(repr, ("float32", *shrinker.ladders)))
         raise ModelError(f"{formats.TITLES[to]} has no precision {precision!r}. Choose from {choices}.")

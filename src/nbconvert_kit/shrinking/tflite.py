@@ -147,13 +147,18 @@ class _Rewriter:
         source = self.graph.source
         for operator in source.operators:
             level = plan[operator.name]
-            if level is not Level.INT8 or not self._suits_int8(operator):
+            if operator.op == "SHAPE" and operator.inputs[0] in self.integers:
+                self.graph.repeat(
+                    operator, [self._integer(operator.inputs[0])], [self._plain(operator.outputs[0])]
+                )
+            elif level is not Level.INT8 or not self._suits_int8(operator):
                 self._in_float(operator, level)
             elif operator.op in WEIGHTED:
                 self._weighted_in_int8(operator)
             else:
                 self._in_int8(operator)
-        self.graph.close([self.plain[t] for t in source.inputs], [self._plain(t) for t in source.outputs])
+        self.graph.table.inputs = [self.plain[tensor] for tensor in source.inputs]
+        self.graph.table.outputs = [self._plain(tensor) for tensor in source.outputs]
 
     def _joined_ranges(self) -> dict[Tensor, Range]:
         """The parts of a concatenation are made with its scale, so that they need not be rescaled."""

@@ -50,7 +50,7 @@ class Weight:
     def int8(self, axis: int) -> tuple[Quantization, Array]:
         if axis not in self._int8:
             steps = Quantization.by_channel(self.values, axis)
-            self._int8[axis] = steps, _balanced(self.values, steps)
+            self._int8[axis] = steps, steps.balanced(self.values)
         return self._int8[axis]
 
     def int8_beside(self, bias: Array, activation: Quantization, axis: int) -> tuple[Quantization, Array]:
@@ -59,21 +59,4 @@ class Weight:
         if (self.int8(axis)[0].scale >= finest).all():
             return self.int8(axis)
         steps = Quantization.by_channel(self.values, axis, finest)
-        return steps, _balanced(self.values, steps)
-
-
-def _balanced(values: Array, steps: Quantization) -> Array:
-    """Round so that each channel's errors add up to about zero, by tipping the values nearest to a tie.
-
-    A layer's inputs are mostly positive, so errors that lean one way would shift all of its results.
-    """
-    channels = np.moveaxis(values, steps.axis, 0)
-    exact = channels.reshape(len(channels), -1) / steps.scale[:, None]
-    rounded = np.rint(exact)
-    errors = np.subtract(rounded, exact, out=exact)
-    excess = np.rint(errors.sum(1, keepdims=True))
-    errors *= np.sign(excess)
-    untouched = np.maximum(errors.shape[1] - 1 - abs(excess).astype(np.intp), 0)
-    rounded -= np.sign(excess) * (errors > np.take_along_axis(np.sort(errors, 1), untouched, 1))
-    whole = rounded.clip(-127, 127, out=rounded).astype(np.int8)
-    return np.ascontiguousarray(np.moveaxis(whole.reshape(channels.shape), 0, steps.axis))
+        return steps, steps.balanced(self.values)

@@ -44,16 +44,27 @@ class Draft:
             self.model.buffers.append(fb.BufferT(data=content))
         return self._buffers[id(content)]
 
-    def finish(self) -> TfliteFile:
+    def finish(self, signatures: list[Any] | None = None) -> TfliteFile:
+        """The source's signatures stay, unless others are given."""
         model, old = self.model, self._source.tables
         model.subgraphs = [graph.table for graph in self.subgraphs]
-        model.signatureDefs, model.metadata = copy.deepcopy((old.signatureDefs, old.metadata))
+        model.signatureDefs, model.metadata = (
+            signatures or self._moved_signatures(),
+            copy.deepcopy(old.metadata),
+        )
         for entry in model.metadata or ():
             entry.buffer = self.buffer(old.buffers[entry.buffer].data)
-        for signature in model.signatureDefs or ():
-            for entry in (*(signature.inputs or ()), *(signature.outputs or ())):
-                entry.tensorIndex = self.subgraphs[signature.subgraphIndex].ends[entry.tensorIndex]
         return TfliteFile(pack(model), self._source.signature)
+
+    def _moved_signatures(self) -> list[Any]:
+        signatures = copy.deepcopy(self._source.tables.signatureDefs or [])
+        for signature in signatures:
+            graph = self.subgraphs[signature.subgraphIndex]
+            old, new = graph.source.inputs + graph.source.outputs, graph.table.inputs + graph.table.outputs
+            moved = {tensor.index: index for tensor, index in zip(old, new, strict=True)}
+            for entry in (*(signature.inputs or ()), *(signature.outputs or ())):
+                entry.tensorIndex = moved[entry.tensorIndex]
+        return signatures
 
 
 class SubgraphDraft:
@@ -63,11 +74,10 @@ class SubgraphDraft:
         self.source = source
         self.table = fb.SubGraphT()
         self.table.name, self.table.tensors, self.table.operators = source.name, [], []
-        self.ends: dict[int, int] = {}
         self._draft = draft
 
-    def copy(self, tensor: Tensor, name: str | None = None) -> int:
-        return self._append(copy.copy(tensor.table), name or tensor.name, tensor.content)
+    def copy(self, tensor: Tensor, *, as_input: bool = False) -> int:
+        return self._append(copy.copy(tensor.table), tensor.name, None if as_input else tensor.content)
 
     def retyped(
         self,
@@ -104,12 +114,6 @@ class SubgraphDraft:
             table.intermediates = [self.copy(self.source.tensors[index]) for index in table.intermediates]
         self.table.operators.append(table)
         return table
-
-    def close(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-        """Give the new tensors for the source's inputs and outputs."""
-        self.table.inputs, self.table.outputs = list(inputs), list(outputs)
-        old = self.source.inputs + self.source.outputs
-        self.ends = {tensor.index: new for tensor, new in zip(old, (*inputs, *outputs), strict=True)}
 
     def _append(self, table: Any, name: str, content: Array | None) -> int:
         table.name, table.buffer = name, self._draft.buffer(content)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nbconvert_kit.core.artifact import Artifact, Translation
+from nbconvert_kit.core.artifact import Artifact, InputChoice, Translation
 from nbconvert_kit.core.blob import Blob
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.limits import check_nodes
@@ -163,11 +164,16 @@ class TfliteFile(Artifact):
                 operator_name(fb.OperatorCodeT.InitFromObj(code)) == "ASSIGN_VARIABLE" for code in codes
             )
 
-    def _inner_port(self, name: str) -> Port:
-        tensor = self._tensors.get(name)
-        if tensor is None or tensor not in self.main.tensors[tensor.index : tensor.index + 1]:
+    def tensor(self, name: str) -> Tensor:
+        """One of the main graph's."""
+        found = self._tensors.get(name) or self._tensors.get(name.removesuffix(":0"))
+        if found is None or found not in self.main.tensors[found.index : found.index + 1]:
             raise ModelError(f"The main graph has no tensor named {name!r}. `model.find()` lists its layers.")
-        return Port(tensor.spec, tensor.index, tensor.quantization)
+        return found
+
+    def _inner_port(self, name: str) -> Port:
+        tensor = self.tensor(name)
+        return Port(replace(tensor.spec, name=name), tensor.index, tensor.quantization)
 
     def _exposing(self, inner: Sequence[int]) -> Blob:
         """A copy with more outputs, so that inner tensors come from the kernels that users run."""
@@ -187,7 +193,13 @@ class TfliteFile(Artifact):
     def to_onnx(self) -> Translation[Any]:
         from nbconvert_kit.formats.tflite.to_onnx import translate
 
-        return translate(self)
+        with reporting_damage():
+            return translate(self)
+
+    def select(self, inputs: InputChoice | None, outputs: Sequence[str] | None) -> TfliteFile:
+        from nbconvert_kit.formats.tflite.selecting import select
+
+        return select(self, inputs, outputs)
 
     def save(self, path: Path) -> None:
         self.blob.copy_to(path)

@@ -60,7 +60,7 @@ def quantization_of(tensor: Any) -> Quantization | None:
     if (
         stored is None
         or stored.scale is None
-        or not len(stored.scale)
+        or not np.any(stored.scale)
         or dtype is None
         or dtype.kind not in "iu"
     ):

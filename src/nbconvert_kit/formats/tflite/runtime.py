@@ -62,6 +62,14 @@ def _stored(port: Port, value: Array) -> Array:
 
 
 def _fetch(interpreter: Interpreter, interface: Interface, port: Port) -> Array:
-    value = np.asarray(interpreter.get_tensor(port.index, interface.subgraph))
+    try:
+        value = np.asarray(interpreter.get_tensor(port.index, interface.subgraph))
+    except ValueError:  # an empty tensor has no memory to read
+        details = next(
+            d for d in interpreter.get_tensor_details(interface.subgraph) if d["index"] == port.index
+        )
+        if details["shape"].all():
+            raise
+        value = np.zeros(details["shape"], details["dtype"])
     is_output = any(port.spec.name == output.spec.name for output in interface.outputs)
     return port.quantization.dequantize(value) if port.quantization and not is_output else value
