@@ -114,7 +114,8 @@ def test_hostile_names_stay_text(open_notebook, tmp_path):
     table = notebook.run(1)
     for name in HOSTILE:
         expect(table).to_contain_text(name)
-    netron = notebook.run(2).frame_locator("iframe")
+    notebook.run(2).locator("iframe").scroll_into_view_if_needed()  # a frame is drawn once it is in sight
+    netron = notebook.output(2).frame_locator("iframe")
     netron.get_by_role("button", name=HOSTILE[0]).click()
     expect(netron.locator("#sidebar")).to_contain_text(HOSTILE[0])
     expect(netron.locator("img")).to_have_count(0)

@@ -31,7 +31,10 @@ def test_a_huge_graph_stays_under_300_kB_and_keeps_what_is_highlighted():
 
 
 def test_a_broken_graph_is_drawn():
-    nodes = [helper.make_node("Add", ["y", "missing"], ["t"], "a"), helper.make_node("Odd", ["t"], ["y"], "b")]
+    nodes = [
+        helper.make_node("Add", ["y", "missing"], ["t"], "a"),
+        helper.make_node("Odd", ["t"], ["y"], "b"),
+    ]
     assert [node["op"] for node in drawing(nk.load(onnx_model(nodes)).view())[0]] == ["Add", "Odd"]
 
 

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 HOSTILE = (
     "<img src=x onerror=alert(1)>",
-    "it's \"quoted\"",
+    'it\'s "quoted"',
     "$x^{ and $y",
     "two\nlines",
     "</script><script>alert(2)</script>",
@@ -82,4 +82,6 @@ class Page(HTMLParser):
         handlers = [name for _, attributes in self.tags for name in attributes if name.startswith("on")]
         addresses = [a[key] for _, a in self.tags for key in ("src", "href") if key in a]
         scripts = [tag for tag, _ in self.tags if tag == "script"]
-        return not (handlers or scripts) and all(address.startswith("data:image/png") for address in addresses)
+        return not (handlers or scripts) and all(
+            address.startswith("data:image/png") for address in addresses
+        )

@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 PREFIX = "/user/someone/"  # as SageMaker and Binder serve it
 LAPTOP = {"width": 1366, "height": 900}
-PATIENCE_MS = 120_000
+PATIENCE_MS = 60_000
 
 
 @dataclass

@@ -67,8 +67,13 @@ def test_an_upload_arrives_whole_and_replaces_nothing():
     content, user = Path("dense.onnx").read_bytes(), User()
     for _ in range(2):
         for offset in range(0, len(content), 200):
-            user.send("upload", [content[offset : offset + 200]], name="a.onnx", offset=offset, size=len(content))
-    assert {p.name: p.read_bytes() for p in Path("uploads").iterdir()} == {"a.onnx": content, "a-2.onnx": content}
+            user.send(
+                "upload", [content[offset : offset + 200]], name="a.onnx", offset=offset, size=len(content)
+            )
+    assert {p.name: p.read_bytes() for p in Path("uploads").iterdir()} == {
+        "a.onnx": content,
+        "a-2.onnx": content,
+    }
     assert "uploads/a-2.onnx" in user.bench.code
 
 

@@ -45,7 +45,9 @@ def report(model: Model, path: str | PathLike[str], comparison: Comparison | Non
     page = html.fill(
         "display/templates/report.html",
         model=model,
-        checks=[(title, check, check.evidence and html.picture(check.plot())) for check, title in checks.items()],
+        checks=[
+            (title, check, check.evidence and html.picture(check.plot())) for check, title in checks.items()
+        ],
         view=netron.view(model),
         versions=_versions(),
     )

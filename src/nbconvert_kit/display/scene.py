@@ -67,7 +67,7 @@ class Scene:
 
     def around(self, names: Iterable[str], count: int) -> Scene:
         """The `count` nodes nearest to those named."""
-        near = dict.fromkeys(self.locate(names)[:count] or [0])
+        near = dict.fromkeys(self.locate(names)[:count] or self._start or [0])
         waiting, followed = deque(near), set()
         while waiting and len(near) < count:
             node = self.nodes[waiting.popleft()]
@@ -82,11 +82,10 @@ class Scene:
     def packed(self, *, attributes: bool = True) -> str:
         made = {name for node in self.nodes for name in node.outputs}
         read = (name for node in self.nodes for name in node.inputs if name not in self._constants)
-        widest = sorted(self.artifact.inputs, key=lambda spec: -len(spec.shape or ()))[:1]
         return pack(
             {
                 "title": formats.TITLES[self.artifact.format],
-                "start": self.locate(spec.name for spec in widest)[:1],
+                "start": self._start,
                 "nodes": [self._node(node, attributes) for node in self.nodes],
                 "inputs": [self._spec(name) for name in dict.fromkeys(read) if name and name not in made],
                 "outputs": [spec.name for spec in self.artifact.outputs if spec.name in made],
@@ -95,6 +94,12 @@ class Scene:
 
     def _is_constant(self, node: Node) -> bool:
         return len(node.outputs) == 1 and node.outputs[0] in self._constants
+
+    @property
+    def _start(self) -> list[int]:
+        """Where the data comes in: at the input of the highest rank, which is no flag."""
+        widest = sorted(self.artifact.inputs, key=lambda spec: -len(spec.shape or ()))[:1]
+        return self.locate(spec.name for spec in widest)[:1]
 
     @cached_property
     def _touching(self) -> dict[str, list[int]]:
@@ -117,7 +122,9 @@ class Scene:
         return places
 
     def _node(self, node: Node, attributes: bool) -> dict[str, Any]:
-        inputs = [self._weight(self._constants[name]) if name in self._constants else name for name in node.inputs]
+        inputs = [
+            self._weight(self._constants[name]) if name in self._constants else name for name in node.inputs
+        ]
         data: dict[str, Any] = {"name": node.name, "op": node.op, "inputs": inputs}
         data["outputs"] = [self._spec(name) for name in node.outputs if name]
         if attributes and node.attributes:

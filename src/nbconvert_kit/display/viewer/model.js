@@ -1,6 +1,7 @@
 // Turns the visible boxes into the objects that Netron's own readers would have made.
 
 const MOST_EDGES = 8; // a tensor with more readers is named in each of them instead of drawn
+const MOST_INPUTS = 64;
 const CATEGORIES = Object.entries({
   Attention: /attention/i,
   Quantization: /quant/i,
@@ -48,11 +49,13 @@ export function netronModel(scene, scopes, marks) {
     node.after?.forEach((name) => read(`^${name}`, drawn[index], null));
   });
   const ends = new Set(scene.outputs);
+  // A part of a graph can have thousands of loose ends. Those past the limit are named in their readers.
+  scene.inputs.slice(MOST_INPUTS).forEach(([name]) => { tensors.get(name).undrawn = true; });
   tensors.forEach((tensor, name) => connect(tensor, name, ends.has(name)));
   boxes.forEach((node) => node.inputs.sort((a, b) => a.position - b.position));
   marks.forEach((mark) => count(mark, drawn));
   const port = (name) => argument(name, [tensors.get(name)?.value ?? value([name])]);
-  const inputs = scene.inputs.map(([name]) => name).filter((name) => !tensors.get(name).source);
+  const inputs = scene.inputs.slice(0, MOST_INPUTS).map(([name]) => name).filter((name) => !tensors.get(name).source);
   const graph = { name: scene.title, nodes: [...boxes.values()], inputs: inputs.map(port), outputs: scene.outputs.map(port) };
   return { boxes, graph, model: { format: scene.title, modules: [graph], attachment: { metadata: none, metrics: none } } };
 }
@@ -76,8 +79,8 @@ function stored(node, spec, position) {
   else node.inputs.push({ ...argument(shortName(spec[0]), [value(spec, true)]), position });
 }
 
-function connect({ value: tensor, source, readers }, name, isOutput) {
-  const crowded = readers.size > MOST_EDGES;
+function connect({ value: tensor, source, readers, undrawn }, name, isOutput) {
+  const crowded = undrawn || readers.size > MOST_EDGES;
   const wanted = readers.size > 0 || isOutput || !(source?.folded || name.startsWith('^'));
   if (source && wanted) source.outputs.push(argument(String(source.outputs.length), [tensor]));
   readers.forEach((position, reader) => {
