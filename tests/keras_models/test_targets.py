@@ -115,6 +115,11 @@ def test_saves_as_h5_that_plain_keras_reads(hybrid, tmp_path):
     assert nk.compare(source, nk.load(path)).verdict == "agrees"
 
 
+def test_goes_on_to_tflite_with_its_weights_as_constants(hybrid):
+    assert "GATHER" not in agreeing(nk.load(hybrid[1].native), "tflite").summary().op_counts
+    agreeing(free_sizes().convert("keras"), "tflite")
+
+
 def test_layers_are_compared_by_provenance(hybrid):
     source, converted = hybrid
     for candidate in (converted, agreeing(source, "tensorflow")):

@@ -32,6 +32,11 @@ def snapshot(model: Any, generation: int, inputs: Any) -> Artifact:
             return file
         if generation == 2 or sys.modules["keras"].backend.backend() == "tensorflow":
             return _traced(model, inputs)
+        if not getattr(model, "inputs", None):
+            raise ModelError(
+                "A subclassed model can be traced on Keras's TensorFlow back end only. Wrap it first: "
+                "x = keras.Input(shape); nk.load(keras.Model(x, model(x)))."
+            )
         # Only TensorFlow's back end can be traced, so the worker builds the model again on that one.
         return with_custom_objects(_saved(model, generation), custom, trust=True)
 

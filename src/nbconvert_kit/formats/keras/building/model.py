@@ -1,5 +1,6 @@
 """Turns a graph into a functional model, and saves it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -198,6 +199,12 @@ class _Builder:
     def _trains(self, value: Value) -> bool:
         return is_learned(value) and value not in self._settled
 
+    def _is_stored(self, constant: Value) -> bool:
+        """As a weight, and not as numbers in the config."""
+        return self._trains(constant) or (
+            constant.dtype == FLOAT and math.prod(constant.shape) > INLINE_ELEMENTS
+        )
+
     def _embedding(self, value: Value, table: Any) -> Any:
         settings = {"input_dim": len(table), "output_dim": table.shape[1], "trainable": self._trains(value)}
         return self._layer(Layer(layers.Embedding, settings, (table,)), [value], None)
@@ -205,12 +212,7 @@ class _Builder:
     def _operand(self, value: Value) -> Tensor:
         """A tensor or, for a small constant, its numbers. A file keeps no dtype for a lone one."""
         data = value.data
-        if (
-            data is None
-            or self._trains(value)
-            or (value.dtype == FLOAT and data.size > INLINE_ELEMENTS)
-            or not data.size
-        ):
+        if data is None or not data.size or self._is_stored(value):
             return self._symbolic(value)
         return data if data.ndim else data.item()
 
@@ -222,10 +224,11 @@ class _Builder:
     def _constant(self, value: Value) -> Tensor:
         """Every tensor must come from an input, and only an Embedding is nothing but a weight."""
         if self._zero is None:
-            nothing = ops.ravel(next(iter(self._fed.values())))[:0,]
-            self._zero = self._adopted(ops.sum(ops.cast(nothing, "int32")), "zero")
+            # Only its shape is read, so a later conversion sees a constant.
+            scalar = ops.any(ops.ravel(next(iter(self._fed.values())))[:0,])
+            self._zero = self._adopted(ops.zeros_like(scalar, "int32"), "zero")
         data, dtype = np.asarray(value.data), value.dtype.name
-        if self._trains(value) or (value.dtype == FLOAT and data.size > INLINE_ELEMENTS):
+        if self._is_stored(value):
             return ops.reshape(self._embedding(value, data.reshape(1, -1))(self._zero), data.shape)
         zero = ops.cast(self._zero, dtype)
         if not data.size:
