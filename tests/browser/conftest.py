@@ -3,7 +3,6 @@ from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import Error
-
 from support import jupyter
 
 

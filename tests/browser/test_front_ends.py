@@ -7,16 +7,17 @@ import numpy as np
 import onnx
 import pytest
 from playwright.sync_api import expect
+from support.display import HOSTILE, chain, dense, hostile
 
 import nbconvert_kit as nk
-from support.display import HOSTILE, chain, dense, hostile
 
 SHOW = "import nbconvert_kit as nk\nbench = nk.workbench({})\nbench"
 SAME_OUTPUTS = """
 import numpy as np
 feeds = {{s.name: np.random.rand(*[n if isinstance(n, int) else 1 for n in s.shape]) for s in model.inputs}}
 expected, actual = nk.load({!r}).run(feeds), model.run(feeds)
-print("same:", all(np.array_equal(expected[name], actual[name]) for name in expected), model is not bench.model)
+same = all(np.array_equal(expected[name], actual[name]) for name in expected)
+print("same:", same, model is not bench.model)
 """
 
 
@@ -51,7 +52,11 @@ def test_netron_draws_in_a_cell_and_in_the_saved_notebook_with_no_kernel(open_no
     notebook.command("apputils:change-theme", theme="JupyterLab Light")
 
     record = notebook.run(1).get_by_text("This is where it was left")
-    expect(notebook.output(1).get_by_role("tab", name="Model")).to_be_attached()
+    notebook.output(1).get_by_role("tab", name="Edit").press("Enter")
+    expect(notebook.output(1)).to_contain_text("Reorder")
+    notebook.output(1).get_by_label("Find a name or operator").fill("Neg")
+    notebook.page.keyboard.press("Enter")
+    expect(notebook.output(1)).to_contain_text("1 node for")
     expect(record).to_be_attached()
     expect(record).to_be_hidden()
     notebook.command("docmanager:save")

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
 import pytest
+from support.display import HOSTILE, Page, dense, hostile
 
 import nbconvert_kit as nk
-from support.display import HOSTILE, Page, dense, hostile
 
 
 def text_of(result):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from onnx import helper
 from onnx.numpy_helper import from_array
+from support.display import chain, dense, drawing, onnx_model
 
 import nbconvert_kit as nk
-from support.display import chain, dense, drawing, onnx_model
 
 
 def saved_size(view):

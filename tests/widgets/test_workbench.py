@@ -1,4 +1,4 @@
-"""The workbench without a browser: controls are found in its HTML, and their messages sent as the page would."""
+"""The workbench without a browser: controls are found in its HTML, and used as the page would."""
 
 import json
 import threading
@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from support.display import HOSTILE, Page, dense, hostile, marked, onnx_model, unpack
 
 import nbconvert_kit as nk
 from nbconvert_kit.core import progress
 from nbconvert_kit.widgets.workbench import PANELS
-from support.display import HOSTILE, Page, dense, hostile, marked, onnx_model, unpack
 
 
 class User:
@@ -120,6 +120,32 @@ def test_a_node_shows_its_attributes_and_weight_statistics():
     assert f"{kernel.min():.3g} to {kernel.max():.3g}, mean {kernel.mean():.3g}" in user.reads("edit")
     user.send("inspect", name="leaky")
     assert "alpha0.25" in user.reads("edit")
+
+
+def halve(model):
+    model.graph.node[1].attribute[0].f /= 2
+
+
+@pytest.mark.parametrize(
+    ("subject", "title", "fields", "call"),
+    [
+        (None, "Cut", {"outputs": "['active']"}, "cut("),
+        (None, "Apply a function", {"function": "halve"}, "apply(halve)"),
+        ("x", "Set the shape", {"shape": "[None, 8]"}, "set_shape("),
+        ("x", "Build preprocessing in", {"scale": "0.5", "dtype": "uint8"}, "preprocess("),
+        ("x", "Change the dtype", {"dtype": "float64"}, "set_dtype("),
+        ("leaky", "Start the graph here", {}, "cut("),
+        ("leaky", "Set an attribute", {"name": "alpha", "value": "0.5"}, "set_attribute("),
+        ("kernel", "Set a weight", {"value": "0.5"}, "set_weight("),
+    ],
+)
+def test_an_edit_is_a_button_and_shows_its_effect(subject, title, fields, call, monkeypatch):
+    monkeypatch.setattr(halve, "__module__", "__main__")
+    monkeypatch.setattr("__main__.halve", halve, raising=False)
+    user = User("dense.onnx")
+    user.edit(subject, title, **fields)
+    assert f"nk.fixes.{call}" in user.bench.code
+    assert user.bench.model.comparison.verdict in user.reads("status")
 
 
 def test_blockers_are_listed_under_findings():
