@@ -29,7 +29,7 @@ from nbconvert_kit.formats.tensorflow.inlining import inline_calls
 from nbconvert_kit.formats.tensorflow.interface import inputs_for, ranked_outputs
 from nbconvert_kit.formats.tensorflow.proto import GraphDef
 from nbconvert_kit.formats.tensorflow.repair import dropout, flags, folding, pruning, statistics, variables
-from nbconvert_kit.formats.tensorflow.signatures import dtype_of, is_known
+from nbconvert_kit.formats.tensorflow.signatures import attribute_names, dtype_of, is_known
 from nbconvert_kit.formats.tensorflow.surgery import detached, named, replacing, trimmed
 
 Model = TensorFlowGraph
@@ -234,16 +234,20 @@ def replace_node(model: Model, node: str, kind: str, attributes: Mapping[str, An
         raise ModelError(f"TensorFlow has no operator {kind!r}. Use a name from tf.raw_ops, such as 'Relu'.")
 
     def change(_: Graph, op: Op) -> Op:
-        kept = {key: op.attrs[key] for key in op.attrs if key == "T" or kind == op.kind}
-        return replace(
-            op, kind=kind, attrs=kept | {k: _attribute(v, op.attrs.get(k)) for k, v in attributes.items()}
-        )
+        kept = {key: op.attrs[key] for key in attribute_names(kind) if key in op.attrs}
+        return _with_attributes(replace(op, kind=kind, attrs=kept), attributes)
 
     return _with_op(model, node, change)
 
 
 def set_attribute(model: Model, node: str, name: str, value: Any) -> Model:
-    return _with_op(model, node, lambda _, op: op.with_attrs(**{name: _attribute(value, op.attrs.get(name))}))
+    return _with_op(model, node, lambda _, op: _with_attributes(op, {name: value}))
+
+
+def _with_attributes(op: Op, attributes: Mapping[str, Any]) -> Op:
+    known = attribute_names(op.kind) or list(op.attrs)
+    names = [resolve(name, known, "attribute") for name in attributes]
+    return op.with_attrs(**{name: _attribute(attributes[name], op.attrs.get(name)) for name in names})
 
 
 def _attribute(value: Any, old: Any) -> Any:

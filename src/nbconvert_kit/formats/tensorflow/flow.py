@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.core.limits import check_nesting
@@ -120,7 +120,7 @@ class _Rewriter:
         bodies = {side: self._within(context, sides[context]) for side, context in regions.items()}
         arguments = list(dict.fromkeys(t for _, outer in bodies.values() for t in outer.values()))
         name = self._name(merges[0], "If")
-        attrs = {"Tout": [merge.attrs.get("T") for merge in merges]}
+        attrs: dict[str, Any] = {"Tout": [merge.attrs.get("T") for merge in merges]}
         for side, key in enumerate(("else_branch", "then_branch")):
             ops, outer = bodies[side]
             params = {tensor: f"{name}/argument_{index}" for index, tensor in enumerate(arguments)}

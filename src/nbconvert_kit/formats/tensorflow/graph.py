@@ -48,7 +48,7 @@ class Shard:
 
     @cached_property
     def view(self) -> memoryview:
-        return memoryview(np.memmap(self.path, mode="r")) if self.path.stat().st_size else memoryview(b"")
+        return np.memmap(self.path, mode="r").data if self.path.stat().st_size else memoryview(b"")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.blob, self.relative)
@@ -78,6 +78,13 @@ class Shape:
     """The value of a shape attribute. None is a free size, or an unknown rank."""
 
     sizes: tuple[int | None, ...] | None
+
+    @classmethod
+    def of(cls, shape: Iterable[object] | None) -> Shape:
+        """Whatever is no number is a free size."""
+        return cls(
+            None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
+        )
 
 
 @dataclass(frozen=True)
@@ -114,8 +121,7 @@ def constant(name: str, value: Array | Stored, controls: tuple[str, ...] = ()) -
 
 
 def placeholder(name: str, dtype: DType | None, shape: Iterable[Size] | None = None) -> Op:
-    sizes = None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
-    return Op(name, "Placeholder", (), {"dtype": dtype, "shape": Shape(sizes)})
+    return Op(name, "Placeholder", (), {"dtype": dtype, "shape": Shape.of(shape)})
 
 
 def identity(name: str, tensor: str, dtype: DType | None, controls: tuple[str, ...] = ()) -> Op:
@@ -192,6 +198,14 @@ class Graph:
         return dict(found)
 
     @cached_property
+    def _children(self) -> Mapping[str, list[Op]]:
+        found = defaultdict(list)
+        for name, parents in self.parents.items():
+            for parent in parents:
+                found[parent].append(self.ops[name])
+        return found
+
+    @cached_property
     def order(self) -> list[Op]:
         """Every operator after its inputs, the back edges of loops aside."""
         ops, done, ordered = self.ops, set(), []
@@ -223,6 +237,16 @@ class Graph:
                     stack += op.controls if controls else ()
         return found
 
+    def downstream(self, tensors: Iterable[str], stop: Callable[[Op], bool] | None = None) -> set[str]:
+        """The names of the operators that take data from the tensors, by way of none that `stop` picks."""
+        found: set[str] = set()
+        stack = [op for tensor in tensors for op in self.readers.get(tensor, ())]
+        while stack:
+            if (op := stack.pop()).name not in found and not (stop and stop(op)):
+                found.add(op.name)
+                stack += self._children.get(op.name, ())
+        return found
+
     def of_kind(self, kinds: Collection[str]) -> list[Op]:
         return [op for op in self.ops.values() if op.kind in kinds]
 
@@ -234,13 +258,14 @@ class Graph:
         """With these operators added, or in place of their namesakes."""
         return self.having([*self.ops.values(), *ops])
 
+    def part(self, names: Collection[str]) -> Graph:
+        return Graph(
+            {name: op for name, op in self.ops.items() if name in names}, self.functions, self.producer
+        )
+
     def pruned(self, tensors: Iterable[str]) -> Graph:
         needed = self.needed(tensors)
-        return (
-            self
-            if needed >= self.ops.keys()
-            else self.having(o for o in self.ops.values() if o.name in needed)
-        )
+        return self if needed >= self.ops.keys() else self.part(needed)
 
     def renamed(self, old: str, new: str) -> Graph:
         def rename(tensor: str) -> str:

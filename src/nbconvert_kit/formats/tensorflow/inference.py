@@ -36,8 +36,7 @@ class Inference:
     @cached_property
     def computing(self) -> Graph:
         """Without what is only waited for."""
-        needed = self.graph.needed(self.outputs, controls=False)
-        return self.graph.having(op for op in self.graph.ops.values() if op.name in needed)
+        return self.graph.part(self.graph.needed(self.outputs, controls=False))
 
     @cached_property
     def _contexts(self) -> Contexts:

@@ -1,12 +1,12 @@
 """Works out the inputs and outputs of a graph that has no signature."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from nbconvert_kit.formats.tensorflow.analysis.infer import DEQUEUES, infer
+from nbconvert_kit.formats.tensorflow.analysis.infer import DEQUEUES, MEASURING, infer
 from nbconvert_kit.formats.tensorflow.dtypes import plain
 from nbconvert_kit.formats.tensorflow.flow import EXITS, Contexts
 from nbconvert_kit.formats.tensorflow.graph import MERGES, SWITCHES, Graph, Op, Shape
@@ -17,9 +17,10 @@ from nbconvert_kit.formats.tensorflow.repair.statistics import FUSED
 from nbconvert_kit.formats.tensorflow.signatures import outputs_of
 
 PIPELINES = DEQUEUES | {"IteratorGetNext", "IteratorGetNextSync", "Unstage", "InfeedDequeueTuple"}
-_MEASURING = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike"})
 _LAYERS = LINEAR | {"BatchMatMul", "BatchMatMulV2", "Einsum"}
 _SCALARS_HAVE_SHAPES_SINCE = 22
+_AUTOMATIC_NAMES = frozenset({"truediv", "stack", "unstack", "predid", "read"})
+_SCORING = re.compile(r"(?<![a-z])(loss|losses|cost|accuracy|regularizer)(?![a-z])", re.IGNORECASE)
 _KEEPING_SHAPE = frozenset({"Identity", "Cast"})
 _BROADCASTING = frozenset({"Add", "AddV2", "Sub", "Mul", "RealDiv"})
 
@@ -61,81 +62,103 @@ def _tensors(op: Op) -> list[str]:
 def _is_named(op: Op) -> bool:
     """Whether someone chose its name. TensorFlow's own are the kind, in one spelling or another."""
     word = re.sub(r"[\d_]", "", op.name.rpartition("/")[2]).lower()
-    return word not in re.sub(r"\d", "", op.kind).lower() + " truediv stridedslice stack"
+    return word not in _AUTOMATIC_NAMES and not re.sub(r"\d", "", op.kind).lower().startswith(word.ljust(3))
 
 
-class _Flow:
-    """Which sources, each a bit, the values of every operator come from."""
+def _labels(graph: Graph, training: set[str]) -> list[str]:
+    """The sources whose values pass through no layer, settings aside."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        starts = graph.of_kind(PIPELINES | {"Placeholder"})
-        self.bits = {tensor: 1 << i for i, tensor in enumerate(t for op in starts for t in _tensors(op))}
-        self.values: dict[str, int] = {}
-        self.touched: dict[str, int] = {}
-        """The same, counting a dependence on shapes too."""
-        self.training: set[str] = set()
-        for op in graph.order:
-            parents = graph.parents[op.name]
-            if purpose(op) or not self.training.isdisjoint(parents):
-                self.training.add(op.name)
-            values = touched = 0
-            for tensor, parent in zip(op.inputs, parents, strict=True) if op.kind not in PIPELINES else ():
-                values |= self.bits.get(tensor) or self.values.get(parent, 0)
-                touched |= self.bits.get(tensor) or self.touched.get(parent, 0)
-            self.values[op.name], self.touched[op.name] = 0 if op.kind in _MEASURING else values, touched
+    def reaching(kinds: Collection[str]) -> set[str]:
+        layers = (op.name for op in graph.of_kind(kinds) if op.name not in training)
+        needed = graph.needed(layers, controls=False, stop=lambda op: op.kind in MEASURING)
+        return {t for t in sources if any(op.name in needed for op in graph.readers.get(t, ()))}
 
-    def reaching(self, ops: Iterable[Op]) -> int:
-        bits = 0
-        for op in ops:
-            bits |= 0 if op.name in self.training else self.values[op.name]
-        return bits
+    sources = _sources(graph)
+    data = reaching(_LAYERS) or reaching({"GatherV2", "ResourceGather"})
+    settings = graph.needed([found.scale for found in dropouts(graph)], controls=False)
 
-    def labels(self) -> int:
-        """The sources that pass through no layer, settings aside."""
-        graph = self.graph
-        data = self.reaching(graph.of_kind(_LAYERS)) or self.reaching(
-            graph.of_kind({"GatherV2", "ResourceGather"})
-        )
-        settings = graph.needed([found.scale for found in dropouts(graph)], controls=False)
-        others = (
-            bit
-            for tensor, bit in self.bits.items()
-            if tensor not in settings
-            and (attrs := graph.source(tensor).attrs).get("shape") != Shape(())
+    def is_label(tensor: str) -> bool:
+        attrs = graph.source(tensor).attrs
+        return (
+            tensor not in data | settings
+            and attrs.get("shape") != Shape(())
             and attrs.get("dtype") != np.bool_
         )
-        return sum(others) & ~data if data else 0
+
+    return list(filter(is_label, sources)) if data else []
+
+
+def _sources(graph: Graph) -> list[str]:
+    return [tensor for op in graph.of_kind(PIPELINES | {"Placeholder"}) for tensor in _tensors(op)]
+
+
+class _Survey:
+    """Sorts the operators by how they relate to the inputs and to training."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, sources = graph, _sources(graph)
+        self.purposes = {op.name: found for op in graph.ops.values() if (found := purpose(op))}
+        self.trains = not {"optimizer", "gradient", "loss"}.isdisjoint(self.purposes.values())
+        if self.trains:
+            self.purposes = {name: "loss" for name in graph.ops if _SCORING.search(name)} | self.purposes
+        made = (tensor for name in self.purposes for tensor in _tensors(graph.ops[name]))
+        self.training = graph.downstream(made) | self.purposes.keys()
+        self.labelled = graph.downstream(_labels(graph, self.training)) if self.trains else set()
+        self.touched = graph.downstream(sources)
+        self.computed = graph.downstream(sources, stop=lambda op: op.kind in MEASURING)
+        contexts, excluded = Contexts(graph), self.training | self.labelled
+        ops = (op for op in graph.ops.values() if op.name not in excluded and op.kind not in SWITCHES)
+        self.forward = [op for op in ops if not contexts.of_op(op.name)]
+
+    def users(self, op: Op) -> list[Op]:
+        readers = (r for tensor in _tensors(op) for r in self.graph.readers.get(tensor, ()))
+        users = [r for r in readers if self.purposes.get(r.name) not in ("gradient", "summary")]
+        return [r for r in users if not (self.trains and r.kind in MEASURING)]
+
+    def ends(self) -> list[Op]:
+        awaited = {name for op in self.graph.ops.values() for name in op.controls}
+        return [op for op in self.forward if op.name not in awaited and not self.users(op) and _tensors(op)]
+
+    def is_result(self, op: Op) -> bool:
+        is_label = self.graph.source(self.graph.behind(op.name)).kind in PIPELINES
+        if is_label or op.kind in EXITS or op.name.endswith("/pred_id"):
+            return False
+        is_chosen = (
+            "/" not in op.name and _is_named(op) and (op.name in self.touched or op.kind == "Identity")
+        )
+        return op.name in self.computed or is_chosen
+
+    def after_the_layers(self) -> list[Op]:
+        """The last layers, and what is computed from them before the labels come in."""
+        graph = self.graph
+        layers = [op for op in graph.of_kind(_LAYERS) if op.name not in self.training]
+        earlier = graph.needed((tensor for op in layers for tensor in op.inputs), controls=False)
+        last = [op.name for op in layers if op.name not in earlier]
+        later = graph.downstream(last).union(last)
+        return [op for op in self.forward if op.name in later and op.name in self.computed]
+
+    def before_the_loss(self, candidates: list[Op]) -> list[Op]:
+        def is_scored(op: Op) -> bool:
+            return any(self.purposes.get(r.name) == "loss" or r.name in self.labelled for r in self.users(op))
+
+        scored = list(filter(is_scored, candidates))
+        repeats = self.graph.downstream(op.name for op in scored)
+        return [op for op in scored if op.name not in repeats]
 
 
 def ranked_outputs(graph: Graph) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The likely outputs, and the next best candidates."""
-    flow, contexts = _Flow(graph), Contexts(graph)
-    trains = any(purpose(graph.ops[name]) in ("optimizer", "gradient", "loss") for name in flow.training)
-    labels = flow.labels() if trains else 0
-    awaited = {name for op in graph.ops.values() for name in op.controls}
-    sinks, before_loss, leftovers = [], [], []
-    for op in graph.ops.values():
-        if op.name in flow.training or flow.touched[op.name] & labels or contexts.of_op(op.name):
-            continue
-        readers = [r for tensor in _tensors(op) for r in graph.readers.get(tensor, ())]
-        users = [r for r in readers if r.kind not in _MEASURING and purpose(r) not in ("gradient", "summary")]
-        if not users and _tensors(op) and op.name not in awaited and op.kind not in SWITCHES:
-            is_result = flow.values[op.name] or (
-                flow.touched[op.name] and "/" not in op.name and _is_named(op)
-            )
-            is_label = graph.source(graph.behind(op.name)).kind in PIPELINES
-            (sinks if is_result and not is_label and op.kind not in EXITS else leftovers).append(op)
-        elif flow.values[op.name] and any(
-            purpose(r) == "loss" or flow.values[r.name] & labels for r in users
-        ):
-            before_loss.append(op)
-    tiers = [sinks, before_loss, [op for op in leftovers if flow.touched[op.name]], leftovers]
-    if trains or any(not flow.touched[op.name] and op.kind != "Placeholder" for op in leftovers):
+    survey = _Survey(graph)
+    ends, late = survey.ends(), survey.after_the_layers() if survey.trains else []
+    results = list(filter(survey.is_result, ends))
+    tiers = [results, survey.before_the_loss(late), [op for op in ends if op.name in survey.computed], ends]
+    if survey.trains or any(op.name not in survey.touched and op.kind != "Placeholder" for op in ends):
         # The graph was never pruned, so an end is no sign of an output, and a name is.
-        tiers[:0] = [list(filter(_is_named, sinks)), list(filter(_is_named, before_loss))]
+        tiers[:0] = [list(filter(_is_named, results)), list(filter(_is_named, late))]
     best = [tensor for op in next(filter(None, tiers), []) for tensor in _tensors(op)]
-    ranked = dict.fromkeys(tensor for tier in tiers[:-1] for op in tier for tensor in _tensors(op))
+    ranked = dict.fromkeys(
+        t for tier in tiers[:-1] for op in tier if op.kind not in EXITS for t in _tensors(op)
+    )
     return tuple(best), tuple(tensor for tensor in ranked if tensor not in best)
 
 

@@ -20,9 +20,9 @@ _BINARY: dict[Kind, re.Pattern[bytes]] = {
 }
 _FIRST_WORD = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+(\w+)\s*[:{]")
 _TEXT: dict[bytes, Kind] = {
-    **dict.fromkeys((b"node", b"library", b"versions"), "GraphDef"),  # type: ignore[dict-item]
-    **dict.fromkeys((b"meta_info_def", b"graph_def"), "MetaGraphDef"),  # type: ignore[dict-item]
-    **dict.fromkeys((b"saved_model_schema_version", b"meta_graphs"), "SavedModel"),  # type: ignore[dict-item]
+    **dict.fromkeys((b"node", b"library", b"versions"), "GraphDef"),
+    **dict.fromkeys((b"meta_info_def", b"graph_def"), "MetaGraphDef"),
+    **dict.fromkeys((b"saved_model_schema_version", b"meta_graphs"), "SavedModel"),
     b"model_checkpoint_path": "state",
 }
 _ENDING = re.compile(r"\.(meta|index|data-\d+-of-\d+)$", re.IGNORECASE)

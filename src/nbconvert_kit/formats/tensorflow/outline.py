@@ -42,7 +42,8 @@ def _scopes(graph: Graph) -> Iterator[tuple[str | None, Graph]]:
 
 
 def outline(graph: Graph, described: Mapping[str, str], ends: Sequence[TensorSpec]) -> Outline:
-    nodes, tensors, weights = [], {}, set()
+    nodes, weights = [], set()
+    tensors: dict[str, TensorSpec] = {}
     for function, body in _scopes(graph):
         for op in body.ops.values():
             types = [plain(dtype) for _, _, dtype in outputs_of(op)]

@@ -7,12 +7,15 @@ from nbconvert_kit.core import wire
 from nbconvert_kit.core.limits import MAX_NESTING, check_nodes
 from nbconvert_kit.formats.tensorflow.attributes import leave_in_file, read_attribute
 from nbconvert_kit.formats.tensorflow.dtypes import DTYPES
-from nbconvert_kit.formats.tensorflow.graph import Function, Graph, Op, Shard, placeholder
+from nbconvert_kit.formats.tensorflow.graph import VARIABLES, Function, Graph, Op, Shard, placeholder
 from nbconvert_kit.formats.tensorflow.proto import TensorProto
 from nbconvert_kit.formats.tensorflow.signatures import output_index
 
 LARGE_BYTES = 16384
 _TENSOR_CONTENT = 4
+_REQUIRED = {"Const": ("dtype", "value"), "Placeholder": ("dtype",)} | dict.fromkeys(
+    VARIABLES, ("dtype", "shape")
+)
 # Where to run and what to record say nothing about results, and go stale when the graph is edited.
 _IGNORED_ATTRIBUTES = frozenset(
     {"_class", "_read_only_resource_inputs", "_collective_manager_ids", "_has_manual_control_dependencies"}
@@ -82,6 +85,8 @@ def _op(node: Any, shard: Shard | None) -> Op:
             inputs.append(tensor_name(text))
     protos = node.attr
     attrs = {key: read_attribute(protos[key], shard) for key in protos if key not in _IGNORED_ATTRIBUTES}
+    if missing := [key for key in _REQUIRED.get(node.op, ()) if attrs.get(key) is None]:
+        raise ValueError(f"{node.name} lacks its attribute {missing[0]}")
     return Op(node.name, node.op, tuple(inputs), attrs, tuple(controls))
 
 

@@ -16,12 +16,14 @@ from typing import Any
 import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.formats.tensorflow.dtypes import CODES, DTYPES, STRING, DType
 from nbconvert_kit.formats.tensorflow.proto import ConfigProto
 
 _STRING_BYTES = 24
+_DATA_LOSS = 15
 _P = c_void_p
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "NewStatus": (_P,),
@@ -88,6 +90,11 @@ def _checked(function: Any, *arguments: Any) -> Any:
     status = _TF.NewStatus()
     try:
         result = function(*arguments, status)
+        if _TF.GetCode(status) == _DATA_LOSS:
+            message = (
+                f"The checkpoint is damaged ({_TF.Message(status).decode(errors='replace')}). Copy it again."
+            )
+            raise BlockedError([Finding("damaged-weights", "error", message)], "Can't use this model")
         if _TF.GetCode(status):
             raise ModelError(
                 f"TensorFlow can't run this graph: {_TF.Message(status).decode(errors='replace')}"
@@ -98,7 +105,7 @@ def _checked(function: Any, *arguments: Any) -> Any:
 
 
 def _bytes_at(address: int, count: int) -> Array:
-    return np.frombuffer((ctypes.c_char * count).from_address(address or 0), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * count).from_address(address))
 
 
 def _to_tensor(array: Array) -> int:
@@ -117,7 +124,7 @@ def _to_tensor(array: Array) -> int:
     return tensor
 
 
-def _to_array(tensor: int) -> Array:
+def _to_array(tensor: Any) -> Array:
     shape = [_TF.Dim(tensor, axis) for axis in range(_TF.NumDims(tensor))]
     array, address = np.empty(shape, DTYPES[_TF.TensorType(tensor)]), _TF.TensorData(tensor)
     if array.dtype == STRING:

@@ -59,6 +59,6 @@ def _saved_model(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[T
             info.name, info.dtype = spelling.tensor(spec.name), CODES.get(dtype_of(graph, spec.name), 0)  # type: ignore[arg-type]
             write_shape(
                 info.tensor_shape,
-                Shape(spec.shape and tuple(s if isinstance(s, int) else None for s in spec.shape)),
+                Shape.of(spec.shape),
             )
     return model

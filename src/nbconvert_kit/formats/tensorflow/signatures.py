@@ -1,4 +1,4 @@
-"""The outputs of each TensorFlow operator: how many, their names and their types.
+"""The outputs of each TensorFlow operator, with their names and types, and the names of its attributes.
 
 A GraphDef doesn't say, and asking TensorFlow means importing it, so signatures.txt holds the answers.
 Run this module to write that file anew from the installed TensorFlow.
@@ -29,7 +29,11 @@ def _lines() -> dict[str, str]:
 
 @functools.cache
 def _arguments(kind: str) -> list[_Argument]:
-    return [_Argument(*text.split(",")) for text in _lines().get(kind, "output,T").split()]
+    return [_Argument(*text.split(",")) for text in _lines().get(kind, "output,T").partition("|")[0].split()]
+
+
+def attribute_names(kind: str) -> list[str]:
+    return _lines().get(kind, "").partition("|")[2].split()
 
 
 def is_known(kind: str) -> bool:
@@ -70,7 +74,7 @@ def describe(definition: Any) -> str:
         f"{a.type or defaults.get(a.type_attr) or ''},{a.number_attr}"
         for a in definition.output_arg
     )
-    return " ".join([definition.name, *(argument.rstrip(",") for argument in arguments)])
+    return " ".join([definition.name, *(argument.rstrip(",") for argument in arguments), "|", *defaults])
 
 
 if __name__ == "__main__":

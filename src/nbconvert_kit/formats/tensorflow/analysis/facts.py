@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.tensorflow.dtypes import STRING, DType, plain
+from nbconvert_kit.formats.tensorflow.graph import Shape
 
 
 class Free:
@@ -82,8 +83,7 @@ class Fact:
         return self.value is not None and (self.value.dtype != STRING or self.dtype == STRING)
 
     def spec(self, name: str) -> TensorSpec:
-        shape = self.shape and tuple(size if isinstance(size, int) else None for size in self.shape)
-        return TensorSpec(name, plain(self.dtype), shape)
+        return TensorSpec(name, plain(self.dtype), Shape.of(self.shape).sizes)
 
 
 UNKNOWN = Fact()

@@ -32,6 +32,8 @@ from nbconvert_kit.formats.tensorflow.signatures import outputs_of
 LARGEST_FOLDED = 1 << 16
 LONGEST_SHAPE = 16
 DEQUEUES = frozenset(f"QueueDequeue{how}{version}" for how in ("", "Many", "UpTo") for version in ("", "V2"))
+MEASURING = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike"})
+"""Operators that need only the shape of their input."""
 _INDEX_TYPES = (np.dtype("int32"), np.dtype("int64"))
 _PASSING = (
     (COPIES - {"EnsureShape", "PlaceholderWithDefault"}) | ENTERS | {"Exit", "RefExit", "NextIteration"}
@@ -138,7 +140,7 @@ def _changes(before: Fact, after: Fact) -> set[Any]:
     """The places at which two facts differ."""
 
     def places(fact: Fact) -> dict[Any, Any]:
-        found = {"rank": fact.shape and len(fact.shape), **dict(enumerate(fact.shape or ()))}
+        found: dict[Any, Any] = {"rank": fact.shape and len(fact.shape), **dict(enumerate(fact.shape or ()))}
         if items := fact.items:
             found |= {"length": items.length, "blank": items.is_blank}
             if not items.is_blank:
@@ -216,9 +218,9 @@ def infer(graph: Graph, given: Mapping[str, Fact] | None = None) -> dict[str, Fa
 
 def constants(graph: Graph, tensors: Sequence[str]) -> dict[str, Array]:
     """The values of those of the tensors that no input or variable has a say in."""
-    needed = graph.needed(tensors, controls=False)
-    ops = (graph.ops[name] for name in needed if name in graph.ops)
-    facts = infer(
-        graph.having(op.with_attrs(**{SAVED_VALUE: None}) if op.kind in VARIABLES else op for op in ops)
-    )
-    return {t: fact.value for t in tensors if (fact := facts.get(t, UNKNOWN)).is_constant}  # type: ignore[misc]
+    before = graph.part(graph.needed(tensors, controls=False, stop=lambda op: op.kind in MEASURING))
+    changing = [op.name for op in before.of_kind(VARIABLES | {"Placeholder", "RandomUniform"})]
+    ruled_out = before.downstream(changing, stop=lambda op: op.kind in MEASURING).union(changing)
+    wanted = [tensor for tensor in tensors if graph.locate(tensor)[0] not in ruled_out]
+    facts = infer(graph.part(graph.needed(wanted, controls=False)))
+    return {t: np.asarray(fact.value) for t in wanted if (fact := facts.get(t, UNKNOWN)).is_constant}

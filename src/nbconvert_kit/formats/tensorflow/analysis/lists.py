@@ -16,6 +16,16 @@ def _declared(shape: Known) -> Any:
     return [None if size == -1 else size for size in described(shape)] if shape.shape else None
 
 
+@rule("TensorListSetItem")
+def set_item(items: Known, _: Known, item: Known, *, resize_if_index_out_of_bounds: bool = False) -> Fact:
+    return either(
+        items,
+        _holding(
+            Free(False) if resize_if_index_out_of_bounds else items.items.length, item.shape, item.dtype
+        ),
+    )
+
+
 rule("TensorListReserve")(
     lambda shape, length, *, element_dtype: _holding(
         length.value.item(), _declared(shape), element_dtype, True
@@ -49,13 +59,3 @@ def tensor_array(
 ) -> list[Any]:
     count = Free(False) if dynamic_size else size.value.item()
     return [(2,), _holding(count, element_shape and element_shape.sizes, dtype, True)]
-
-
-@rule("TensorListSetItem")
-def set_item(items: Known, _: Known, item: Known, *, resize_if_index_out_of_bounds: bool = False) -> Fact:
-    return either(
-        items,
-        _holding(
-            Free(False) if resize_if_index_out_of_bounds else items.items.length, item.shape, item.dtype
-        ),
-    )

@@ -38,6 +38,16 @@ MatrixBandPart TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatt
 InvertPermutation FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
 Dequantize ComplexAbs Real Imag Assign AssignAdd AssignSub LoopCond"""
 
+
+@rule("Fill RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal Empty")
+@rule("StatelessRandomUniform StatelessRandomUniformV2 StatelessRandomNormal StatelessRandomNormalV2")
+def described(shape: Known, *_: Any) -> tuple[Any, ...]:
+    """The shape that a vector holds."""
+    if shape.value is None:
+        return (None,) * min(shape.shape[0], 64)
+    return tuple(None if isinstance(s, Free) and not s.is_size else s for s in shape.value.tolist())
+
+
 rule(f"{UNARY} {_SHAPE_KEEPING}")(lambda x, *_: x.shape)
 rule(BINARY)(lambda *operands: broadcast(*(x.shape for x in operands)))
 rule("Select")(lambda _, x, y: broadcast(x.shape, y.shape))
@@ -67,15 +77,6 @@ rule("NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3")(lambda *_: (No
 rule("BlockLSTM BlockLSTMV2")(lambda _, x, c, *rest: [(*x.shape[:2], c.shape[1])] * 7)
 rule("Rank")(lambda x: Fact(None, (), np.array(len(x.shape))))
 rule("Size")(lambda x: () if x.shape is None else Fact(None, (), np.array(math.prod(x.shape))))
-
-
-@rule("Fill RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal Empty")
-@rule("StatelessRandomUniform StatelessRandomUniformV2 StatelessRandomNormal StatelessRandomNormalV2")
-def described(shape: Known, *_: Any) -> tuple[Any, ...]:
-    """The shape that a vector holds."""
-    if shape.value is None:
-        return (None,) * min(shape.shape[0], 64)
-    return tuple(None if isinstance(s, Free) and not s.is_size else s for s in shape.value.tolist())
 
 
 @rule("Shape VariableShape")
@@ -116,7 +117,7 @@ def _leftover(whole: Any, taken: list[Any]) -> Any:
             left.remove(size)
     count, divisor = (math.prod(size for size in sizes if isinstance(size, int)) for sizes in (left, taken))
     free = [size for size in left if isinstance(size, Free)]
-    return math.prod(free, start=count // divisor) if divisor and count % divisor == 0 else None  # type: ignore[arg-type]
+    return math.prod(free, start=count // divisor) if divisor and count % divisor == 0 else None
 
 
 def _with(shape: Any, axis: int, *sizes: Any) -> tuple[Any, ...]:
@@ -143,13 +144,15 @@ rule("Unpack")(lambda x, *, num, axis=0: [_with(x.shape, axis)] * num)
 rule("ArgMax ArgMin")(lambda x, axis: _with(x.shape, axis.value.item()))
 rule("TopKV2")(lambda x, k: [sizes_of(_with(x.shape, -1, k.value.item()))] * 2)
 rule("OneHot")(lambda x, depth, *_, axis=-1: _inserted(x.shape, axis, depth.value.item()))
-rule("Concat")(lambda axis, *parts: concatenate(*parts, axis))
 
 
 @rule("ConcatV2")
 def concatenate(*operands: Known) -> tuple[Any, ...]:
     shapes, axis = [x.shape for x in operands[:-1]], operands[-1].value.item()
     return _with(_common(shapes), axis, sum(Free() if shape is None else shape[axis] for shape in shapes))
+
+
+rule("Concat")(lambda axis, *parts: concatenate(*parts, axis))
 
 
 @rule("Squeeze")
@@ -225,10 +228,10 @@ def pad(x: Known, pads: Known, *_: Any) -> tuple[Any, ...]:
 
 @rule("Range")
 def range_(*operands: Known) -> tuple[Any, ...]:
-    start, limit, step = (Free() if x.value is None else x.value.item() for x in operands)
+    start, limit, step = (x.value.item() if x.value is not None else Free(False) for x in operands)
     if any(isinstance(number, Free) for number in (start, limit, step)):
         return (limit if (start, step) == (0, 1) and limit.is_size else None,)
-    return (max(0, math.ceil((limit - start) / step)),)
+    return (max(0, math.ceil((limit - start) / step)),)  # type: ignore[operator]
 
 
 @rule("BatchMatMul BatchMatMulV2 BatchMatMulV3")
@@ -254,7 +257,7 @@ def einsum(*operands: Known, equation: str) -> tuple[Any, ...]:
 def _slid(x: Known, window: Sequence[int], channels: Any, attrs: Any) -> tuple[Any, ...]:
     """The shape after a convolution or a pooling; `channels` is None to keep them."""
     layout, rank = attrs.get("data_format", "NHWC"), len(window) + 2
-    shape = x.shape or sizes_of((None,) * rank)
+    shape: Any = x.shape or sizes_of((None,) * rank)
     strides, dilations = (spatial(attrs.get(key) or [1] * rank, layout) for key in ("strides", "dilations"))
     pads = explicit_pads(attrs.get("explicit_paddings") or [0] * 2 * rank, layout)
     sizes = []
@@ -285,8 +288,8 @@ def pool(x: Known, *sizes: Known, attrs: Any) -> tuple[Any, ...]:
 
 @rule("ResizeBilinear ResizeNearestNeighbor ResizeBicubic ResizeArea ScaleAndTranslate")
 def resize(x: Known, size: Known, *_: Any) -> tuple[Any, ...]:
-    batch, _, _, channels = x.shape or (None,) * 4
-    return (batch, *described(size), channels)
+    shape = x.shape or (None,) * 4
+    return (shape[0], *described(size), shape[3])
 
 
 @rule("DepthToSpace")

@@ -37,8 +37,9 @@ def chains(graph: Graph, facts: Mapping[str, Fact], kept: Collection[str]) -> li
 
 
 def _chain(graph: Graph, layer: Op, facts: Mapping[str, Fact], kept: Collection[str]) -> Chain | None:
-    weights, shape = facts.get(layer.inputs[1], UNKNOWN), facts[layer.name].shape
-    if not weights.is_constant or weights.dtype != np.float32 or shape is None:
+    weights = facts.get(layer.inputs[1], UNKNOWN)
+    shape: Any = facts[layer.name].shape
+    if not weights.is_constant or weights.dtype != np.float32 or not shape:
         return None
     axis = channel_axis(len(shape), layer.attrs.get("data_format", "NHWC"))
     if not isinstance(count := shape[axis], int):

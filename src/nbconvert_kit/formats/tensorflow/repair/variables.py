@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -84,7 +85,8 @@ def exposed(graph: Graph, updates: Sequence[Op]) -> tuple[Graph, dict[str, str]]
                 ops.append(
                     replace(reader, inputs=tuple(name if t == variable.name else t for t in reader.inputs))
                 )
-    return reading_values(graph.changed(ops)), following
+    next_values = {name: graph.ops[variable].attrs["dtype"] for variable, name in following.items()}
+    return reading_values(graph.changed(ops), next_values), following
 
 
 def _as_arithmetic(update: Op, dtype: DType | None) -> Op:
@@ -103,19 +105,17 @@ def frozen(graph: Graph, variables: Sequence[Op]) -> Graph:
     return reading_values(graph.changed(constant(op.name, op.attrs[SAVED_VALUE]) for op in variables))
 
 
-def reading_values(graph: Graph, params: Mapping[str, DType] | None = None) -> Graph:
+def reading_values(graph: Graph, also: Mapping[str, DType] | None = None) -> Graph:
     """Rewrite whatever expects a variable and is given a plain tensor, as freezing leaves it.
 
-    In a function's body, `params` are those that have just become plain.
+    Constants and placeholders are plain, and so are the tensors in `also`.
     """
-    plain = dict(params or {})
+    plain = dict(also or {})
     functions = dict(graph.functions)
     ops: list[Op] = []
     for op in graph.order:
         dtype = plain.get(op.inputs[0]) if op.inputs else None
-        if op.kind == "Const" or (
-            op.kind == "Placeholder" and params is None and op.attrs["dtype"] != RESOURCE
-        ):
+        if op.kind in ("Const", "Placeholder") and op.attrs["dtype"] != RESOURCE:
             plain[op.name] = op.attrs["dtype"]
         elif op.kind in IFS | WHILES:
             ops.append(_retyped(graph, op, plain, functions))
@@ -162,13 +162,17 @@ def _retyped(graph: Graph, op: Op, plain: dict[str, DType], functions: dict[str,
     }
     if not changed:
         return op
-    attrs = {key: list((types | changed).values()), "output_shapes": None, "_output_shapes": None}
+    attrs: dict[str, Any] = {
+        key: list((types | changed).values()),
+        "output_shapes": None,
+        "_output_shapes": None,
+    }
     for attribute, callee in op.attrs.items():
         if isinstance(callee, Callee):
             function = functions[callee.name]
             params = {function.params[index]: dtype for index, dtype in changed.items()}
             body = Graph(function.ops, functions).changed(placeholder(*param) for param in params.items())
-            body = reading_values(body, params)
+            body = reading_values(body)
             functions.update(body.functions)
             attrs[attribute] = renamed = Callee(fresh(f"{callee.name}_frozen", functions))
             functions[renamed.name] = replace(function, ops=body.ops)

@@ -205,7 +205,7 @@ def reverse(g: Emitter, x: Tensor, axes: Tensor) -> Laid:
 def reverse_sequence(g: Emitter, x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int = 0) -> Laid:
     first = sorted((seq_dim, batch_dim))
     layout = simplified([*first, *(axis for axis in range(x.rank) if axis not in first)])
-    axes = {"batch_axis": first.index(batch_dim), "time_axis": first.index(seq_dim)}
+    axes: dict[str, Any] = {"batch_axis": first.index(batch_dim), "time_axis": first.index(seq_dim)}
     return Laid(g.add("ReverseSequence", g.laid(x, layout), g.cast(lengths, np.int64), **axes), layout)
 
 
@@ -214,12 +214,10 @@ def roll(g: Emitter, x: Tensor, shifts: Tensor, axes: Tensor) -> Laid:
     name = g.laid(x, x.permutation)
     for shift, axis in zip(g.entries(shifts), axes.value.ravel().tolist(), strict=True):
         size, held = g.sizes(x)[axis], x.axis(axis)
-        is_known = isinstance(shift, int) and isinstance(size, int)
-        cut = (
-            [-shift % size]
-            if is_known
-            else g.add("Mod", g.vector([g.compute("Sub", 0, shift)]), g.vector([size]))
-        )  # type: ignore[operator]
+        if isinstance(shift, int) and isinstance(size, int):
+            cut: Any = [-shift % size]
+        else:
+            cut = g.add("Mod", g.vector([g.compute("Sub", 0, shift)]), g.vector([size]))
         name = g.add(
             "Concat",
             g.add("Slice", name, cut, [END], [held]),

@@ -46,7 +46,7 @@ def branch(g: Emitter, condition: Tensor, *arguments: Tensor) -> list[Any]:
     if condition.fact.is_constant:
         found: Sequence[Any] = results(g, "then_branch" if condition.value else "else_branch")
     else:
-        branches = {key: g.subgraph() for key in functions}
+        branches: dict[str, Any] = {key: g.subgraph() for key in functions}
         for key, inner in branches.items():
             for result, index in zip(results(inner, key), read, strict=True):
                 _hand_back(inner, result, facts[index])
@@ -94,7 +94,8 @@ class _Loop:
     def _limits(self) -> dict[str, int] | None:
         """If the loop runs while counters are below fixed limits: each limit, with its counter's start."""
         test, params = self.place.graph.body(self.test), {name: i for i, name in enumerate(self.test.params)}
-        limits, pending = {}, list(self.test.results)
+        limits: dict[str, int] = {}
+        pending = list(self.test.results)
         while pending:
             op = test.source(test.behind(pending.pop(), _IDENTITY))
             if op.kind == "LogicalAnd":
@@ -150,7 +151,7 @@ class _Loop:
             self.place.call(g, self.test, self.initial, list(self.limits)), self.limits.values(), strict=True
         )
         counts = {
-            limit.fact.value.item() - start: g.compute("Sub", *g.entries(limit), start)
+            limit.fact.value.item() - start: g.compute("Sub", g.entries(limit)[0], start)
             if start
             else g.entries(limit)[0]
             for limit, start in found

@@ -23,7 +23,9 @@ def cudnn_rnn(g: Emitter, x: Tensor, hidden: Tensor, cell: Tensor, params: Tenso
     op, order = _CELLS[mode]
     rows = len(order) * units
     weights, recurrence, biases = np.split(params.value, [-rows * (units + 2), -rows * 2])
-    learned = [part.reshape(len(order), -1)[order].reshape(1, rows, -1) for part in (weights, recurrence)]
+    learned: list[Any] = [
+        part.reshape(len(order), -1)[order].reshape(1, rows, -1) for part in (weights, recurrence)
+    ]
     learned.append(biases.reshape(2, len(order), units)[:, order].reshape(1, -1))
     state = [hidden, cell] if op == "LSTM" else [hidden]
     settings = {"hidden_size": units, "linear_before_reset": 1 if op == "GRU" else None}

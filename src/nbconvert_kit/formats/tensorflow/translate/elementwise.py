@@ -57,7 +57,7 @@ def formula(kinds: str, compute: Callable[..., str]) -> None:
 
 
 def _renamed(op: str, **attributes: Any) -> Callable[..., str]:
-    return lambda f, *operands: getattr(f, op)(*operands, **attributes)  # type: ignore[no-any-return]
+    return lambda f, *operands: getattr(f, op)(*operands, **attributes)
 
 
 _SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div
@@ -93,8 +93,9 @@ def _where(f: Formula, condition: str, x: str, y: str) -> str:
 
 
 def _atan2(f: Formula, y: str, x: str) -> str:
-    half_turn = f.Where(f.Less(x, 0), f.Where(f.Less(y, 0), -math.pi, math.pi), 0)
-    return f.Where(f.And(f.Equal(x, 0), f.Equal(y, 0)), 0, f.Add(f.Atan(f.Div(y, x)), half_turn))
+    x_is_negative, y_is_negative = (f.Less(f.Reciprocal(z), 0) for z in (x, y))  # true of -0.0 too
+    half_turn = f.Where(x_is_negative, f.Where(y_is_negative, -math.pi, math.pi), 0)
+    return f.Add(f.Where(f.Equal(y, 0), 0, f.Atan(f.Div(y, x))), half_turn)
 
 
 def _log1p(f: Formula, x: str) -> str:
@@ -169,9 +170,11 @@ def fake_quantize(g: Emitter, x: Tensor, *limits: Tensor, attrs: Any) -> Any:
         rounded = np.floor((np.clip(x.value, low, high) - low) * (1 / step) + np.float32(0.5)) * step + low
         return replace(x, fact=Fact(x.dtype, x.shape, rounded))
     f, layout = Formula(g, x.dtype, attrs), x.permutation
-    low, high, step, per_unit = (g.laid(constant(np.asarray(v)), layout) for v in (low, high, step, 1 / step))
-    steps = f.Floor(f.Add(f.Mul(f.Sub(f.Max(f.Min(x.name, high), low), low), per_unit), 0.5))
-    return Laid(f.Add(f.Mul(steps, step), low), layout)
+    least, most, unit, per_unit = (
+        g.laid(constant(np.asarray(v)), layout) for v in (low, high, step, 1 / step)
+    )
+    steps = f.Floor(f.Add(f.Mul(f.Sub(f.Max(f.Min(x.name, most), least), least), per_unit), 0.5))
+    return Laid(f.Add(f.Mul(steps, unit), least), layout)
 
 
 @kernel("Dequantize")

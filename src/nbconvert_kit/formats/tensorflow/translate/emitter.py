@@ -36,7 +36,7 @@ class Emitter(Builder):
     def subgraph(self) -> Emitter:
         inner: Any = super().subgraph()
         inner._made, inner._axes = self._made.new_child(), self._axes.new_child()
-        return inner  # type: ignore[no-any-return]
+        return inner
 
     @property
     def result(self) -> Tensor:

@@ -24,10 +24,10 @@ from nbconvert_kit.formats.tensorflow.analysis.infer import (
     with_symbols,
 )
 from nbconvert_kit.formats.tensorflow.flow import structured
-from nbconvert_kit.formats.tensorflow.graph import Function, Graph, Op
+from nbconvert_kit.formats.tensorflow.graph import COPIES, Function, Graph, Op
 from nbconvert_kit.formats.tensorflow.repair import folding
 from nbconvert_kit.formats.tensorflow.repair.dropout import is_random
-from nbconvert_kit.formats.tensorflow.translate import arrays, control, fusing, images, layers  # noqa: F401
+from nbconvert_kit.formats.tensorflow.translate import arrays, control, cudnn, fusing, images, layers  # noqa: F401
 from nbconvert_kit.formats.tensorflow.translate.emitter import Emitter
 from nbconvert_kit.formats.tensorflow.translate.reductions import TAKING_COMPLEX
 from nbconvert_kit.formats.tensorflow.translate.table import Laid, Tensor, Unsupported, kernel
@@ -73,9 +73,7 @@ class _Scope:
     def _translated(self, g: Emitter, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
         facts = self.analysis.results(op, [x.fact for x in inputs])
         if facts and all(fact.is_constant for fact in facts):
-            source = next(
-                (x.name for x in inputs if x.fact.is_constant and x.value.size == facts[0].value.size), ""
-            )  # type: ignore[union-attr]
+            source = inputs[0].name if op.kind in COPIES else ""  # a weight keeps its own name
             return [Tensor(fact, source or op.output(i)) for i, fact in enumerate(facts)]
         g.scope, g.results, g.place = op.name, facts, Place(self, op)
         first_node = len(g.graph.node)
@@ -207,24 +205,36 @@ def _emitted(
     return g, scope.run(g, given), record
 
 
-def _findings(record: _Record, results: Sequence[Tensor], outputs: Sequence[str]) -> list[Finding]:
+def _findings(graph: Graph, record: _Record, results: Mapping[str, Tensor]) -> list[Finding]:
     found = []
+    foreign = [key for key in record.failures if key[1] == _NO_KERNEL]
     for (kind, reason), names in record.failures.items():
-        advice = " Cut the graph with nk.load(..., inputs=[...], outputs=[...]) to leave it out." * (
-            reason == _NO_KERNEL
-        )
+        advice = _way_round(graph, names[-1]) if [(kind, reason)] == foreign[-1:] else ""
         message = f"{kind} {reason} ({counted(len(names), 'node')}: {listed(names, 3)}).{advice}"
         found.append(Finding("unsupported-operator", "error", message, tuple(names)))
-    odd = [
-        n
-        for n, x in zip(outputs, results, strict=True)
-        if x.fact.items or x.dtype is None or x.dtype.kind in "cV" or x.fact.shape is None
-    ]
-    if odd and not found:
-        message = f"The output {listed(odd)} is a list, is complex, or has no known rank. "
-        message += "Pin the sizes with inputs={name: shape}, or choose another output with outputs=[...]."
+    if not found and (odd := [name for name, x in results.items() if not _is_array(x)]):
+        message = (
+            f"The output {listed(odd)} is a list, is complex, or has no known rank. "
+            "Pin the sizes with inputs={name: shape}, or choose another output with outputs=[...]."
+        )
         found.append(Finding("unsupported-output", "error", message, tuple(odd)))
     return found
+
+
+def _is_array(x: Tensor) -> bool:
+    return not x.fact.items and x.dtype is not None and x.dtype.kind not in "cV" and x.fact.shape is not None
+
+
+def _way_round(graph: Graph, name: str) -> str:
+    if (
+        name in graph.ops
+        and graph.of_kind(folding.LINEAR)
+        and not graph.pruned([name]).of_kind(folding.LINEAR)
+    ):
+        return (
+            f" It comes before any layer, so you can start there: nk.load(..., inputs={{{name!r}: shape}})."
+        )
+    return " To leave it out, cut the graph with nk.load(..., inputs=[...], outputs=[...])."
 
 
 def untranslatable(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> list[Finding]:
@@ -233,7 +243,7 @@ def untranslatable(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence
         _, results, record = _emitted(structured(graph, outputs), inputs, outputs)
     except BlockedError as error:
         return list(error.findings)
-    return _findings(record, results, outputs)
+    return _findings(graph, record, dict(zip(outputs, results, strict=True)))
 
 
 def translate(
@@ -246,7 +256,7 @@ def translate(
     graph = _computing(fusing.with_dilations(graph, facts, names), names)
     chains = [c for c in folding.chains(graph, facts, names) if fold_batch_norm or not folding.is_scaled(c)]
     g, results, record = _emitted(folding.folded(graph, facts, chains), inputs, names)
-    if found := _findings(record, results, names):
+    if found := _findings(graph, record, dict(zip(names, results, strict=True))):
         raise BlockedError(found)
     for spec, result in zip(outputs, results, strict=True):
         g.output(g.named(result, spec.name), spec if spec.shape is not None else result.fact.spec(spec.name))

@@ -137,7 +137,8 @@ def suppression(
 ) -> list[str]:
     if limits[2:] and limits[2].value:
         raise Unsupported("is soft suppression, with a sigma above 0")
-    thresholds = [g.add("Reshape", limit, [1]) for limit in limits[:2]] or [[attrs.get("iou_threshold", 0.5)]]
+    given = limits[:2] or [float(attrs.get("iou_threshold", 0.5))]
+    thresholds = [g.add("Reshape", limit, [1]) for limit in given]
     batched, [count] = (g.add("Unsqueeze", boxes, [0]), g.add("Unsqueeze", scores, [0, 1])), g.entries(most)
     chosen = g.add("Gather", g.add("NonMaxSuppression", *batched, g.vector([count]), *thresholds), 2, axis=1)
     results = [g.cast(chosen, np.int32), *([g.add("Gather", scores, chosen)] if limits[2:] else [])]

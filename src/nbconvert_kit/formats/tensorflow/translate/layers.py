@@ -15,7 +15,7 @@ from nbconvert_kit.formats.tensorflow.analysis.geometry import (
     spatial,
 )
 from nbconvert_kit.formats.tensorflow.translate.elementwise import Formula
-from nbconvert_kit.formats.tensorflow.translate.emitter import Emitter
+from nbconvert_kit.formats.tensorflow.translate.emitter import Emitter, Entry
 from nbconvert_kit.formats.tensorflow.translate.table import (
     Laid,
     Tensor,
@@ -52,8 +52,8 @@ class Window:
         pads: list[Any] = self.pads
         if self.padding == "SAME":
             pads = list(map(same_pads, self.of(x.shape), self.spans, self.strides))
-        found = {"kernel_shape": self.sizes, "strides": self.strides}
-        found["dilations"] = self.dilations if max(self.dilations) > 1 else None  # type: ignore[assignment]
+        found: dict[str, Any] = {"kernel_shape": self.sizes, "strides": self.strides}
+        found["dilations"] = self.dilations if max(self.dilations) > 1 else None
         if None in pads:
             return {**found, "auto_pad": "SAME_UPPER"}
         return {**found, "pads": [pair[side] for side in (0, 1) for pair in pads]}
@@ -101,7 +101,11 @@ def transposed_convolution(
     window = Window(weights.shape[:-2], attrs)
     x, count = window.ranked(x), len(window.sizes)
     inputs = (g.laid(x, window.layout), _filters(g, weights), bias)
-    options = {"kernel_shape": window.sizes, "strides": window.strides, "dilations": window.dilations}
+    options: dict[str, Any] = {
+        "kernel_shape": window.sizes,
+        "strides": window.strides,
+        "dilations": window.dilations,
+    }
     places = zip(window.of(x.shape), window.strides, window.spans, strict=True)
     full = [(size - 1) * stride + span for size, stride, span in places]
     surplus = list(map(_difference, full, window.of(g.result.shape)))
@@ -118,7 +122,8 @@ def transposed_convolution(
     name = g.add(
         "ConvTranspose", *inputs, output_padding=[stride - 1 for stride in window.strides], **options
     )
-    sizes, starts = window.of(g.entries(shape)), [pair[0] for pair in window.pads]
+    sizes = window.of(g.entries(shape))
+    starts: list[Entry] = [pair[0] for pair in window.pads]
     if window.padding == "SAME":
         places = zip(window.of(g.sizes(x)), window.strides, window.spans, strict=True)
         whole = [
@@ -127,7 +132,7 @@ def transposed_convolution(
         starts = [
             g.compute("Div", g.compute("Max", g.compute("Sub", *p), 0), 2)
             for p in zip(whole, sizes, strict=True)
-        ]  # type: ignore[misc]
+        ]
     ends = [g.compute("Add", *pair) for pair in zip(starts, sizes, strict=True)]
     return Laid(
         g.add("Slice", name, g.vector(starts), g.vector(ends), list(range(2, 2 + count))), window.layout

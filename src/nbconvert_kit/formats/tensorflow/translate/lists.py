@@ -33,21 +33,6 @@ def _blank(g: Emitter, length: Entry, grows: bool = False) -> Tensor:
     return Tensor(g.results[-1], "", form=Blank(length, grows))
 
 
-kernel("TensorListReserve")(lambda g, _, length: _blank(g, *g.entries(length)))
-kernel("EmptyTensorList")(lambda g, *_: _blank(g, 0, grows=True))
-kernel("TensorArrayV3")(
-    lambda g, size, *, dynamic_size=False: ["", _blank(g, *g.entries(size), dynamic_size)]
-)
-kernel("TensorListFromTensor")(lambda g, x, _: g.operand(x))
-kernel("TensorListGetItem")(lambda g, items, index, _: g.add("Gather", dense(g, items), index))
-kernel("TensorArrayReadV3")(lambda g, _, index, flow: g.add("Gather", dense(g, flow), index))
-kernel("TensorListStack")(lambda g, items, _: dense(g, items))
-kernel("TensorListGather")(lambda g, items, indices, _: gather(g, items, indices))
-kernel("TensorArrayGatherV3")(lambda g, _, indices, flow: gather(g, flow, indices))
-kernel("TensorArrayWriteV3")(lambda g, _, index, item, flow: set_item(g, flow, index, item))
-kernel("TensorArrayConcatV3")(lambda g, _, flow: join(g, flow))
-
-
 def dense(g: Emitter, items: Tensor, like: Fact | None = None) -> str:
     """The list as one tensor. `like` is what a blank one is going to be."""
     if items.form is None:
@@ -117,6 +102,21 @@ def join(g: Emitter, items: Tensor, *_: Tensor) -> str:
         return g.add("ConcatFromSequence", items.name, axis=0)
     whole = dense(g, items)
     return g.add("Reshape", whole, g.add("Concat", [-1], g.add("Shape", whole, start=2), axis=0))
+
+
+kernel("TensorListReserve")(lambda g, _, length: _blank(g, *g.entries(length)))
+kernel("EmptyTensorList")(lambda g, *_: _blank(g, 0, grows=True))
+kernel("TensorArrayV3")(
+    lambda g, size, *, dynamic_size=False: ["", _blank(g, g.entries(size)[0], dynamic_size)]
+)
+kernel("TensorListFromTensor")(lambda g, x, _: g.operand(x))
+kernel("TensorListGetItem")(lambda g, items, index, _: g.add("Gather", dense(g, items), index))
+kernel("TensorArrayReadV3")(lambda g, _, index, flow: g.add("Gather", dense(g, flow), index))
+kernel("TensorListStack")(lambda g, items, _: dense(g, items))
+kernel("TensorListGather")(lambda g, items, indices, _: gather(g, items, indices))
+kernel("TensorArrayGatherV3")(lambda g, _, indices, flow: gather(g, flow, indices))
+kernel("TensorArrayWriteV3")(lambda g, _, index, item, flow: set_item(g, flow, index, item))
+kernel("TensorArrayConcatV3")(lambda g, _, flow: join(g, flow))
 
 
 @kernel("TensorListLength TensorArraySizeV3")

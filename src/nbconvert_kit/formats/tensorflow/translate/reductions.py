@@ -69,8 +69,9 @@ def invert_permutation(g: Emitter, x: Tensor) -> str:
 
 @kernel("Unique")
 def unique(g: Emitter, x: Tensor) -> list[str]:
-    values, _, places = g.add_many("Unique", x, sorted=0, outputs=3)
-    return [values, g.cast(places, g.results[1].dtype)]
+    is_narrow = x.dtype == np.int32  # which onnxruntime's Unique lacks
+    values, _, places = g.add_many("Unique", g.cast(x, np.int64) if is_narrow else x, sorted=0, outputs=3)
+    return [g.cast(values, x.dtype) if is_narrow else values, g.cast(places, g.results[1].dtype)]
 
 
 @kernel("UnsortedSegmentSum")
