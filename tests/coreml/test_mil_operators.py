@@ -263,7 +263,7 @@ def check(function, x, expected, **options):
 
     results = built_by_apple(build, {"x": x}, **options).run({"x": x})
     for actual, wanted in zip(results.values(), expected, strict=True):
-        assert actual.shape in (np.shape(wanted), np.shape(wanted) or (1,))
+        assert actual.shape in (np.shape(wanted), np.shape(wanted) or (1,))  # a network has no scalars
         np.testing.assert_allclose(actual, np.asarray(wanted, float), rtol=1e-4, atol=2e-5)
 
 
@@ -332,8 +332,9 @@ def test_gru_resets_the_state_before_the_product(kind, direction):
     check_operator("gru", parameters | {"direction": direction, "output_sequence": True}, expected, kind=kind)
 
 
+@both_kinds
 @pytest.mark.parametrize("start", [1.0, 500.0])
-def test_branches_loops_and_lists(start):
+def test_branches_loops_and_lists(start, kind):
     def build(x):
         first = mb.reduce_max(x=x)
         count, _, trail = mb.while_loop(
@@ -351,7 +352,7 @@ def test_branches_loops_and_lists(start):
         return count, mb.list_read(ls=trail, index=mb.sub(x=mb.list_length(ls=trail), y=1)), chosen
 
     x = np.float32([start, 0.5])
-    check(build, x, [5, x * 81, np.exp(x)] if start == 1 else [0, x, np.sqrt(x)])
+    check(build, x, [5, x * 81, np.exp(x)] if start == 1 else [0, x, np.sqrt(x)], kind=kind)
 
 
 def test_quantize_and_dequantize():

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import coremltools as ct
 import numpy as np
 import pytest
 from coremltools.converters.mil import Builder as mb
@@ -93,6 +94,21 @@ def test_cutting_and_pinning(folder, source, network):
     np.testing.assert_allclose(tail.run(head.run(FEEDS))["scores"], network.run(FEEDS)["scores"])
     with pytest.raises(nk.ModelError, match="only its free sizes"):
         nk.load(folder, inputs={"image": (1, 3, 9, 9)})
+
+
+def test_a_pipeline_runs_its_models_in_turn_and_can_be_cut_before_one_that_is_no_network(network):
+    scores = network.run(FEEDS)
+    second = built_by_apple(
+        lambda scores: mb.linear(x=scores, weight=np.eye(16, 2, dtype="f"), name="y"), scores
+    )
+    pipeline = ct.utils.make_pipeline(network.native, second.native)
+    converted = nk.load(pipeline).convert("tflite")
+    np.testing.assert_allclose(converted.run(FEEDS)["y"][:, :2], scores["scores"], atol=1e-6)
+    spec = pipeline.get_spec()
+    spec.pipeline.models[1].nonMaximumSuppression.SetInParent()
+    with pytest.raises(nk.ModelError, match="nonMaximumSuppression"):
+        nk.load(spec).convert("onnx")
+    assert same_results(nk.load(spec, outputs=["scores"]), network)
 
 
 def test_one_refusal_lists_every_operator_that_cannot_be_read():

@@ -16,11 +16,15 @@ from nbconvert_kit.formats.coreml.proto import (
     function_of,
     interface_of,
     network_of,
+    stages_of,
 )
 from nbconvert_kit.formats.onnx.topology import refill
 
 
 def select(package: CoreMLPackage, inputs: InputChoice, outputs: Sequence[str] | None) -> CoreMLPackage:
+    first, *later = stages_of(package.proto)
+    if later and outputs and {*outputs} <= {feature.name for feature in first.description.output}:
+        return select(CoreMLPackage(first, package.files), inputs, outputs)
     model = copied(package.proto)
     interface, function = interface_of(model), function_of(model)
     for name, shape in inputs.items():
@@ -36,6 +40,11 @@ def select(package: CoreMLPackage, inputs: InputChoice, outputs: Sequence[str] |
                     )
     if outputs is not None and list(outputs) != [spec.name for spec in package.outputs]:
         _set_outputs(model, [_found(package, name) for name in outputs])
+    if later and model.description != package.proto.description:
+        raise ModelError(
+            "A Core ML pipeline can only be cut after its first model, at "
+            f"{listed(feature.name for feature in first.description.output)}. Or convert it to ONNX."
+        )
     _prune(model)
     return CoreMLPackage(model, {name: package.files[name] for name in values.stored_values(model)})
 

@@ -17,6 +17,7 @@ from nbconvert_kit.formats.coreml.proto import (
     function_of,
     interface_of,
     network_of,
+    stages_of,
 )
 
 PARAMETER_ORDER = ("x", "input", "data", "cond", "a", "b", "y", "values", "indices", "weight", "bias")
@@ -137,8 +138,7 @@ def _layers(
 
 def _stages(model: Message) -> Iterator[Node]:
     """One node for each model of a pipeline, or for a model that is no graph."""
-    body = getattr(model, model.WhichOneof("Type"))
-    for index, stage in enumerate(getattr(getattr(body, "pipeline", body), "models", [model])):
+    for index, stage in enumerate(stages_of(model)):
         kind = str(stage.WhichOneof("Type"))
         inputs, outputs = (
             tuple(f.name for f in side) for side in (stage.description.input, stage.description.output)

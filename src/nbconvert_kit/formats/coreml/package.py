@@ -21,7 +21,15 @@ from nbconvert_kit.core.outline import Outline
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.formats.coreml import features, network_weights, values
 from nbconvert_kit.formats.coreml.outline import outline_of, with_shapes
-from nbconvert_kit.formats.coreml.proto import Message, Model, block_of, function_of, interface_of, network_of
+from nbconvert_kit.formats.coreml.proto import (
+    Message,
+    Model,
+    block_of,
+    function_of,
+    interface_of,
+    network_of,
+    stages_of,
+)
 from nbconvert_kit.formats.onnx.file import WORKER as SIMULATOR
 from nbconvert_kit.formats.onnx.file import OnnxFile
 from nbconvert_kit.worker import Worker
@@ -86,9 +94,8 @@ class CoreMLPackage(Artifact):
 
     @cached_property
     def precision(self) -> str:
-        """The coarsest type that it computes in."""
-        function = function_of(self.proto)
-        operations = values.all_operations(block_of(function)) if function else ()
+        functions = filter(None, map(function_of, stages_of(self.proto)))
+        operations = (op for function in functions for op in values.all_operations(block_of(function)))
         computed = (value for op in operations if not op.type.startswith("const") for value in op.outputs)
         types = {values.DTYPES.get(value.type.tensorType.dataType, np.dtype(bool)).name for value in computed}
         return "int8" if types & {"int8", "uint8"} else "float16" if "float16" in types else "float32"
@@ -105,7 +112,7 @@ class CoreMLPackage(Artifact):
 
     @cached_property
     def detailed_outline(self) -> Outline:
-        return with_shapes(self.outline, self._result_types) if network_of(self.proto) else self.outline
+        return self.outline if function_of(self.proto) else with_shapes(self.outline, self._result_types)
 
     def weight(self, name: str) -> Array:
         if (network := network_of(self.proto)) is None:
@@ -208,13 +215,13 @@ class CoreMLPackage(Artifact):
             path.write_bytes(content)
             return
         folder = path / "Data" / AUTHOR
-        (folder / "weights").mkdir(parents=True)
+        folder.mkdir(parents=True)
         (folder / MODEL_FILE).write_bytes(content)
         for name, blob in self.files.items():
             place = folder / features.relative_path(name)
             place.parent.mkdir(parents=True, exist_ok=True)
             blob.copy_to(place)
-        (path / "Manifest.json").write_text(json.dumps(_manifest(), indent=4, sort_keys=True))
+        (path / "Manifest.json").write_text(json.dumps(_manifest(folder), indent=4, sort_keys=True))
 
 
 def _restore(content: bytes, files: Mapping[str, Blob]) -> CoreMLPackage:
@@ -230,11 +237,12 @@ def _fed(spec: TensorSpec, value: Array) -> Array:
     return narrow
 
 
-def _manifest() -> dict[str, Any]:
+def _manifest(folder: Path) -> dict[str, Any]:
     items = {MODEL_FILE: "CoreML Model Specification", "weights": "CoreML Model Weights"}
     keys = {name: str(uuid.uuid5(uuid.NAMESPACE_URL, name)).upper() for name in items}
     entries = {
         keys[name]: {"author": AUTHOR, "description": text, "name": name, "path": f"{AUTHOR}/{name}"}
         for name, text in items.items()
+        if (folder / name).exists()
     }
     return {"fileFormatVersion": "1.0.0", "itemInfoEntries": entries, "rootModelIdentifier": keys[MODEL_FILE]}

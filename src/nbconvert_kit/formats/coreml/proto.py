@@ -51,6 +51,14 @@ def network_of(model: Message) -> Message | None:
     return getattr(model, kind) if kind in NETWORKS else None
 
 
+def stages_of(model: Message) -> list[Message]:
+    """The models that a pipeline runs in turn, at any depth; or else the model itself."""
+    body = getattr(model, model.WhichOneof("Type") or "mlProgram")
+    if (models := getattr(getattr(body, "pipeline", body), "models", None)) is None:
+        return [model]
+    return [stage for part in models for stage in stages_of(part)]
+
+
 def function_of(model: Message) -> Message | None:
     """The function of an ML Program that runs by default."""
     return model.mlProgram.functions.get(model.description.defaultFunctionName or "main")

@@ -29,7 +29,7 @@ def recognises(source: object) -> bool:
     if len(head) < 5 or head[0] != 0x08 or head[2] != 0x12:
         return False
     after_length = next((index + 1 for index in range(3, len(head) - 1) if head[index] < 0x80), 4)
-    return head[3] > 0 and head[after_length] in (0x0A, 0x52, 0xA2, 0xAA)
+    return head[3] > 0 and head[after_length] in (0x0A, 0xA2)  # the first input, or the first function
 
 
 def main_file(path: Path) -> Path:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.coreml import storage
-from nbconvert_kit.formats.coreml.proto import Message, mil
+from nbconvert_kit.formats.coreml.proto import Message, mil, stages_of
 
 TYPE_CODES: dict[np.dtype[Any], int] = {
     np.dtype(name): getattr(mil, name.upper())
@@ -128,10 +128,7 @@ def literals(operation: Message) -> Iterator[tuple[str, Message]]:
 def stored_values(model: Message) -> dict[str, list[Message]]:
     """The constants that lie in each weight file, over all functions and all models of a pipeline."""
     found: dict[str, list[Message]] = {}
-    models = [model]
-    for part in models:
-        body = getattr(part, part.WhichOneof("Type") or "mlProgram")
-        models += getattr(getattr(body, "pipeline", body), "models", ())
+    for part in stages_of(model):
         blocks = (b for f in part.mlProgram.functions.values() for b in f.block_specializations.values())
         for operation in (operation for block in blocks for operation in all_operations(block)):
             for _, value in literals(operation):

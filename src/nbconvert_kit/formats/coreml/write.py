@@ -94,11 +94,17 @@ def write(
         source = source.select(fixed, None)
     graph = pipeline.lower(source, TARGET)
     is_flexible = not all(value.is_static for value in graph.inputs)
-    interface = Interface(program, *choices, request.example_shapes() if is_flexible else {})
+    interface = Interface(program, *choices, _examples(request) if is_flexible else {})
     walk = _planned(program, source, graph, request)
     package = _written(source, graph, walk, interface, classes)
     interface.describe(metadata or {})
     return Translation(package, walk.origins | interface.origins, tuple(interface.notes))
+
+
+def _examples(request: Request) -> Mapping[str, Sequence[int]]:
+    if request.calibration:
+        return {name: value.shape for name, value in request.calibration[0].items()}
+    return request.example_shapes()
 
 
 def _planned(program: Program, source: OnnxFile, graph: Graph, request: Request) -> Walk:

@@ -75,11 +75,21 @@ class Graph(Builder):
         """The results of layers that turned out to be constants."""
         self._stored: dict[int, tuple[str, Array]] = {}
         self._inferred = 0
+        self._outer: Graph | None = None
 
     def subgraph(self) -> Graph:
         inner = cast(Graph, super().subgraph())
-        inner._inferred = 0
+        inner._inferred, inner._outer = 0, self
         return inner
+
+    def loop_body(self, state: Sequence[TensorSpec]) -> tuple[Graph, list[str]]:
+        """The body of a Loop, and its inputs for the state."""
+        body = self.subgraph()
+        body.input(TensorSpec(f"{self.scope}/iteration", np.dtype(np.int64), ()))
+        body.input(TensorSpec(f"{self.scope}/going", np.dtype(bool), ()))
+        names = list(map(body.input, state))
+        self.specs.update(zip(names, state, strict=True))
+        return body, names
 
     def finish(self) -> OnnxFile:
         self.refuse_if_blocked()
@@ -185,6 +195,8 @@ class Graph(Builder):
         """Neural networks declare no types, so ONNX's inference finds them, a node at a time."""
         from onnx import checker, defs, numpy_helper, shape_inference
 
+        if self._outer is not None:
+            self._outer._infer()
         start, self._inferred = self._inferred, len(self.graph.node)
         for node in self.graph.node[start:]:
             types = {name: info_of(self.spec(name)).type for name in node.input if name}

@@ -155,16 +155,12 @@ class ProgramReader:
     def _while_loop(self, operation: Message, loop_vars: list[Value]) -> list[Value]:
         test, step = operation.blocks
         (first,) = self._within(self.g).read(test, loop_vars)
-        body = self.g.subgraph()
-        body.input(TensorSpec(f"{self.g.scope}/iteration", np.dtype(np.int64), ()))
-        body.input(TensorSpec(f"{self.g.scope}/going", np.dtype(bool), ()))
-        carried = []
+        state = []
         for declared in step.inputs:
             spec = _wide(values.spec_of(declared.name, declared.type))
-            if declared.type.HasField("listType"):  # its elements' sizes are learned at the first write
-                spec = replace(spec, shape=(None,) * len(spec.shape or ()))
-            carried.append(body.input(spec))
-            body.specs[carried[-1]] = spec
+            is_list = declared.type.HasField("listType")  # its elements' sizes are learned at the first write
+            state.append(replace(spec, shape=(None,) * len(spec.shape or ())) if is_list else spec)
+        body, carried = self.g.loop_body(state)
         results = self._within(body).read(step, carried)
         (again,) = self._within(body).read(test, results)
         for result in (body.reshape(again, []), *results):

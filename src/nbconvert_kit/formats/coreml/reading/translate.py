@@ -1,6 +1,6 @@
 """A whole Core ML model as ONNX."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from nbconvert_kit.core.blob import Blob
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats.coreml import values
-from nbconvert_kit.formats.coreml.proto import Message, block_of, function_of, network_of
+from nbconvert_kit.formats.coreml.proto import Message, block_of, function_of, network_of, stages_of
 from nbconvert_kit.formats.coreml.reading.graph import Graph, Unsupported, Value, widened
 from nbconvert_kit.formats.coreml.reading.program import ProgramReader
 from nbconvert_kit.formats.onnx.file import OnnxFile
@@ -68,22 +68,33 @@ def read(
             if widened(spec.dtype) != spec.dtype:
                 known[spec.name] = g.cast(spec.name, np.float32)
                 g.specs[known[spec.name]] = replace(spec, dtype=np.dtype(np.float32))
-    if network_of(model) is not None:
-        from nbconvert_kit.formats.coreml.reading.network import read_network
-
-        return Reading(g, read_network(g, model, known, outputs))
-    with g.layer("the whole model", str(model.WhichOneof("Type"))):
-        if (function := function_of(model)) is None:
-            raise Unsupported("is neither a neural network nor an ML Program, so it can't be read")
-        for declared in function.inputs:
-            known.setdefault(declared.name, declared.name)  # a state, which its first use reports
-        ProgramReader(g, views, rounding, outputs, known).read(block_of(function))
+    for stage in (stages := stages_of(model)):
+        made: dict[str, Value] = {}
+        with g.layer(str(stage.WhichOneof("Type")), "A model"):
+            made = _stage(g, stage, ProgramReader(g, views, rounding, outputs, dict(known)))
+        results = [feature.name for feature in stage.description.output]
+        known |= made if stages[0] is model else {name: made[name] for name in results if name in made}
     return Reading(g, known)
 
 
-def _tensor_names(model: Message) -> list[str]:
-    if (network := network_of(model)) is not None:
-        return [name for layer in network.layers for name in layer.output]
-    function = function_of(model)
-    operations = values.all_operations(block_of(function)) if function else ()
-    return [value.name for operation in operations for value in operation.outputs]
+def _stage(g: Graph, model: Message, reader: ProgramReader) -> dict[str, Value]:
+    if network_of(model) is not None:
+        from nbconvert_kit.formats.coreml.reading.network import read_network
+
+        return read_network(g, model, reader.known, reader.outputs)
+    if (function := function_of(model)) is None:
+        raise Unsupported("that is neither a neural network nor an ML Program can't be read")
+    for declared in function.inputs:
+        reader.known.setdefault(declared.name, declared.name)  # a state, which its first use reports
+    reader.read(block_of(function))
+    return dict(reader.known)
+
+
+def _tensor_names(model: Message) -> Iterator[str]:
+    for stage in stages_of(model):
+        if (network := network_of(stage)) is not None:
+            yield from (name for layer in network.layers for name in layer.output)
+        elif (function := function_of(stage)) is not None:
+            yield from (
+                value.name for op in values.all_operations(block_of(function)) for value in op.outputs
+            )

@@ -31,7 +31,7 @@ class Identifiers:
 
     def claim(self, wanted: str) -> str:
         """`wanted` itself if it is legal and free, or else the nearest name that is."""
-        name = stem = wanted if wanted.isascii() and wanted.isidentifier() else _legal(wanted)
+        name = stem = wanted if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", wanted) else _legal(wanted)
         while name in self._taken:
             self._counts[stem] += 1
             name = f"{stem}_{self._counts[stem]}"
