@@ -116,13 +116,9 @@ def test_a_tiny_epsilon_survives_float16():
     text = (
         "net (float[1, 4] x) => (float[1, 4] y) { s = Mul (x, x) t = Add (s, e) r = Sqrt (t) y = Div (x, r) }"
     )
-    small = nk.load(parsed(text, e=np.float32(1e-12))).convert("onnx", precision="float16")
-    floats = {
-        node.op
-        for node in small.artifact.outline.nodes
-        if small.artifact.outline.tensors[node.outputs[0]].dtype == "float32"
-    }
-    assert {"Add", "Sqrt"} <= floats
+    small = nk.load(parsed(text, e=np.float32(1e-20))).convert("onnx", precision="float16").artifact
+    types = {node.op: small.tensor_specs[node.outputs[0]].dtype for node in small.outline.nodes}
+    assert [types[op] for op in ("Mul", "Add", "Sqrt", "Div")] == ["float16", *["float32"] * 3]
 
 
 @pytest.mark.parametrize("target", ["tflite", "onnx"])

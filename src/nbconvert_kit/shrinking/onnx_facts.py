@@ -9,6 +9,7 @@ from nbconvert_kit.core.quantization import Range, ranges_over
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.formats.onnx.build import Names
 from nbconvert_kit.formats.onnx.file import OnnxFile
+from nbconvert_kit.formats.onnx.outline import outline
 from nbconvert_kit.formats.onnx.proto import GraphProto, NodeProto, TensorProto
 from nbconvert_kit.formats.onnx.topology import given
 from nbconvert_kit.formats.onnx.values import all_graphs, attribute_of
@@ -31,6 +32,7 @@ class Facts:
     def __init__(self, file: OnnxFile, samples: Sequence[Feeds]) -> None:
         self.file = file
         self._samples = samples
+        self._outline = outline(file.proto, file.tensor_specs)
         graphs = list(all_graphs(file.proto.graph))
         self._made: dict[bytes, Weight] = {}
         self._constants = {name: weight for graph in graphs for name, weight in self.weights(graph).items()}
@@ -67,7 +69,7 @@ class Facts:
         return not name or name in self._constants or (spec is not None and spec.dtype is not None)
 
     def is_only_clamped(self, name: str) -> bool:
-        readers = self.file.outline.consumers.get(name, [])
+        readers = self._outline.consumers.get(name, [])
         if len(readers) != 1 or any(spec.name == name for spec in self.file.outputs):
             return False
         return (
@@ -81,7 +83,7 @@ class Facts:
     def _layer(self, node: NodeProto) -> Layer:
         stored = [self._constants[name] for name in node.input if name in self._constants]
         weights = sum(weight.values.size for weight in stored if weight.is_large)
-        drawn = self.file.outline.producers.get(name := layer_name(node))
+        drawn = self._outline.producers.get(name := layer_name(node))
         work = (drawn and drawn.multiply_adds) or weights or 1
         return Layer(name, (node.name, *node.output), weights, work)
 
@@ -130,9 +132,8 @@ class Facts:
                 found.add(layer_name(node))
             if node.op_type in PASSING_MASKS and not masks.isdisjoint(node.input):
                 masks.update(node.output)
-            if node.op_type in ADDING_EPSILON and any(
-                name in epsilons and name in peaks for name in node.input
-            ):
+            tiny = epsilons.intersection(node.input)
+            if (node.op_type in ADDING_EPSILON and tiny & peaks.keys()) or (node.op_type == "Sqrt" and tiny):
                 epsilons.update(node.output)
         return found
 

@@ -147,7 +147,12 @@ def _sliding(options: Any, axes: str = "hw") -> dict[str, Any]:
 def convolution(call: Call, x: Tensor, kernel: Tensor, bias: Tensor | None = None, *, attrs: Any) -> str:
     """A depthwise one is grouped, with one input channel for each group."""
     order = (1, 2, 3, 0) if call.operator.op == "CONV_2D" else (1, 2, 0, 3)
-    return call.biased(call.op("Conv2D", x, call.weight(kernel, order), **_sliding(attrs)), bias)
+    outputs, depth = (int(kernel.table.shape[axis]) for axis in (order[3], order[2]))
+    *_, channels = x.spec.shape or [None]
+    if not isinstance(channels, int):
+        channels = depth if call.operator.op == "CONV_2D" else outputs // (attrs["depth_multiplier"] or 1)
+    slid = call.op("Conv2D", x, call.weight(kernel, order), group=channels // depth, **_sliding(attrs))
+    return call.biased(slid, bias)
 
 
 @restates("CONV_3D")
