@@ -137,3 +137,17 @@ def test_a_weight_that_layers_share_is_stored_once():
         scale=normal(64),
     )
     assert converted(model).summary().size < 1.5 * normal(64, 64).nbytes
+
+
+def test_a_dense_layer_on_flattened_rows_needs_no_reshapes():
+    model = parsed(
+        """g (float[n,t,4] x) => (float[n,t,3] y) <int64[2] rows = {-1, 4}, int64[1] units = {3}> {
+            lead = Shape <end = 2> (x)  shape = Concat <axis = 0> (lead, units)
+            flat = Reshape(x, rows)  product = MatMul(flat, w)  back = Reshape(product, shape)
+            y = Add(back, b)
+        }""",
+        w=normal(4, 3),
+        b=normal(3),
+    )
+    assert operators(model) == {"Dense": 1}
+    converted(model, {"x": normal(2, 5, 4)})

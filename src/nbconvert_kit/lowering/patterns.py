@@ -211,6 +211,17 @@ def _embedding(node: Node, rewriter: Rewriter) -> Value | None:
     return ops.gather(rows if bias is None else rows + bias, positions, axis=0)
 
 
+def _dense_on_rows(node: Node, rewriter: Rewriter) -> Value | None:
+    """Exporters flatten to a matrix before a dense layer, and restore the shape after it."""
+    product = node.inputs[0]
+    x = _operands(_operands(product, "Dense")[0], "Reshape")[0]
+    if x is None or x.rank < 2 or not rewriter.is_private(product):
+        return None
+    weight, bias = product.node.inputs[1:]
+    is_restored = same_shape((*x.shape[:-1], weight.shape[0]), node.output.shape)
+    return build(product.node, [x, weight, bias]) if is_restored and x.shape[-1] == weight.shape[1] else None
+
+
 _PATTERNS = {
     **{op: [_needless_expand] for op in ("Sub", "Where", "And", "Or", "Equal", "Less", "LessOrEqual")},
     "Add": [_missing_parameter, _needless_expand],
@@ -220,5 +231,6 @@ _PATTERNS = {
     "Div": [_reciprocal_root, _gated, _needless_expand],
     "Max": [_as_clip],
     "Min": [_as_clip],
+    "Reshape": [_dense_on_rows],
     "Mul": [_gated, _layer_norm, _missing_parameter, _needless_expand],
 }
