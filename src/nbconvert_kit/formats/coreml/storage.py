@@ -18,7 +18,7 @@ RECORD = struct.Struct("<IIQQ40x")
 VERSION, SENTINEL = 2, 0xDEADBEEF
 TYPE_CODES = {"float16": 1, "float32": 2, "uint8": 3, "int8": 4}
 """The types that every deployment target reads from a weight file."""
-CHUNK_BYTES = 1 << 24
+CHUNK_BYTES = 1 << 20
 
 
 def locate(view: memoryview, offset: int) -> memoryview:

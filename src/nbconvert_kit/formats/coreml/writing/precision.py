@@ -69,7 +69,7 @@ def int8_weight(p: Program, weight: Var, axis: int) -> Var:
         "constexpr_affine_dequantize",
         weight.name or "weight",
         Var("", p.float, data.shape),
-        quantized_data=Quantization.of(scale.astype(np.float32), 0, axis).quantize(data),
+        quantized_data=Quantization.of(scale.astype(np.float32), 0, axis).balanced(data),
         scale=scale,
         zero_point=np.zeros(scale.size, INT8),
         axis=np.array(axis, np.int32),
