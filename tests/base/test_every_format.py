@@ -130,6 +130,24 @@ def test_a_model_outlives_its_source_and_never_replaces_it(folder, tmp_path, nam
         assert nk.load(saved).outputs == model.outputs
 
 
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("saved", "*.pb"),
+        ("saved", "*.data-*"),
+        ("checkpoint", "*.data-*"),
+        ("model.mlpackage", "*.bin"),
+        ("external", "w"),
+    ],
+)
+def test_a_git_lfs_pointer_in_place_of_one_part(folder, tmp_path, name, part):
+    copy = shutil.copytree(folder / name, tmp_path / name)
+    for path in copy.rglob(part):
+        path.write_text("version https://git-lfs.github.com/spec/v1\nsize 12345\n")
+    with pytest.raises(nk.ModelError, match="Git LFS pointer"):
+        nk.load(copy)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
 def test_damaged_files_give_a_model_or_a_model_error(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "models")

@@ -1,5 +1,6 @@
 """Finds the model at a path, and the format that reads it."""
 
+import glob
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ def locate(path: Path, label: str, member: str | None = None, depth: int = 0) ->
     if path.is_file():
         misfits.refuse_placeholder(path, label)
     if member is None and (name := format_of(path)):
+        _refuse_pointers(main_file(name, path))
         return Found(name, path)
     if path.is_dir():
         chosen = path / member if member else _only_model(path, label)
@@ -61,6 +63,14 @@ def main_file(name: str, path: Path) -> Path:
 
 def is_litter(name: str) -> bool:
     return name.startswith("._") or name in ("__MACOSX", ".DS_Store", ".ipynb_checkpoints", ".git")
+
+
+def _refuse_pointers(main: Path) -> None:
+    """A clone without Git LFS has a model's small files, and pointers in place of the large ones."""
+    parts = main.rglob("*") if main.is_dir() else main.parent.glob(f"{glob.escape(main.stem)}.data-*")
+    for part in parts:
+        if part.is_file():
+            misfits.refuse_pointer(part, part.name)
 
 
 def _existing(path: Path, label: str) -> Path:

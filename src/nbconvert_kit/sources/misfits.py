@@ -60,18 +60,21 @@ def refuse_placeholder(path: Path, label: str) -> None:
     head = _head(path)
     if not head:
         raise ModelError(f"{label} is empty (0 bytes). Download or export it again.")
+    refuse_pointer(path, label)
     text = head.decode("utf-8-sig", errors="replace").lstrip().lower()
-    if text.startswith("version https://git-lfs"):
-        size = re.search(r"size (\d{1,18})", text)
-        real = f" of {byte_size(int(size[1]))}" if size else ""
-        raise ModelError(
-            f"{label} is a Git LFS pointer, not the file{real} that it stands for. "
-            "Run `git lfs install && git lfs pull` in its repository."
-        )
     if re.match(r"(<\?xml[^>]*>\s*|<!--[^>]*>\s*)*<(!doctype html|html|head|body|error)\b", text):
         raise ModelError(
             f"{label} is a web page (HTML), not a model. Download the file itself, by its raw or download "
             "link and logged in if need be. A folder's URL must end in a slash."
+        )
+
+
+def refuse_pointer(path: Path, label: str) -> None:
+    if pointer := re.match(rb"\W*version https://git-lfs(?:.*?size (\d{1,18}))?", _head(path), re.DOTALL):
+        size = f" of {byte_size(int(pointer[1]))}" if pointer[1] else ""
+        raise ModelError(
+            f"{label} is a Git LFS pointer, not the file{size} that it stands for. "
+            "Run `git lfs install && git lfs pull` in its repository."
         )
 
 

@@ -105,6 +105,8 @@ def _take_data_files(model: ModelProto, own: Blob, source: Path) -> list[Blob]:
     blobs = {name: Blob.copy_of(path) for name, path in paths.items()}
     for name, tensors in by_file.items():
         view = blobs[name].view()
+        if view[:23] == b"version https://git-lfs":
+            raise ModelError(f"The external data file {name!r} is a Git LFS pointer. Run `git lfs pull`.")
         for tensor in tensors:
             _attach(tensor, blobs[name], view, name)
     return list(blobs.values())
@@ -116,12 +118,9 @@ def _attach(tensor: TensorProto, blob: Blob, view: memoryview, name: str) -> Non
     length = int(place.get("length", 0)) or _expected_length(tensor)
     length = len(view) - offset if length is None else length
     if min(offset, length) < 0 or offset + length > len(view):
-        pointer = view[:23] == b"version https://git-lfs"
         raise ModelError(
-            f"The external data file {name!r} is a Git LFS pointer. Run `git lfs pull` in its repository."
-            if pointer
-            else f"The external data file {name!r} is truncated: it ends before the weight {tensor.name!r} "
-            "does. Download it again."
+            f"The external data file {name!r} is truncated: it ends before the weight {tensor.name!r} does. "
+            "Download it again."
         )
     _check_length(tensor, length)
     if length >= LARGE_BYTES:
