@@ -426,6 +426,15 @@ def test_a_network_is_transposed_once_and_its_batch_norm_folded():
     )
 
 
+def test_dilated_convolutions_stay_convolutions_at_free_sizes():
+    def network(x):
+        line = tf.nn.convolution(x[:, 0], normal(3, 4, 2), padding="SAME", dilations=2)
+        return line, tf.nn.depthwise_conv2d(x, normal(3, 2, 4, 1), [1] * 4, "VALID", dilations=[2, 3])
+
+    kinds = op_types(check(network, (None, None, None, 4), [normal(*SHAPE), normal(1, 6, 9, 4)])[1])
+    assert kinds.count("Conv") == 2 and "Pad" not in kinds
+
+
 def test_batch_norm_stays_for_a_target_that_trains():
     def network(x):
         return tf.compat.v1.nn.fused_batch_norm(conv(x), *[normal(4) ** 2] * 4, is_training=False)[0]

@@ -99,15 +99,22 @@ class _Rewriter:
 
     def conds(self, merges: Sequence[Op]) -> Iterable[list[Op]]:
         """The Merges in groups that share operators, each of which becomes one If."""
-        groups: dict[str, list[Op]] = {}
+        sharing: dict[str, list[Op]] = defaultdict(list)
+        inner = {}
         for merge in merges:
-            members = [merge]
-            inner = [name for t in merge.inputs for name in self._within(self.contexts.of_tensor(t), [t])[0]]
-            for other in {id(groups[name]): groups[name] for name in inner if name in groups}.values():
-                members += other
-                groups.update({name: members for name, group in groups.items() if group is other})
-            groups.update(dict.fromkeys([merge.name, *inner], members))
-        return {id(group): group for group in groups.values()}.values()
+            inner[merge] = [
+                name for t in merge.inputs for name in self._within(self.contexts.of_tensor(t), [t])[0]
+            ]
+            for name in inner[merge]:
+                sharing[name].append(merge)
+        for merge in merges:
+            group, pending = [], [merge]
+            while pending:
+                if (member := pending.pop()) in inner:
+                    group.append(member)
+                    pending += (other for name in inner.pop(member) for other in sharing.pop(name, ()))
+            if group:
+                yield group
 
     def branch(self, merges: Sequence[Op]) -> None:
         sides: dict[Context, list[str]] = defaultdict(list)

@@ -35,8 +35,11 @@ class Free:
             return Free(self.is_size and other.is_size)
         return self._linear(self.factor, self.offset + other, self.is_size and other >= 0)
 
-    def __sub__(self, other: Dim) -> Free:
-        return Free(False) if isinstance(other, Free) else self + -other
+    def __sub__(self, other: Dim) -> Dim:
+        if not isinstance(other, Free):
+            return self + -other
+        is_related = (self.base, self.factor) == (other.base, other.factor)
+        return self.offset - other.offset if is_related else Free(False)
 
     def __rsub__(self, other: int) -> Free:
         return self * -1 + other

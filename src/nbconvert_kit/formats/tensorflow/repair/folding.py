@@ -42,10 +42,10 @@ def _chain(graph: Graph, layer: Op, facts: Mapping[str, Fact], kept: Collection[
     if not weights.is_constant or weights.dtype != np.float32 or not shape:
         return None
     axis = channel_axis(len(shape), layer.attrs.get("data_format", "NHWC"))
-    if not isinstance(count := shape[axis], int):
+    if not isinstance(count := list(shape)[axis], int):
         return None
     chain, end = Chain(layer, layer, np.ones(count), np.zeros(count)), layer
-    while end.name not in kept and len(readers := graph.readers.get(end.name, ())) == 1:
+    while end.name not in kept and len(readers := graph.readers.get(end.name, [])) == 1:
         tensor, end = end.name, readers[0]
         if end.kind == "Identity":
             continue

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from nbconvert_kit.formats.tensorflow.analysis.facts import UNKNOWN, Fact
+from nbconvert_kit.formats.tensorflow.analysis.facts import Fact, is_static
 from nbconvert_kit.formats.tensorflow.analysis.geometry import channel_axis
 from nbconvert_kit.formats.tensorflow.graph import Graph, Op, constant, fresh
 from nbconvert_kit.formats.tensorflow.repair.folding import LINEAR
@@ -44,25 +45,48 @@ def with_dilations(graph: Graph, facts: Mapping[str, Fact], kept: Collection[str
 
 
 def _dilated(graph: Graph, op: Op, facts: Mapping[str, Fact], kept: Collection[str]) -> Iterator[Op]:
-    layer = _sole_source(graph, op, kept)
-    if layer.kind not in ("Conv2D", "DepthwiseConv2dNative") or layer.attrs["padding"] != "VALID":
+    chain = [op]
+    while len(chain) < 5 and chain[-1].inputs and chain[-1].kind != "SpaceToBatchND":
+        chain.append(_sole_source(graph, chain[-1], kept))
+    steps = chain[-2:0:-1]
+    kinds = [step.kind.replace("DepthwiseConv2dNative", "Conv2D") for step in steps]
+    # A convolution in one dimension is one in two, with a height of 1.
+    if chain[-1].kind != "SpaceToBatchND" or kinds not in (["Conv2D"], ["ExpandDims", "Conv2D", "Squeeze"]):
         return
-    spread = _sole_source(graph, layer, kept)
-    if spread.kind != "SpaceToBatchND" or layer.attrs.get("data_format", "NHWC") != "NHWC":
+    layer = steps[len(steps) // 2]
+    if (attributes := _dilation(chain[-1], layer, op, facts)) is None:
         return
-    given = [facts.get(tensor, UNKNOWN) for tensor in (*spread.inputs[1:], *op.inputs[1:])]
-    if not all(fact.is_constant for fact in given) or {
-        *layer.attrs["strides"],
-        *layer.attrs.get("dilations", ()),
-    } != {1}:
+    if len(steps) > 1 and facts[steps[0].inputs[1]].value not in (1, -3):
         return
-    block, paddings, same_block, crops = (np.asarray(fact.value) for fact in given)
-    if block.shape == (2,) and np.array_equal(block, same_block) and (paddings >= crops).all():
-        pads = [0, 0, *(paddings - crops).ravel().tolist(), 0, 0]
-        layer = layer.with_attrs(
-            padding="EXPLICIT", explicit_paddings=pads, dilations=[1, *block.tolist(), 1], _output_shapes=None
-        )
-        yield replace(layer, name=op.name, inputs=(spread.inputs[0], layer.inputs[1]))
+    tensor = chain[-1].inputs[0]
+    for step in steps:  # under new names, since they hold other values now
+        name = op.name if step is steps[-1] else fresh(f"{step.name}/dilated", graph.ops)
+        changed = step.with_attrs(_output_shapes=None, **(attributes if step is layer else {}))
+        yield replace(changed, name=name, inputs=(tensor, *step.inputs[1:]))
+        tensor = name
+
+
+def _dilation(spread: Op, layer: Op, gather: Op, facts: Mapping[str, Fact]) -> dict[str, Any] | None:
+    block, paddings, same_block, crops = (facts[t].value for t in (*spread.inputs[1:], *gather.inputs[1:]))
+    is_plain = {*layer.attrs["strides"], *layer.attrs.get("dilations", ())} == {1}
+    if not is_plain or (layer.attrs["padding"], layer.attrs.get("data_format", "NHWC")) != ("VALID", "NHWC"):
+        return None
+    if (
+        block is None
+        or paddings is None
+        or crops is None
+        or block.tolist() != np.asarray(same_block).tolist()
+    ):
+        return None
+    pads = (paddings.astype(object) - crops.astype(object)).ravel().tolist()
+    is_flat = layer.inputs[0] != spread.name
+    if len(block) != 2 - is_flat or not is_static(pads + block.tolist()) or min(pads) < 0:
+        return None
+    return {
+        "padding": "EXPLICIT",
+        "explicit_paddings": [*[0, 0] * (1 + is_flat), *pads, 0, 0],
+        "dilations": [*[1] * (1 + is_flat), *block.tolist(), 1],
+    }
 
 
 def with_usual_gelu(graph: Graph) -> Graph:

@@ -253,7 +253,9 @@ def translate(
     names = [spec.name for spec in outputs]
     graph = _computing(structured(graph, names), names)
     facts = infer(graph)
-    graph = _computing(fusing.with_dilations(graph, facts, names), names)
+    if graph.of_kind({"BatchToSpaceND"}):
+        graph = _computing(fusing.with_dilations(graph, facts, names), names)
+        facts = infer(graph)
     chains = [c for c in folding.chains(graph, facts, names) if fold_batch_norm or not folding.is_scaled(c)]
     g, results, record = _emitted(folding.folded(graph, facts, chains), inputs, names)
     if found := _findings(graph, record, dict(zip(names, results, strict=True))):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbconvert_kit.formats.tensorflow.analysis.facts import Fact, Free
+from nbconvert_kit.formats.tensorflow.analysis.facts import Fact, Free, is_static
 from nbconvert_kit.formats.tensorflow.analysis.geometry import (
     channel_axis,
     einsum_terms,
@@ -108,8 +108,8 @@ def transposed_convolution(
     }
     places = zip(window.of(x.shape), window.strides, window.spans, strict=True)
     full = [(size - 1) * stride + span for size, stride, span in places]
-    surplus = list(map(_difference, full, window.of(g.result.shape)))
-    if None not in surplus:
+    surplus = [size - wanted for size, wanted in zip(full, window.of(g.result.shape), strict=True)]
+    if is_static(surplus):
         is_same = window.padding == "SAME"
         before = [
             max(n, 0) // 2 if is_same else pair[0] for n, pair in zip(surplus, window.pads, strict=True)
@@ -137,13 +137,6 @@ def transposed_convolution(
     return Laid(
         g.add("Slice", name, g.vector(starts), g.vector(ends), list(range(2, 2 + count))), window.layout
     )
-
-
-def _difference(a: Any, b: Any) -> Any:
-    if isinstance(a, int) and isinstance(b, int):
-        return a - b
-    is_related = isinstance(a, Free) and isinstance(b, Free) and (a.base, a.factor) == (b.base, b.factor)
-    return a.offset - b.offset if is_related else None
 
 
 @kernel("MaxPool MaxPoolV2 MaxPool3D AvgPool AvgPool3D")
