@@ -15,6 +15,7 @@ from torch.nn import functional
 import nbconvert_kit as nk
 
 RANDOM = np.random.default_rng(0)
+pytestmark = pytest.mark.filterwarnings("ignore")  # of the converter, about itself
 both_kinds = pytest.mark.parametrize("kind", ["mlprogram", "neuralnetwork"])
 
 

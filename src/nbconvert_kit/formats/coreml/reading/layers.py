@@ -11,7 +11,7 @@ import numpy as np
 
 from nbconvert_kit.formats.coreml.network_weights import weight
 from nbconvert_kit.formats.coreml.proto import Message, enum_name
-from nbconvert_kit.formats.coreml.reading import elementwise, spatial, tensors
+from nbconvert_kit.formats.coreml.reading import elementwise, products, resizing, spatial, tensors
 from nbconvert_kit.formats.coreml.reading.graph import Graph, Value
 from nbconvert_kit.formats.coreml.reading.table import LAYERS, OPERATORS, Reader, layer
 
@@ -99,8 +99,8 @@ def activation(g: Graph, p: Message, x: Value) -> Value:
 def inner_product(g: Graph, p: Message, x: Value) -> Value:
     weights = weight(p.weights, p.outputChannels, p.inputChannels)
     if g.rank(x) < 4:
-        return spatial.linear(g, x, weights, bias_of(p))
-    y = spatial.linear(g, g.reshape(x, [-1, p.inputChannels]), weights, bias_of(p))
+        return products.linear(g, x, weights, bias_of(p))
+    y = products.linear(g, g.reshape(x, [-1, p.inputChannels]), weights, bias_of(p))
     return g.reshape(y, g.sizes(x, 0, CHANNELS), [p.outputChannels, 1, 1])
 
 
@@ -164,17 +164,17 @@ def upsample(g: Graph, p: Message, x: Value) -> Value:
     height, width = p.fractionalScalingFactor or p.scalingFactor or (1, 1)
     options: dict[str, Any] = {"scale_factor_height": height, "scale_factor_width": width}
     if enum_name(p, "mode") == "NN":
-        return spatial.upsample_nearest(g, x, **options)
+        return resizing.upsample_nearest(g, x, **options)
     corners = enum_name(p, "linearUpsampleMode")
     options |= {"align_corners": corners == "ALIGN_CORNERS_TRUE", "half_pixel_centers": corners != "DEFAULT"}
-    return spatial.upsample_bilinear(g, x, **options)
+    return resizing.upsample_bilinear(g, x, **options)
 
 
 @layer("resizeBilinear")
 @planar
 def resize_bilinear(g: Graph, p: Message, x: Value) -> Value:
     (height, width), mode = p.targetSize or (1, 1), SAMPLING_MODES[p.mode.samplingMethod]
-    return spatial.resize_bilinear(
+    return resizing.resize_bilinear(
         g, x, target_size_height=height, target_size_width=width, sampling_mode=mode
     )
 

@@ -14,7 +14,15 @@ import numpy as np
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats.coreml import values
 from nbconvert_kit.formats.coreml.proto import Message
-from nbconvert_kit.formats.coreml.reading import elementwise, recurrent, spatial, tensors  # noqa: F401
+from nbconvert_kit.formats.coreml.reading import (  # noqa: F401
+    elementwise,
+    indexing,
+    products,
+    recurrent,
+    resizing,
+    spatial,
+    tensors,
+)
 from nbconvert_kit.formats.coreml.reading.compressed import CONSTANTS
 from nbconvert_kit.formats.coreml.reading.graph import Graph, Unsupported, Value, widened
 from nbconvert_kit.formats.coreml.reading.table import OPERATORS

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbconvert_kit.formats.coreml.network_weights import weight
 from nbconvert_kit.formats.coreml.proto import Message, enum_name
-from nbconvert_kit.formats.coreml.reading import elementwise, spatial, tensors
+from nbconvert_kit.formats.coreml.reading import elementwise, indexing, products, spatial, tensors
 from nbconvert_kit.formats.coreml.reading.graph import Graph, Unsupported, Value
 from nbconvert_kit.formats.coreml.reading.layers import bias_of, embedded
 from nbconvert_kit.formats.coreml.reading.table import LAYERS, OPERATORS, layer
@@ -84,7 +84,7 @@ LAYERS.update(
     acosh=lambda g, p, x: g.add("Acosh", x),
     argMax=_position("ArgMax"),
     argMin=_position("ArgMin"),
-    argSort=lambda g, p, x: _floats(g, tensors.argsort(g, x, axis=p.axis, ascending=not p.descending)),
+    argSort=lambda g, p, x: _floats(g, indexing.argsort(g, x, axis=p.axis, ascending=not p.descending)),
     asinh=lambda g, p, x: g.add("Asinh", x),
     broadcastToDynamic=lambda g, p, x, shape: g.add("Expand", x, g.cast(shape, np.int64)),
     broadcastToLike=lambda g, p, x, like: g.add("Expand", x, g.sizes(like)),
@@ -102,8 +102,8 @@ LAYERS.update(
     fillStatic=lambda g, p: g.full(list(p.targetShape), np.array([p.value], np.float32)),
     flattenTo2D=lambda g, p, x: g.add("Flatten", x, axis=p.axis),
     gather=lambda g, p, x, indices: g.add("Gather", x, _ints(g, indices), axis=p.axis),
-    gatherAlongAxis=lambda g, p, x, indices: tensors.gather_along_axis(g, x, indices, axis=p.axis),
-    gatherND=lambda g, p, x, indices: tensors.gather_nd(g, x, indices),
+    gatherAlongAxis=lambda g, p, x, indices: indexing.gather_along_axis(g, x, indices, axis=p.axis),
+    gatherND=lambda g, p, x, indices: indexing.gather_nd(g, x, indices),
     gelu=lambda g, p, x: elementwise.gelu(g, x, mode=enum_name(p, "mode")),
     getShape=lambda g, p, x: _floats(g, g.sizes(x)),
     globalPooling3d=lambda g, p, x: g.add("ReduceMean" if p.type else "ReduceMax", x, [2, 3, 4]),
@@ -128,16 +128,16 @@ LAYERS.update(
     transpose=lambda g, p, x: tensors.transpose(g, x, perm=list(p.axes)),
     upperTriangular=lambda g, p, x: g.add("Trilu", x, p.k, upper=1),
     whereBroadcastable=lambda g, p, chosen, a, b: g.add("Where", g.cast(chosen, bool), a, b),
-    whereNonZero=lambda g, p, x: _floats(g, tensors.non_zero(g, x)),
+    whereNonZero=lambda g, p, x: _floats(g, indexing.non_zero(g, x)),
 )
 
 
 @layer("batchedMatmul")
 def batched_matmul(g: Graph, p: Message, x: Value, y: Value = None) -> Value:
     if y is not None:
-        return spatial.matmul(g, x, y, transpose_x=p.transposeA, transpose_y=p.transposeB)
+        return products.matmul(g, x, y, transpose_x=p.transposeA, transpose_y=p.transposeB)
     weights = weight(p.weights, p.weightMatrixSecondDimension, p.weightMatrixFirstDimension)
-    return spatial.linear(g, x, weights, bias_of(p))
+    return products.linear(g, x, weights, bias_of(p))
 
 
 @layer("layerNormalization")
@@ -184,13 +184,13 @@ def counted(g: Graph, p: Message, *given: Value) -> Value:
 
 @layer("topK")
 def top_k(g: Graph, p: Message, x: Value, k: Value = None) -> Value:
-    values, indices = tensors.topk(g, x, p.K if k is None else k, axis=p.axis, ascending=p.useBottomK)
+    values, indices = indexing.topk(g, x, p.K if k is None else k, axis=p.axis, ascending=p.useBottomK)
     return [values, _floats(g, indices)]
 
 
 @layer("oneHot")
 def one_hot(g: Graph, p: Message, indices: Value, size: Value = None) -> Value:
-    return tensors.one_hot(
+    return indexing.one_hot(
         g, indices, p.oneHotVectorSize if size is None else size, p.onValue, p.offValue, axis=p.axis
     )
 
