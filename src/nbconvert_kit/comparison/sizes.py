@@ -45,7 +45,7 @@ def first_sizes(specs: Sequence[TensorSpec], widths: Sequence[int] = ()) -> Iter
     """Distinct shapes to try, likeliest first. `widths` are sizes that nearby weights suggest."""
     guesses = [*_GUESSES[:4], *(Guess(n, 64, 128, channels=n) for n in widths), *_GUESSES[4:]]
     ranks = _UNKNOWN_RANKS if any(spec.shape is None for spec in specs) else _UNKNOWN_RANKS[:1]
-    tried = []
+    tried: list[Shapes] = []
     for guess in guesses:
         for unknown in ranks:
             shapes = _resolve([replace(s, shape=unknown) if s.shape is None else s for s in specs], guess)
