@@ -77,6 +77,9 @@ class Worker:
         if process is not None:
             process.kill()
             process.wait()
+            for pipe in filter(None, (process.stdin, process.stdout)):
+                with suppress(OSError):
+                    pipe.close()
 
     def call(self, function: str, *args: Any, **kwargs: Any) -> Any:
         """Call "module:function" of this package in the worker. Pass blobs by `.path`, or they are copied."""

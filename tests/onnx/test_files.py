@@ -158,3 +158,19 @@ def test_a_runtime_error_names_the_node_and_not_its_source_code():
         model.run({"x": normal(3)})
     assert ".h:" not in str(caught.value)
     assert 0 < model.artifact.latency({"x": normal(4)}) < 1
+
+
+@pytest.mark.parametrize("through", ["Identity (x)", "SequenceConstruct (x)"])
+def test_a_long_graph_gives_the_same_results_in_stages(through):
+    steps = "\n".join(f"a{n + 1} = Add (a{n}, {'w' if n % 2 else 'x'})" for n in range(10_100))
+    back = "SequenceAt (far, first)" if "Sequence" in through else "Identity (far)"
+    text = f"""g (float[n, 1024] x) => (y, a7) {{
+        far = {through} a0 = Neg (x) {steps} near = {back} y = Mul (a10100, near)
+    }}"""
+    weight = np.arange(1024, dtype=np.float32)
+    model = nk.load(parsed(text, w=weight, first=np.array(0)))
+    samples = [{"x": np.full((rows, 1024), rows, np.float32)} for rows in (1, 2)]
+    for sample, results in zip(samples, model.artifact.run(samples), strict=True):
+        x = sample["x"]
+        np.testing.assert_array_equal(results["y"], (5049 * x + 5050 * weight) * x)
+        np.testing.assert_array_equal(results["a7"], 3 * x + 3 * weight)

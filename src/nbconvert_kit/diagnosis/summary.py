@@ -47,7 +47,7 @@ class Summary(Shown):
         self.inputs, self.outputs = artifact.inputs, artifact.outputs
         self.facts = outline.facts
         self.node_count = len(outline.nodes)
-        self.op_counts: Mapping[str, int] = dict(Counter(node.op for node in outline.nodes).most_common())
+        self.op_counts = Counter(dict(Counter(node.op for node in outline.nodes).most_common()))
         self._weight_sizes = _weight_sizes(outline)
         self.parameters = sum(self._weight_sizes.values())
         self.control_edges = sum(len(node.control_inputs) for node in outline.nodes)

@@ -22,6 +22,7 @@ from nbconvert_kit.formats.onnx.values import every_tensor, spec_of
 from nbconvert_kit.formats.onnx.workers import WORKER as WORKER
 
 KEPT_SESSION_BYTES = 32 * 10**6
+LONG_GRAPH_NODES = 10_000
 
 
 class OnnxFile(Artifact):
@@ -134,6 +135,8 @@ class OnnxFile(Artifact):
         outputs = [spec.name for spec in self.outputs]
         inner = [name for name in dict.fromkeys(tensors or ()) if name not in outputs]
         graph = self._loadable(inner) if inner else self._graph
+        if samples and len(self.proto.graph.node) > LONG_GRAPH_NODES:
+            return WORKER.call("formats.onnx.runtime:run_long", graph.path, samples, tensors or outputs)
         keep = not inner and sum(blob.size for blob in self.blobs) < KEPT_SESSION_BYTES
         return WORKER.call("formats.onnx.runtime:run", graph.path, samples, tensors or outputs, keep)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.specs import Array, Feeds, Size
 from nbconvert_kit.core.timing import median_seconds
 
@@ -16,7 +16,9 @@ onnxruntime.disable_telemetry_events()
 _kept: dict[Path, onnxruntime.InferenceSession] = {}
 
 
-def run(path: Path, samples: Sequence[Feeds], names: Sequence[str], keep: bool) -> list[dict[str, Array]]:
+def run(
+    path: Path, samples: Sequence[Feeds], names: Sequence[str], keep: bool = False
+) -> list[dict[str, Array]]:
     """`keep` holds the session for the next call, which suits a small model that is run in a loop."""
     session = _kept.pop(path, None)
     _kept.clear()
@@ -25,6 +27,14 @@ def run(path: Path, samples: Sequence[Feeds], names: Sequence[str], keep: bool) 
         if keep:
             _kept[path] = session
         return [dict(zip(names, session.run(list(names), dict(feeds)), strict=True)) for feeds in samples]
+
+
+def run_long(path: Path, samples: Sequence[Feeds], names: Sequence[str]) -> list[dict[str, Array]]:
+    from nbconvert_kit.formats.onnx.stages import run_in_stages
+
+    with attempt():
+        return run_in_stages(path, samples, names, run)
+    return run(path, samples, names)
 
 
 def latency(path: Path, sample: Feeds) -> float:
