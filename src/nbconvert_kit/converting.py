@@ -187,7 +187,9 @@ class _Conversion:
         reference = next((model for model in self._lineage if model.artifact is ran), self._source)
         comparison = replace(comparison, reference=reference, candidate=result)
         if comparison.evidence and reference is not self._lineage[0]:
-            note = f"The check starts after {reference.change.title!r}, since the model before it doesn't run."
+            note = (
+                f"The check starts after {reference.change.title!r}, since the model before it doesn't run."
+            )
             comparison = replace(comparison, notes=(*comparison.notes, note))
         is_refused = comparison.broken or not self._options.shrinks
         if is_refused and comparison.verdict == "differs":

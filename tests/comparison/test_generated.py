@@ -3,6 +3,7 @@ import pytest
 from support.compared import model_of, spec, unary, weights
 
 import nbconvert_kit as nk
+from nbconvert_kit.comparison import recording
 
 
 def sample_for(model):
@@ -86,3 +87,19 @@ def test_indices_of_unknown_range_fall_back_to_small_ones():
 
     model = model_of(body, [spec("table", (3, 4)), spec("rows", (2, 9), "int64")], [spec("y", (2, 9, 4))])
     assert sample_for(model)["rows"].max() == 1
+
+
+def test_a_loop_that_generated_inputs_never_end_is_given_up(monkeypatch):
+    def body(g, x):
+        step = g.subgraph()
+        _, _, value = map(step.input, [spec("i", (), "int64"), spec("go", (), "bool"), spec("value", ())])
+        step.output(step.add("Less", value, 5.0), spec("again", (), "bool"))
+        step.output(step.add("Mul", value, x), spec("grown", ()))
+        return g.add("Loop", None, True, 1.0, body=step)
+
+    monkeypatch.setattr(recording, "LOOP_SECONDS", 0.4)
+    model = model_of(body, [spec("x", ())], [spec("y", ())])
+    comparison = nk.compare(model, model)
+    assert comparison.verdict == "unchecked"
+    assert "loop" in comparison.reason
+    assert nk.compare(model, model, [{"x": 2}, {"x": 3}]).verdict == "agrees"

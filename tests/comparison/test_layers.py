@@ -114,7 +114,7 @@ def test_the_layer_that_makes_an_error_is_named_and_not_the_one_that_amplifies_i
 
 def test_a_large_model_is_traced_in_parts(monkeypatch):
     clean, faulty, _, layer = planted(0)
-    monkeypatch.setattr(tracing, "SLAB_BYTES", 40_000)
+    monkeypatch.setattr(tracing, "SLAB_BYTES", (40_000, 40_000))
     assert divergence(clean, faulty).name == layer
 
 

@@ -1,11 +1,15 @@
-"""Waits for one runtime in a thread while the caller works, or waits for another."""
+"""Ways to wait for a runtime: in a thread while the caller works, and for a limited time."""
 
+import functools
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Self, TypeVar
 
 from nbconvert_kit.core import progress
+from nbconvert_kit.core.errors import CancelledError, ModelError
 
 Result = TypeVar("Result")
 
@@ -34,3 +38,27 @@ class Background:
 
         threading.Thread(target=run, daemon=True).start()
         return future
+
+
+class _Deadline(threading.Event):
+    """Set when the work around it is cancelled, or when time is up and `applies` says that it matters."""
+
+    def __init__(self, seconds: float, applies: Callable[[], bool]) -> None:
+        super().__init__()
+        self.outer = progress.current.get() or progress.Listener(lambda stage, done: None)
+        self._end, self._applies = time.monotonic() + seconds, functools.cache(applies)
+
+    def is_set(self) -> bool:
+        return self.outer.cancelled.is_set() or (time.monotonic() > self._end and self._applies())
+
+
+@contextmanager
+def time_limit(seconds: float, applies: Callable[[], bool], message: str) -> Iterator[None]:
+    """Stops the enclosed runs with a ModelError."""
+    deadline = _Deadline(seconds, applies)
+    try:
+        with progress.listening(progress.Listener(deadline.outer.on_stage, deadline)):
+            yield
+    except CancelledError:
+        progress.checkpoint()
+        raise ModelError(message) from None

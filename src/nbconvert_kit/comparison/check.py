@@ -11,9 +11,9 @@ from typing import Any
 from nbconvert_kit.comparison.background import Background
 from nbconvert_kit.comparison.judging import Judge
 from nbconvert_kit.comparison.pairing import Pairing
-from nbconvert_kit.comparison.recording import Recording, batches, record, record_generated
+from nbconvert_kit.comparison.recording import Recording, batches, loop_guard, record, record_generated
 from nbconvert_kit.comparison.result import Comparison
-from nbconvert_kit.comparison.runner import Runner, raise_if_final
+from nbconvert_kit.comparison.runner import Runner, is_environment_fault, raise_if_final
 from nbconvert_kit.core.artifact import Artifact
 from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.specs import Feeds, TensorSpec
@@ -90,9 +90,9 @@ class Check(Background):
 
         limit = 1 if brief and self._later is None else None
         judge = Judge(pairing, precision, limit)
-        is_sure_of_sizes = self._later is not None or all(spec.is_static for spec in self._specs)
-        if is_sure_of_sizes and not pairing.ranges and self._is_planned():  # both run at the same time
-            judge.run_ahead(self._planned.result())
+        is_sure = self._later is not None or all(spec.is_static for spec in self._specs)
+        if is_sure and not pairing.ranges:
+            self._try_planned(judge, pairing)  # while the reference is still running
         failures: list[ModelError] = []
         with attempt(failures):
             first = self._suiting(pairing)
@@ -100,15 +100,17 @@ class Check(Background):
             return judge.judge(pairing.reference, recordings(first))
         raise_if_final(failures)
         what = "generated samples (pass `samples=`)" if self._later is None else "these samples"
-        also = judge.run_ahead(self._planned.result()) if self._is_planned() else None
+        also = None if is_environment_fault(failures[0]) else self._try_planned(judge, pairing)
         notes = (f"The candidate doesn't run on them either. {also}",) if also else ()
         return Comparison("unchecked", f"the reference doesn't run on {what}. {failures[0]}", notes=notes)
 
-    def _is_planned(self) -> bool:
-        """Waits until the samples are drawn. False if the recording was recalled, or failed before that."""
-        either: list[Future[Any]] = [self._planned, self._first]
+    def _try_planned(self, judge: Judge, pairing: Pairing) -> ModelError | None:
+        """Run the candidate on samples that the reference has not yet accepted. Returns why it failed."""
+        either: list[Future[Any]] = [self._planned, self._first]  # a recalled recording plans nothing
         futures.wait(either, return_when=futures.FIRST_COMPLETED)
-        return self._planned.done()
+        with attempt(), loop_guard(pairing.candidate.artifact):
+            return judge.run_ahead(self._planned.result()) if self._planned.done() else None
+        return None
 
     def _suiting(self, pairing: Pairing) -> Recording:
         """The first recording, made again if the candidate turns out to take pixels or quantized values."""

@@ -21,6 +21,7 @@ _RANGES = {
     "pixels": (0.0, 255.0),
     "cautious": (0.5, 1.0),
 }
+_SETTINGS = (0.5, 0.9)
 _UNKNOWN_IDS = 100
 
 
@@ -72,10 +73,16 @@ class Generator:
         elif dtype.kind in "iu":
             values = _integers(shape, dtype, style, random)
         else:
-            low, high = self.ranges.get(spec.name) or _RANGES["cautious" if shape in ((), (1,)) else style]
+            own = _SETTINGS if _is_setting(shape) else _RANGES[style]
+            low, high = self.ranges.get(spec.name) or own
             texture = _texture(shape, random)
             values = low + (high - low) * (texture > 0.35 if style == "stark" else texture)
         return np.asarray(values, dtype)
+
+
+def _is_setting(shape: tuple[int, ...]) -> bool:
+    """A scalar or a few values: a count, a size, a threshold or a factor."""
+    return math.prod(shape) <= 4 and len(shape) < 2
 
 
 def _mask(shape: tuple[int, ...], *, padded: bool) -> Array:
@@ -86,7 +93,7 @@ def _mask(shape: tuple[int, ...], *, padded: bool) -> Array:
 
 
 def _integers(shape: tuple[int, ...], dtype: np.dtype[Any], style: Style, random: np.random.Generator) -> Any:
-    if math.prod(shape) <= 4 and len(shape) < 2:  # counts, sizes and steps
+    if _is_setting(shape):
         return np.ones(shape) if style == "cautious" else random.integers(2, 5, shape)
     if style == "cautious":
         return random.integers(0, 2, shape)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from nbconvert_kit.comparison.alignment import Alignment
 from nbconvert_kit.comparison.background import Background
@@ -52,16 +53,15 @@ def _traces(evidence: Evidence, origins: Mapping[str, Origin]) -> Traces:
         reference = wait(running)
     inputs = {link.candidate.name: link.reference.name for link in pairing.inputs}
     matches = match(reference, candidate, origins, inputs)
+    ours, theirs = dict[str, Any](), dict[str, Any]()  # the outputs, as the verdict saw them
     for link in pairing.outputs:
-        ours, theirs = link.reference.name, link.candidate.name
-        expected, actual = evidence.outputs[ours]
-        if ours in reference.producers and theirs in candidate.producers and expected.dtype.kind in "biuf":
-            reference = replace(reference, values={**reference.values, ours: expected})
-            candidate = replace(candidate, values={**candidate.values, theirs: actual})
-            way = Alignment() if expected.shape == actual.shape else None
-            basis: Basis = "provenance" if theirs in origins else "name" if ours == theirs else "structure"
-            matches[ours] = Match(ours, theirs, basis, way)
-    return Traces(reference, candidate, matches)
+        name, twin = link.reference.name, link.candidate.name
+        expected, actual = evidence.outputs[name]
+        if name in reference.producers and twin in candidate.producers and expected.dtype.kind in "biuf":
+            ours[name], theirs[twin] = expected, actual
+            basis: Basis = "provenance" if twin in origins else "name" if name == twin else "structure"
+            matches[name] = Match(name, twin, basis, Alignment() if expected.shape == actual.shape else None)
+    return Traces(reference.including(ours), candidate.including(theirs), matches)
 
 
 def _lasting_errors(

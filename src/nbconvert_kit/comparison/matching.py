@@ -86,9 +86,9 @@ class _Matcher:
         """And what the candidate has done since then."""
         self._by_size: dict[int, list[str]] = defaultdict(list)
         self._names: dict[str, str] = {}
-        for name, value in reference.values.items():
+        for name, size in reference.sizes.items():
             if node := reference.producers.get(name):
-                self._by_size[value.size].append(name)
+                self._by_size[size].append(name)
                 self._names.setdefault(_plain(node.name), name)
         self._names.update({_plain(name): name for name in reference.values})
         self._moments: dict[int, Array] = {}
@@ -97,9 +97,8 @@ class _Matcher:
     def run(self) -> dict[str, Match]:
         for node in self._candidate.nodes:
             progress.checkpoint()
-            anchors = tuple(dict.fromkeys(a for name in node.inputs for a in self._anchors.get(name, ())))[
-                -8:
-            ]
+            reached = (anchor for name in node.inputs for anchor in self._anchors.get(name, ()))
+            anchors = tuple(dict.fromkeys(reached))[-NEIGHBOURS:]
             work = max((self._work.get(name, ()) for name in node.inputs), key=_kernels)[-_SEARCHED_NODES:]
             for name in node.outputs:
                 self._anchors[name], self._work[name] = anchors, (*work, family(node))
@@ -131,7 +130,7 @@ class _Matcher:
         ):
             return same
         size, paths = self._candidate.values[name].size, self._downstream(anchors)
-        near = [twin for twin in paths if self._reference.values[twin].size == size][:NEIGHBOURS]
+        near = [twin for twin in paths if self._reference.sizes[twin] == size][:NEIGHBOURS]
         level = {twin: work for twin, work in paths.items() if _kernels(work) == _kernels(self._work[name])}
         # Generated names, such as "Relu_1", are often the same by chance.
         by_name = next((found for found in named if found.distance < CLOSE or found.tensor in level), None)

@@ -1,22 +1,25 @@
 """Runs the reference: on the user's samples, or on generated ones that it accepts."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import islice, product
 
 import numpy as np
 
+from nbconvert_kit.comparison.background import time_limit
 from nbconvert_kit.comparison.generating import Generator, Style
 from nbconvert_kit.comparison.metrics import peak
 from nbconvert_kit.comparison.roles import role_of
 from nbconvert_kit.comparison.runner import Outputs, Runner, is_environment_fault, raise_if_final
 from nbconvert_kit.comparison.sizes import Guess, Shapes, first_sizes, second_sizes
-from nbconvert_kit.comparison.traits import readers
+from nbconvert_kit.comparison.traits import LOOPS, has_any, readers
 from nbconvert_kit.core.artifact import Artifact
 from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.specs import Feeds, TensorSpec
 
 MAX_GUESSES = 24
+LOOP_SECONDS = 45
 LIVELY = 1e-4
 """Below this, an output is mostly the error with which runtimes approximate a sigmoid."""
 BATCH_SAMPLES = 16
@@ -58,6 +61,12 @@ def batches(samples: Iterable[Feeds]) -> Iterator[list[Feeds]]:
         yield [first, *islice(remaining, max(min(room, BATCH_SAMPLES) - 1, 0))]
 
 
+def loop_guard(artifact: Artifact) -> AbstractContextManager[None]:
+    """A made-up input, such as a scale factor of 1, can keep a loop from ever ending."""
+    message = f"It gave no answer in {LOOP_SECONDS:g} seconds: such inputs may keep its loop from ending."
+    return time_limit(LOOP_SECONDS, lambda: has_any(artifact.outline, LOOPS), message)
+
+
 def record_generated(
     runners: Sequence[Runner],
     specs: Sequence[TensorSpec],
@@ -90,14 +99,15 @@ def record_generated(
         return None
 
     failures: list[ModelError] = []
-    announce(samples := draw_all(("signed", "unit")))
-    if not (recording := first_that_runs(samples)) and not is_environment_fault(failures[0]):
-        guess, first = _search(runners[-1], specs, draw)
-        second = _accepted(runners[-1], second_sizes(specs, guess, first), draw) or first
-        recording = first_that_runs(draw_all(("signed", "unit")), draw_all(("cautious", "cautious")))
-    if recording is None:
-        raise failures[0]
-    recording = _improved(recording, runners[recording.runner], (first, second), draw)
+    with loop_guard(newest):
+        announce(samples := draw_all(("signed", "unit")))
+        if not (recording := first_that_runs(samples)) and not is_environment_fault(failures[0]):
+            guess, first = _search(runners[-1], specs, draw)
+            second = _accepted(runners[-1], second_sizes(specs, guess, first), draw) or first
+            recording = first_that_runs(draw_all(("signed", "unit")), draw_all(("cautious", "cautious")))
+        if recording is None:
+            raise failures[0]
+        recording = _improved(recording, runners[recording.runner], (first, second), draw)
     return replace(recording, notes=_size_notes(specs, first, second))
 
 

@@ -63,4 +63,6 @@ def raise_if_final(failures: Sequence[ModelError]) -> None:
 
 def is_environment_fault(error: ModelError) -> bool:
     """Whether the machine is at fault, so that other inputs won't help and the model is not to blame."""
-    return any(sign in str(error) for sign in ("No module named", "lack of memory", "trust=True"))
+    return any(
+        sign in str(error) for sign in ("No module named", "lack of memory", "trust=True", "gave no answer")
+    )

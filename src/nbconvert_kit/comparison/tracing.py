@@ -1,9 +1,11 @@
 """Runs a model on one sample and keeps what each of its layers computed."""
 
 import math
+from collections import ChainMap
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +13,13 @@ from nbconvert_kit.comparison.runner import Runner
 from nbconvert_kit.comparison.traits import READS_SIZES_ONLY, kind
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.blob import Blob
-from nbconvert_kit.core.errors import attempt
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.outline import Node, Outline
-from nbconvert_kit.core.specs import Array, Feeds
+from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 
-SLAB_BYTES = 400 << 20
-"""About this much is fetched in one run. If there is more, it waits on disk."""
+SLAB_BYTES = 64 << 20, 400 << 20
+"""The least and the most that one run fetches. Between these, a trace takes a few runs."""
+RUNS = 4
 MAX_FAILED_RUNS = 12
 
 
@@ -41,6 +44,13 @@ class Trace:
     def position(self) -> Mapping[str, int]:
         return {name: index for index, name in enumerate(self.producers)}
 
+    @cached_property
+    def sizes(self) -> Mapping[str, int]:
+        return {name: value.size for name, value in self.values.items()}
+
+    def including(self, values: dict[str, Array]) -> "Trace":
+        return replace(self, values=ChainMap(values, self.values))  # type: ignore[arg-type]
+
     def region(self, tensor: str, known: Container[str]) -> list[Node]:
         """The nodes, in order, that make `tensor` from the nearest `known` tensors."""
         found, pending = {}, [tensor]
@@ -59,22 +69,51 @@ def trace(runner: Runner, sample: Feeds) -> Trace:
     return Trace(runner, sample, nodes, fetch(runner, sample, names))
 
 
-def fetch(runner: Runner, sample: Feeds, names: Sequence[str]) -> dict[str, Array]:
+def fetch(runner: Runner, sample: Feeds, names: Sequence[str]) -> Mapping[str, Array]:
     """Those of the tensors that are float arrays and that the runtime will give."""
     guess = 2 * max((value.nbytes for value in sample.values()), default=0)
     pending = list(_slabs(runner.artifact.outline, names, guess))[::-1]
-    is_large, failed, values = len(pending) > 1, 0, {}
+    values: dict[str, Array] | _OnDisk = _OnDisk() if len(pending) > 1 else {}
+    failures: list[ModelError] = []
     while pending:
         progress.checkpoint()
-        slab, found = pending.pop(), None
-        with attempt():
-            found = {
-                name: v for name, v in runner.run([sample], slab)[0].items() if v.dtype.kind == "f" and v.size
-            }
-            values.update(_parked(found) if is_large else found)
-        if found is None and len(slab) > 1 and (failed := failed + 1) < MAX_FAILED_RUNS:
+        slab = pending.pop()
+        with attempt(failures):
+            results = runner.run([sample], slab)[0].items()
+            values.update({name: value for name, value in results if value.dtype.kind == "f" and value.size})
+            del results
+            continue
+        if len(slab) > 1 and len(failures) < MAX_FAILED_RUNS:
             pending += [slab[len(slab) // 2 :], slab[: len(slab) // 2]]
     return values
+
+
+class _OnDisk(Mapping[str, Array]):
+    """Arrays in a file, each mapped only while it is in use."""
+
+    def __init__(self) -> None:
+        self._blob = Blob.holding(b"")
+        self._places: dict[str, tuple[Any, int, tuple[int, ...]]] = {}
+
+    def update(self, values: Mapping[str, Array]) -> None:
+        with self._blob.path.open("ab") as file:
+            for name, value in values.items():
+                file.write(bytes(-file.tell() % 64))
+                self._places[name] = value.dtype, file.tell(), value.shape
+                file.write(np.ascontiguousarray(value).data)
+
+    def __getitem__(self, name: str) -> Array:
+        dtype, offset, shape = self._places[name]
+        return np.frombuffer(self._blob.view(), dtype, math.prod(shape), offset).reshape(shape)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
 
 
 def _may_be_float(outline: Outline, name: str) -> bool:
@@ -84,29 +123,20 @@ def _may_be_float(outline: Outline, name: str) -> bool:
 
 
 def _slabs(outline: Outline, names: Iterable[str], guess: int) -> Iterator[list[str]]:
+    def size_of(spec: TensorSpec | None) -> int:
+        known = 4 * math.prod(size for size in (spec and spec.shape) or () if isinstance(size, int))
+        return known if spec and spec.is_static else max(known, guess)
+
+    sizes = {name: size_of(outline.tensors.get(name)) for name in names}
+    room = np.clip(sum(sizes.values()) / RUNS, *SLAB_BYTES)
     slab, total = list[str](), 0
-    for name in names:
-        shape = spec.shape if (spec := outline.tensors.get(name)) else None
-        known = 4 * math.prod(size for size in shape or () if isinstance(size, int))
-        total += known if spec and spec.is_static else max(known, guess)
-        if slab and total > SLAB_BYTES:
+    for name, size in sizes.items():
+        slab.append(name)
+        if (total := total + size) >= room:
             yield slab
             slab, total = [], 0
-        slab.append(name)
     if slab:
         yield slab
-
-
-def _parked(values: Mapping[str, Array]) -> dict[str, Array]:
-    """The same arrays, mapped from a file, so that the system can page them out."""
-    blob, places = Blob(), {}
-    with blob.path.open("wb") as file:
-        for name, value in values.items():
-            places[name] = file.tell()
-            file.write(np.ascontiguousarray(value).data)
-            file.write(bytes(-file.tell() % 64))
-    view = blob.view()
-    return {n: np.frombuffer(view, v.dtype, v.size, places[n]).reshape(v.shape) for n, v in values.items()}
 
 
 def _in_order(outline: Outline, outputs: Iterable[str], fed: Container[str]) -> list[Node]:

@@ -37,6 +37,7 @@ ARITHMETIC = frozenset(
 )
 READS_SIZES_ONLY = frozenset({"shape", "size", "rank", "shapen"})
 _WIDENS = frozenset({"dequantize", "dequantizelinear", "cast", "gather"})
+LOOPS = frozenset({"loop", "while", "statelesswhile", "whileloop", "loopcond"})
 SQUASHES = frozenset({"sigmoid", "logistic", "softmax", "tanh", "erf"})
 PICKS_INDICES = frozenset({"argmax", "argmin", "topk", "reduceargmax", "reduceargmin"})
 RANKS = frozenset({"topk", "nonmaxsuppression", "nonmaximumsuppression", "argsort"})
