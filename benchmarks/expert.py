@@ -32,6 +32,33 @@ def repaired(path: Path, inputs: Shapes, outputs: Sequence[str]) -> Any:
     return tf.compat.v1.graph_util.extract_sub_graph(graph, outputs)
 
 
+def without_switches(graph: Any, outputs: Sequence[str]) -> Any:
+    """coremltools has no Switch, so only the False side of each is kept. Nodes come in creation order."""
+    flags = {
+        node.name
+        for node in graph.node
+        if node.op == "Const" and node.attr["value"].tensor.bool_val == [False]
+    }
+    dead = set()
+    for node in graph.node:
+        node.attr.pop("_class", None)
+        node.attr.pop("_output_shapes", None)
+        live = [
+            name for name in node.input if name not in dead and name.lstrip("^").split(":")[0] not in dead
+        ]
+        if node.op == "Merge" and len(live) == 1:
+            node.op, node.input[:] = "Identity", live
+            del node.attr["N"]
+        elif len(live) < len(node.input):
+            dead.add(node.name)
+        elif node.op == "Switch" and node.input[1] in flags:
+            node.op, node.input[:] = "Identity", node.input[:1]
+            dead.add(f"{node.name}:1")
+        elif node.op == "Identity" and node.input[0] in flags:
+            flags.add(node.name)
+    return tf.compat.v1.graph_util.extract_sub_graph(graph, outputs)
+
+
 def main(target: str, folder: Path, output: Path) -> None:
     case = json.loads((folder / "case.json").read_text())
     inputs, outputs = case["inputs"], case["outputs"]
@@ -39,6 +66,7 @@ def main(target: str, folder: Path, output: Path) -> None:
     if target == "coreml":
         import coremltools as ct
 
+        graph = without_switches(graph, outputs)
         types = [ct.TensorType(name, shape) for name, shape in inputs.items()]
         ct.convert(graph, "tensorflow", types, outputs, compute_precision=ct.precision.FLOAT32).save(
             str(output)
