@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -64,6 +65,18 @@ class _Scene:
     def main(self) -> Node:
         return weightiest(self.trace, self.working)
 
+    @cached_property
+    def _error(self) -> float:
+        return errors(self.expected, self.actual)[1]
+
+    @cached_property
+    def _resizer(self) -> Node | None:
+        return next((node for node in self.nodes if family(node) == "resize"), None)
+
+    @cached_property
+    def _transposer(self) -> Node:
+        return self._first("transpose", "permute") or self.main
+
     def _first(self, *words: str) -> Node | None:
         return next((node for node in self.nodes if any(word in kind(node) for word in words)), None)
 
@@ -71,7 +84,7 @@ class _Scene:
         if self.expected.shape != self.actual.shape:
             shapes = f"its shape is {list(self.actual.shape)}, not {list(self.expected.shape)}"
             if patterns.transposition(self.expected, self.actual):
-                return self._first("transpose", "permute") or self.main, f"transposed axes: {shapes}"
+                return self._transposer, f"transposed axes: {shapes}"
             window = self._first("pad", "conv", "pool")
             return window or self.main, f"padding or stride: {shapes}" if window else shapes
         tests: Sequence[Callable[[], Blame | None]] = (
@@ -97,28 +110,22 @@ class _Scene:
         window = self._first("pad") or self._first("conv", "pool")
         if window and patterns.shift(self.expected, self.actual):
             return window, "padding off by one: the result is shifted"
-        if (
-            window
-            and not self._first("resize", "upsampl")
-            and patterns.on_borders(self.actual - self.expected)
-        ):
+        if window and not self._resizer and patterns.on_borders(self.actual - self.expected):
             return window, "padding: only the borders differ"
         return None
 
     def _order(self) -> Blame | None:
-        if self._first("resize", "upsampl") or errors(self.expected, self.actual)[1] < 0.02:
+        if self._resizer or self._error < 0.02:
             return None
         if order := patterns.transposition(self.expected, self.actual):
-            return self._first(
-                "transpose", "permute"
-            ) or self.main, f"transposed axes, in the order {list(order)}"
+            return self._transposer, f"transposed axes, in the order {list(order)}"
         if (axis := patterns.shuffled_axis(self.expected, self.actual)) is not None:
             return self.main, f"swapped channels: axis {axis} has the same values in another order"
         return None
 
     def _resize(self) -> Blame | None:
-        node = self._first("resize", "upsampl")
-        return (node, "resize mode: another interpolation, or other pixel coordinates") if node else None
+        cause = "resize mode: another interpolation, or other pixel coordinates"
+        return (self._resizer, cause) if self._resizer else None
 
     @cached_property
     def _activated(self) -> tuple[str, list[Node]]:
@@ -127,15 +134,11 @@ class _Scene:
         for index in reversed(range(len(self.nodes))):
             node = self.nodes[index]
             fed = [name for name in node.inputs if name in self.trace.values or name in self.trace.sample]
-            if (
-                not fed
-                or any(weight.size > 1 for weight in float_weights(self.trace, node).values())
-                or _is_norm(node)
-            ):
+            has_weights = any(weight.size > 1 for weight in float_weights(self.trace, node).values())
+            if not fed or has_weights or _is_norm(node):
                 break
-            if not all(patterns.is_function_of(self._value(name), self.expected) for name in fed[:1]):
-                continue
-            start, tail = fed[0], list(self.nodes[index:])
+            if patterns.is_function_of(self._value(fed[0]), self.expected):
+                start, tail = fed[0], list(self.nodes[index:])
         return start, tail
 
     def _value(self, name: str) -> Array:
@@ -206,22 +209,17 @@ class _Scene:
                 if w.size == own.shape[axis]
             ]
             slope = 1 if own is result else patterns.slopes(own, result, others)
-            for bias in (0, *biases):
-                for shared in (
-                    tuple(range(own.ndim)),
-                    others,
-                    *([(axis,)] if _is_norm(node) or self._first("sqrt") else []),
-                ):
-                    if (found := patterns.gains((own - bias) * slope, change, shared)) is not None:
-                        return found
+            groupings = [tuple(range(own.ndim)), others]  # one gain, or one for each channel
+            groupings += [(axis,)] if _is_norm(node) or self._epsilon_term else []  # or for each row
+            for bias, shared in product((0, *biases), groupings):
+                if (found := patterns.gains((own - bias) * slope, change, shared)) is not None:
+                    return found
         return None
 
     def _saturation(self) -> Blame | None:
-        limits = patterns.clipping(self.expected, self.actual)
-        return limits and (
-            self.main,
-            f"saturation: the candidate stops at {limits[0]:.3g} and {limits[1]:.3g}",
-        )
+        if limits := patterns.clipping(self.expected, self.actual):
+            return self.main, f"saturation: the candidate stops at {limits[0]:.3g} and {limits[1]:.3g}"
+        return None
 
     @property
     def _is_first(self) -> bool:
@@ -233,7 +231,7 @@ class _Scene:
 
     def _input(self) -> Blame | None:
         """Tries the usual mistakes of preprocessing on the reference."""
-        if not self._is_first or errors(self.expected, self.actual)[1] < 0.05:
+        if not self._is_first or self._error < 0.05:
             return None
         for name, value in self.trace.sample.items():
             for cause, altered in _preprocessing_mistakes(value):
@@ -247,12 +245,12 @@ class _Scene:
         readers = self.trace.outline.consumers.get(node.outputs[0], ())
         if kind(node) == "add" and any("sqrt" in kind(reader) for reader in readers):
             return "epsilon: another value is added under the root"
-        kernels = largest_weight(ours), largest_weight(theirs)
-        if kernels[0] is not None and kernels[1] is not None and kernels[0].ndim > 1:
-            gap = kernel_gap(kernels[0], kernels[1])
-            if gap > 1e-4:
+        kernel, twin = largest_weight(ours), largest_weight(theirs)
+        if kernel is not None and twin is not None and kernel.ndim > 1:
+            gap = kernel_gap(kernel, twin)
+            if gap > 0.1 * self._error:
                 return "" if math.isinf(gap) else "other weights"
-        is_window = family(node) == "window" and errors(self.expected, self.actual)[1] > 0.05
+        is_window = family(node) == "window" and self._error > 0.05
         return "padding, or the order of the kernel's axes: the weights are the same" if is_window else ""
 
 

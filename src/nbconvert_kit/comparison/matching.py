@@ -123,15 +123,17 @@ class _Matcher:
         if traced := self._by_provenance(name):
             return traced
         named = sorted(self._by_name(name), key=lambda found: found.distance)
-        if named and named[0].distance < EQUAL:
-            return named[0]
-        if same := next(
-            (found for found in named if _is_certain(self._reference, self._candidate, found)), None
-        ):
-            return same
-        size, paths = self._candidate.values[name].size, self._downstream(anchors)
+        for found in named:
+            if found.distance < EQUAL or _is_certain(self._reference, self._candidate, found):
+                return found
+        return self._by_place(name, named, self._downstream(anchors))
+
+    def _by_place(self, name: str, named: list[Match], paths: Mapping[str, Work]) -> Match | None:
+        """Weighs the names, the values and the kind of work among the tensors that `paths` lead to."""
+        size = self._candidate.sizes[name]
         near = [twin for twin in paths if self._reference.sizes[twin] == size][:NEIGHBOURS]
-        level = {twin: work for twin, work in paths.items() if _kernels(work) == _kernels(self._work[name])}
+        depth = _kernels(self._work[name])
+        level = {twin: work for twin, work in paths.items() if _kernels(work) == depth}
         # Generated names, such as "Relu_1", are often the same by chance.
         by_name = next((found for found in named if found.distance < CLOSE or found.tensor in level), None)
         best = self._by_values(name, near)
@@ -272,7 +274,7 @@ class _Matcher:
 
 def _kernels(work: Work) -> int:
     """Converters fuse and split much, but seldom these."""
-    return sum(step in ("window", "product", "resize") for step in work)
+    return sum(map(work.count, ("window", "product", "resize")))
 
 
 def _plain(name: str) -> str:

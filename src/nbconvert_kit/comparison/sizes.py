@@ -106,9 +106,10 @@ def _free_size(shape: tuple[Size, ...], axis: int, guess: Guess, has_batch: bool
         return guess.length
     if "chan" in name:
         return guess.channels
+    if len(shape) == 3 and shape[:2] == (None, None) and shape[2] == 3:  # an image with no batch axis
+        return guess.width if axis else guess.height
     if axis == 0:
-        is_image = len(shape) == 3 and shape[1] is None and shape[2] in (1, 3)
-        return guess.height if is_image else guess.batch if len(shape) > 1 or has_batch else guess.length
+        return guess.batch if len(shape) > 1 or has_batch else guess.length
     if len(shape) >= 4:
         channel_axis = len(shape) - 1 if isinstance(shape[-1], int) else 1
         is_last_side = axis == len(shape) - 1 - (channel_axis != 1)
