@@ -16,6 +16,8 @@ from support.onnx_text import normal, parsed
 
 import nbconvert_kit as nk
 
+pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
+
 TRIALS = 2000
 MODELS = (
     *("plain.onnx", "external", "model.tflite", "model.mlpackage", "network.mlmodel", "model.keras"),
