@@ -85,6 +85,7 @@ NETWORKS = {
     "dynamic array": lambda x: recurrence(x, grows=True),
     "stops early": lambda x: recurrence(x, steps=2)[:1],
     "backwards": backwards,
+    "partly filled": lambda x: [tf.TensorArray(tf.float32, 6).unstack(x[:2]).write(2, recurrence(x)[0]).gather([2, 0])],
     "ragged": ragged,
     "growing": growing,
     "nested branches": nested_branches,

@@ -198,6 +198,13 @@ def test_a_graph_touches_files_only_when_trusted(tmp_path):
     assert (tmp_path / "note").read_text() == "written"
 
 
+def test_different_nodes_of_one_name_are_refused(folder):
+    graph = v1.GraphDef.FromString((folder / "frozen.pb").read_bytes())
+    graph.node.add(name="vectors", op="NoOp")
+    with pytest.raises(nk.ModelError, match="share the name vectors"):
+        nk.load(graph)
+
+
 def test_an_old_placeholder_gets_the_rank_of_its_first_layer():
     with tf1_session() as session:
         tf.nn.conv2d(v1.placeholder(tf.float32, name="x") - 0.5, normal(1, 1, 3, 2), 1, "SAME")

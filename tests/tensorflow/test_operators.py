@@ -313,6 +313,11 @@ CASES = {
     "triangles": lambda x: (
         [tf.linalg.band_part(x, *band) for band in ((-1, 0), (1, 2), (0, -1))] + [x @ tf.eye(4)]
     ),
+    "diagonals": lambda x: [tf.linalg.diag(x), tf.eye(tf.shape(x)[1]) * x[0, 0, 0, 0]],
+    "buckets": lambda x: [
+        raw.Bucketize(input=tf.round(x), boundaries=[-1.0, 0.5, 1.0]),
+        *(tf.searchsorted(tf.sort(tf.round(x)), tf.round(-x), side) for side in ("left", "right")),
+    ],
     "evenly spaced": lambda x: raw.LinSpace(start=x[0, 0, 0, 0], stop=3.0, num=5),
     **{
         kind: lambda x, kind=kind: [
@@ -433,6 +438,29 @@ def test_dilated_convolutions_stay_convolutions_at_free_sizes():
 
     kinds = op_types(check(network, (None, None, None, 4), [normal(*SHAPE), normal(1, 6, 9, 4)])[1])
     assert kinds.count("Conv") == 2 and "Pad" not in kinds
+
+
+def test_channels_first_graphs_need_no_transpose():
+    def network(x, layout):
+        x = tf.nn.bias_add(tf.nn.conv2d(x, normal(3, 3, 4, 8), 2, "SAME", layout), normal(8), layout)
+        x = tf.compat.v1.nn.fused_batch_norm(tf.nn.relu(x), *[normal(8) ** 2] * 4, 1e-3, layout, False)[0]
+        return tf.nn.max_pool2d(x, 2, 1, "VALID", layout)
+
+    converted, x = onnx_of(nk.load(traced(lambda x: network(x, "NCHW"), x=[None, 4, 7, 6]))), normal(*SHAPE)
+    assert "Transpose" not in op_types(converted)
+    [result] = run_onnx(converted, {"x": x.transpose(0, 3, 1, 2)})
+    assert_close(result.transpose(0, 2, 3, 1), network(x, "NHWC"))
+
+
+def test_the_batch_norm_of_2015_converts():
+    with tf.Graph().as_default() as graph:
+        tf.compat.v1.placeholder(tf.float32, SHAPE, "x"), tf.constant(normal(4) ** 2, name="w")
+    old = graph.as_graph_def()
+    old.versions.producer = 8
+    node = old.node.add(name="y", op="BatchNormWithGlobalNormalization", input=["x", *"wwww"])
+    node.attr["T"].type, node.attr["variance_epsilon"].f = tf.float32.as_datatype_enum, 0.01
+    node.attr["scale_after_normalization"].b = False
+    assert nk.load(old).convert("onnx").comparison.verdict == "agrees"
 
 
 def test_batch_norm_stays_for_a_target_that_trains():

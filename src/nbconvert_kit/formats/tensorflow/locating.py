@@ -135,11 +135,9 @@ def main_file(path: Path) -> Path:
 
 def index_for(checkpoint: Path) -> Path:
     """The .index that the user means by a folder, a prefix or any file of a checkpoint."""
-    files = [checkpoint / "checkpoint", *_ending_in(checkpoint, ".index")[:2]] if checkpoint.is_dir() else []
-    candidates = files[: 1 if len(files) > 2 else 2] or [
-        checkpoint,
-        checkpoint.with_name(f"{checkpoint.name}.index"),
-    ]
+    candidates = [checkpoint, Path(f"{checkpoint}.index"), checkpoint / "checkpoint"]
+    if checkpoint.is_dir() and len(indexes := _ending_in(checkpoint, ".index")) == 1:
+        candidates += indexes
     for path in filter(Path.is_file, candidates):
         if index := checkpoint_files(path)[1]:
             return index

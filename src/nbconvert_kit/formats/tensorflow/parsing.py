@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbconvert_kit.core import wire
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.limits import MAX_NESTING, check_nodes
 from nbconvert_kit.formats.tensorflow.attributes import leave_in_file, read_attribute
 from nbconvert_kit.formats.tensorflow.dtypes import DTYPES
@@ -58,6 +60,8 @@ def graph_from(proto: Any, shard: Shard | None = None, roots: Iterable[str] | No
     """The whole GraphDef or, given `roots`, what those tensors need."""
     check_nodes(len(proto.node))
     graph = Graph({node.name: _op(node, shard) for node in proto.node})
+    if len(graph.ops) < len(proto.node):
+        _refuse_namesakes(proto.node)
     if roots is not None:
         graph = graph.pruned(roots)
     library = {function.signature.name: function for function in proto.library.function}
@@ -70,6 +74,15 @@ def graph_from(proto: Any, shard: Shard | None = None, roots: Iterable[str] | No
                 functions[name] = _function(library[name], shard)
                 pending += functions[name].ops.values()
     return Graph(graph.ops, functions, proto.versions.producer)
+
+
+def _refuse_namesakes(nodes: Iterable[Any]) -> None:
+    first: dict[str, Any] = {}
+    if rivals := [node.name for node in nodes if first.setdefault(node.name, node) != node]:
+        raise ModelError(
+            f"Different nodes share the name {listed(rivals)}, so their readers could mean either. "
+            "Join graphs with tf.import_graph_def, each under a name of its own."
+        )
 
 
 def tensor_name(text: str) -> str:

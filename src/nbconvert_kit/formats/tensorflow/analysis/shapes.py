@@ -33,7 +33,8 @@ BINARY = """Add AddV2 AddN Atan2 BitwiseAnd BitwiseOr BitwiseXor ClipByValue Div
 FloorMod Greater GreaterEqual LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan
 NotEqual Pow RealDiv RightShift SelectV2 SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlogy
 Complex"""
-_SHAPE_KEEPING = """BiasAdd BiasAddV1 Softmax LogSoftmax LRN Cumsum Cumprod ReverseV2 ReverseSequence Roll
+_SHAPE_KEEPING = """BatchNormWithGlobalNormalization Bucketize
+BiasAdd BiasAddV1 Softmax LogSoftmax LRN Cumsum Cumprod ReverseV2 ReverseSequence Roll
 MatrixBandPart TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin
 InvertPermutation FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
 Dequantize ComplexAbs Real Imag Assign AssignAdd AssignSub LoopCond"""
@@ -48,6 +49,11 @@ def described(shape: Known, *_: Any) -> tuple[Any, ...]:
     return tuple(None if isinstance(s, Free) and not s.is_size else s for s in shape.value.tolist())
 
 
+def is_square(*form: Known) -> bool:
+    """Whether MatrixDiag's further inputs ask for a plain square matrix."""
+    return [fact.value.item() for fact in form[:3]] in ([], [0, -1, -1])
+
+
 rule(f"{UNARY} {_SHAPE_KEEPING}")(lambda x, *_: x.shape)
 rule(BINARY)(lambda *operands: broadcast(*(x.shape for x in operands)))
 rule("Select")(lambda _, x, y: broadcast(x.shape, y.shape))
@@ -55,6 +61,8 @@ rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")(
     lambda x, scale, *_: [x.shape, scale.shape, scale.shape]
 )
 rule("IdentityN")(lambda *inputs: list(inputs))
+rule("LowerBound UpperBound")(lambda _, x: x.shape)
+rule("MatrixDiag MatrixDiagV2 MatrixDiagV3")(lambda x, *form: (*x.shape, x.shape[-1]) if is_square(*form) else None)
 rule("Where")(lambda x: (None, len(x.shape)))
 rule("Unique")(lambda x: [(None,), x.shape])
 rule("ListDiff")(lambda *_: [(None,), (None,)])

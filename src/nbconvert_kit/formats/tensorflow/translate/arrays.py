@@ -8,6 +8,7 @@ import numpy as np
 
 from nbconvert_kit.formats.tensorflow.analysis.facts import Fact
 from nbconvert_kit.formats.tensorflow.analysis.geometry import cuts
+from nbconvert_kit.formats.tensorflow.analysis.shapes import is_square
 from nbconvert_kit.formats.tensorflow.graph import COPIES
 from nbconvert_kit.formats.tensorflow.translate.elementwise import shared_layout
 from nbconvert_kit.formats.tensorflow.translate.emitter import Emitter, Entry
@@ -15,6 +16,7 @@ from nbconvert_kit.formats.tensorflow.translate.table import (
     Laid,
     Permutation,
     Tensor,
+    Unsupported,
     kernel,
     simplified,
     without_axes,
@@ -327,6 +329,15 @@ def one_hot(g: Emitter, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor,
     if on.fact.is_constant and off.fact.is_constant and (on.value, off.value) == (1, 0):
         return str(g.cast(hits, on.dtype))
     return g.add("Where", hits, on, off)
+
+
+@kernel("MatrixDiag MatrixDiagV2 MatrixDiagV3")
+def diagonal_matrix(g: Emitter, x: Tensor, *form: Tensor) -> str:
+    if not is_square(*(part.fact for part in form)):
+        raise Unsupported("is not square, or is off the main diagonal")
+    places = g.add("Range", 0, g.scalar(g.sizes(x)[-1]), 1)
+    is_diagonal = g.add("Equal", g.add("Unsqueeze", places, [1]), places)
+    return g.add("Where", is_diagonal, g.add("Unsqueeze", x, [-1]), form[3] if form else np.zeros((), x.dtype))
 
 
 @kernel("MatrixBandPart")

@@ -90,7 +90,7 @@ class _Scope:
 
     def _fail(self, op: Op, error: Exception) -> None:
         # What follows a failure often lacks its shapes for that reason alone.
-        if op.kind not in kernel or self.tainted.isdisjoint(self.graph.parents[op.name]):
+        if op.kind not in kernel or self.tainted.isdisjoint([op.name, *self.graph.parents[op.name]]):
             reason = (
                 str(error) if isinstance(error, Unsupported) else f"has inputs that don't fit it ({error})"
             )
@@ -155,7 +155,7 @@ class Place:
             scope.tainted.update(function.params)
         found = scope.run(g, dict(zip(function.params, arguments, strict=True)))
         if scope.tainted:
-            self.scope.tainted.add(self.graph.parents[self.op.name][0])
+            self.scope.tainted.add(self.op.name)
         return found
 
 

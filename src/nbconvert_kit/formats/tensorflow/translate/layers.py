@@ -173,6 +173,14 @@ def batch_norm(
     return Laid(f.Add(f.Mul(normal, f.Unsqueeze(scale, inner)), f.Unsqueeze(shift, inner)), layout)
 
 
+@kernel("BatchNormWithGlobalNormalization")
+def first_batch_norm(g: Emitter, x: Tensor, *weights: Tensor, variance_epsilon: float, scale_after_normalization: bool) -> Any:
+    """The operator of graphs from 2015, such as the first Inception v3."""
+    mean, variance, shift, scale = weights
+    scale = scale if scale_after_normalization else constant(np.ones_like(scale.value))
+    return batch_norm(g, x, scale, shift, mean, variance, epsilon=variance_epsilon, is_training=False)[0]
+
+
 @kernel("LRN")
 def local_response_norm(
     g: Emitter, x: Tensor, *, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5

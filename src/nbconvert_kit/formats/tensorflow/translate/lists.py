@@ -60,8 +60,8 @@ def gather(g: Emitter, items: Tensor, indices: Tensor) -> str:
 
 @kernel("TensorArrayScatterV3")
 def scatter(g: Emitter, _: Tensor, indices: Tensor, values: Tensor, flow: Tensor) -> str:
-    # A list that was made for these values is as long as they are, even where that can't be shown.
-    if isinstance(flow.form, Blank) and _counts_up(g, indices, values.shape[0]):
+    fits = isinstance(flow.form, Blank) and flow.form.length in (0, values.shape[0])
+    if fits and _counts_up(g, indices, values.shape[0]):
         return g.operand(values)
     places = g.add("Unsqueeze", g.cast(indices, np.int64), [1])
     return g.add("ScatterND", dense(g, flow, g.results[0]), places, values)

@@ -67,6 +67,20 @@ def invert_permutation(g: Emitter, x: Tensor) -> str:
     return str(g.cast(g.add_many("TopK", x, g.vector(g.sizes(x)), largest=0, outputs=2)[1], x.dtype))
 
 
+@kernel("LowerBound UpperBound")
+def search_sorted(g: Emitter, bounds: Tensor, x: Tensor) -> str:
+    return _passed(g, x, g.add("Unsqueeze", bounds, [1]), "Less" if g.place.op.kind == "LowerBound" else "LessOrEqual")
+
+
+kernel("Bucketize")(lambda g, x, *, boundaries: _passed(g, x, np.array(boundaries, x.dtype), "LessOrEqual"))
+
+
+def _passed(g: Emitter, x: Tensor, bounds: Any, comparison: str) -> str:
+    """For each element, how many of the bounds lie below it."""
+    below = g.add(comparison, bounds, g.add("Unsqueeze", x, [-1]))
+    return g.add("ReduceSum", g.cast(below, g.result.dtype), [-1], keepdims=0)
+
+
 @kernel("Unique")
 def unique(g: Emitter, x: Tensor) -> list[str]:
     is_narrow = x.dtype == np.int32  # which onnxruntime's Unique lacks
