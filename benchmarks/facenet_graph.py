@@ -49,7 +49,7 @@ class FaceNet:
 
         def updated() -> Any:  # freezing has turned each AssignSub into a Sub
             steps = [
-                tf.identity(old) - (old - new) * 0.005 for old, new in zip(moving, observed, strict=True)
+                old.op.inputs[0] - (old - new) * 0.005 for old, new in zip(moving, observed, strict=True)
             ]
             with tf.control_dependencies(steps):
                 return tf.identity(y)

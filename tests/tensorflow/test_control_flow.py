@@ -85,7 +85,6 @@ NETWORKS = {
     "dynamic array": lambda x: recurrence(x, grows=True),
     "stops early": lambda x: recurrence(x, steps=2)[:1],
     "backwards": backwards,
-    "partly filled": lambda x: [tf.TensorArray(tf.float32, 6).unstack(x[:2]).write(2, recurrence(x)[0]).gather([2, 0])],
     "ragged": ragged,
     "growing": growing,
     "nested branches": nested_branches,
@@ -114,6 +113,14 @@ def test_control_flow_survives(name, version):
         for results in (run_onnx(converted, {"x": sample}), model.run({"x": sample}).values()):
             for actual, reference in zip(results, wanted, strict=True):
                 assert_close(actual, reference)
+
+
+def test_an_array_that_is_partly_unstacked_keeps_its_length():
+    with tf1_session() as session:
+        x = v1.placeholder(tf.float32, [None, 2, 3], "x")
+        y = tf.identity(tf.TensorArray(tf.float32, 3).unstack(x[:2]).write(2, -x[0]).stack(), "y")
+        expected, model = session.run(y, {x: SAMPLES[0]}), nk.load(session)
+    assert_close(run_onnx(onnx_of(model), {"x": SAMPLES[0]})[0], expected)
 
 
 def test_a_counted_loop_has_a_trip_count_and_no_buffer():

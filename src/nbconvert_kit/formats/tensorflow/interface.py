@@ -152,7 +152,8 @@ def ranked_outputs(graph: Graph) -> tuple[tuple[str, ...], tuple[str, ...]]:
     ends, late = survey.ends(), survey.after_the_layers() if survey.trains else []
     results = list(filter(survey.is_result, ends))
     tiers = [results, survey.before_the_loss(late), [op for op in ends if op.name in survey.computed], ends]
-    if survey.trains or any(op.name not in survey.touched and op.kind != "Placeholder" for op in ends):
+    litter = (op.kind in EXITS or (op.name not in survey.touched and op.kind != "Placeholder") for op in ends)
+    if survey.trains or any(litter):
         # The graph was never pruned, so an end is no sign of an output, and a name is.
         tiers[:0] = [list(filter(_is_named, results)), list(filter(_is_named, late))]
     best = [tensor for op in next(filter(None, tiers), []) for tensor in _tensors(op)]

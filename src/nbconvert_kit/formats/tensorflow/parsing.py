@@ -5,8 +5,8 @@ from typing import Any
 
 from nbconvert_kit.core import wire
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.limits import MAX_NESTING, check_nodes
+from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tensorflow.attributes import leave_in_file, read_attribute
 from nbconvert_kit.formats.tensorflow.dtypes import DTYPES
 from nbconvert_kit.formats.tensorflow.graph import VARIABLES, Function, Graph, Op, Shard, placeholder

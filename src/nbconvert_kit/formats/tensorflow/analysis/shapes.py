@@ -62,7 +62,9 @@ rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")(
 )
 rule("IdentityN")(lambda *inputs: list(inputs))
 rule("LowerBound UpperBound")(lambda _, x: x.shape)
-rule("MatrixDiag MatrixDiagV2 MatrixDiagV3")(lambda x, *form: (*x.shape, x.shape[-1]) if is_square(*form) else None)
+rule("MatrixDiag MatrixDiagV2 MatrixDiagV3")(
+    lambda x, *form: (*x.shape, x.shape[-1]) if is_square(*form) else None
+)
 rule("Where")(lambda x: (None, len(x.shape)))
 rule("Unique")(lambda x: [(None,), x.shape])
 rule("ListDiff")(lambda *_: [(None,), (None,)])

@@ -337,7 +337,9 @@ def diagonal_matrix(g: Emitter, x: Tensor, *form: Tensor) -> str:
         raise Unsupported("is not square, or is off the main diagonal")
     places = g.add("Range", 0, g.scalar(g.sizes(x)[-1]), 1)
     is_diagonal = g.add("Equal", g.add("Unsqueeze", places, [1]), places)
-    return g.add("Where", is_diagonal, g.add("Unsqueeze", x, [-1]), form[3] if form else np.zeros((), x.dtype))
+    return g.add(
+        "Where", is_diagonal, g.add("Unsqueeze", x, [-1]), form[3] if form else np.zeros((), x.dtype)
+    )
 
 
 @kernel("MatrixBandPart")

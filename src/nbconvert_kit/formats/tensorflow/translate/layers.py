@@ -174,7 +174,9 @@ def batch_norm(
 
 
 @kernel("BatchNormWithGlobalNormalization")
-def first_batch_norm(g: Emitter, x: Tensor, *weights: Tensor, variance_epsilon: float, scale_after_normalization: bool) -> Any:
+def first_batch_norm(
+    g: Emitter, x: Tensor, *weights: Tensor, variance_epsilon: float, scale_after_normalization: bool
+) -> Any:
     """The operator of graphs from 2015, such as the first Inception v3."""
     mean, variance, shift, scale = weights
     scale = scale if scale_after_normalization else constant(np.ones_like(scale.value))

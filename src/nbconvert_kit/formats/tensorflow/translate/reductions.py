@@ -69,7 +69,9 @@ def invert_permutation(g: Emitter, x: Tensor) -> str:
 
 @kernel("LowerBound UpperBound")
 def search_sorted(g: Emitter, bounds: Tensor, x: Tensor) -> str:
-    return _passed(g, x, g.add("Unsqueeze", bounds, [1]), "Less" if g.place.op.kind == "LowerBound" else "LessOrEqual")
+    return _passed(
+        g, x, g.add("Unsqueeze", bounds, [1]), "Less" if g.place.op.kind == "LowerBound" else "LessOrEqual"
+    )
 
 
 kernel("Bucketize")(lambda g, x, *, boundaries: _passed(g, x, np.array(boundaries, x.dtype), "LessOrEqual"))
