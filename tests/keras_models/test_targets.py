@@ -199,6 +199,19 @@ def test_a_loop_on_data_is_tensorflows_own_and_keras_refuses_it():
         source.convert("keras")
 
 
+def test_survives_tensorflows_optimizer(tmp_path):
+    def body(graph, x):
+        return graph.add(
+            "Mul", graph.add("HardSwish", graph.add("Conv", x, weights(4, 4, 1, 1), weights(4))), 0.95
+        )
+
+    source, x = model_of(body, [spec("x", (2, 4, 5, 5))], [spec("y", (2, 4, 5, 5))]), normal(2, 4, 5, 5)
+    expected = source.run({"x": x})["y"]
+    assert_close(source.convert("keras").native.predict_on_batch(x), expected)
+    served = tf.saved_model.load(str(source.convert("tensorflow").save(tmp_path / "saved")))
+    assert_close(served.signatures["serving_default"](x=tf.constant(x))["y"], expected)
+
+
 def test_names_order_and_dtypes_survive(tmp_path):
     def body(graph, ids, x):
         return [graph.add("Neg", x), graph.add("Add", ids, 2**40)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,11 +35,13 @@ class KerasFile(Artifact):
     """The user's own classes and functions, pickled by value so that the worker can have them."""
     pinned: tuple[TensorSpec, ...] = ()
     """The inputs with the sizes that the user chose. The file itself keeps its own."""
+    as_predicted: bool = False
+    """Run as `predict` does, through TensorFlow's optimizer. A source runs as it is written."""
 
     format = "keras"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KerasFile, (self.stored, self.trusted, self.custom_names, self.custom_objects, self.pinned)
+        return KerasFile, tuple(getattr(self, field.name) for field in fields(self))
 
     @cached_property
     def _architecture(self) -> Architecture:
@@ -104,6 +106,9 @@ class KerasFile(Artifact):
     def run(self, samples: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[dict[str, Array]]:
         ordered = [[sample[spec.name] for spec in self.inputs] for sample in samples]
         outputs = list(self._architecture.outputs)
+        if self.as_predicted and set(tensors or ()) <= set(outputs):
+            results = WORKER.call("formats.keras.runtime:predict", self.recipe, ordered)
+            return [{name: row[outputs.index(name)] for name in tensors or outputs} for row in results]
         return WORKER.call("formats.keras.runtime:run", self.recipe, ordered, outputs, tensors or outputs)
 
     def latency(self, sample: Feeds) -> float:
@@ -129,8 +134,6 @@ class KerasFile(Artifact):
         return self._translated(TensorFlowGraph.to_trainable_onnx)
 
     def _translated(self, translate: Callable[[TensorFlowGraph], Translation[Any]]) -> Translation[Any]:
-        from nbconvert_kit.formats.tensorflow.translate import cudnn  # noqa: F401  (it adds a kernel)
-
         graph, names = self._trace(whole_layers=True)
         hub = translate(graph)
         layers = {traced: layer for layer, traced in reversed(names.items())}

@@ -52,10 +52,20 @@ def run(
     return results
 
 
+@lru_cache(maxsize=2)
+def _compiled(recipe: Recipe) -> Any:
+    model = _opened(recipe)
+    return tf.function(lambda *inputs: watching.infer(model, inputs), autograph=False, reduce_retracing=True)
+
+
+def predict(recipe: Recipe, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
+    results = (_compiled(recipe)(*map(tf.constant, sample)) for sample in samples)
+    return [[np.asarray(y) for y in tf.nest.flatten(result)] for result in results]
+
+
 def latency(recipe: Recipe, sample: Sequence[Array]) -> float:
-    model, tensors = _opened(recipe), [tf.constant(value) for value in sample]
-    function = tf.function(lambda *inputs: watching.infer(model, inputs), autograph=False)
-    with _unchanged(model):
+    function, tensors = _compiled(recipe), [tf.constant(value) for value in sample]
+    with _unchanged(_opened(recipe)):
         return median_seconds(lambda: function(*tensors))
 
 

@@ -56,4 +56,6 @@ def write(source: OnnxFile, request: Request) -> Translation[KerasFile]:
     renamed, notes = naming.renamings(source.inputs + source.outputs, inputs + outputs)
     if batched:
         notes.append("The batch size was 1 and is now free: each sample is computed as before.")
-    return Translation(KerasFile(storage.from_archive(blob)), origins | renamed, tuple(notes))
+    return Translation(
+        KerasFile(storage.from_archive(blob), as_predicted=True), origins | renamed, tuple(notes)
+    )

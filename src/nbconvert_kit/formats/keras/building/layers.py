@@ -21,10 +21,6 @@ class Layer(NamedTuple):
 
 Choice = Callable[[Node], Layer | None]
 LAYERS: dict[str, Choice] = {}
-_ACTIVATIONS = {
-    **{op: op.lower() for op in ("Sigmoid", "Tanh", "Softplus", "Elu", "Gelu")},
-    "HardSwish": "hard_silu",
-}
 _MERGES = {"Add": layers.Add, "Sub": layers.Subtract, "Mul": layers.Multiply, "Concat": layers.Concatenate}
 _CHANNELS_LAST = {"data_format": "channels_last"}
 
@@ -136,11 +132,11 @@ def _zero_padding(node: Node) -> Layer | None:
     return Layer(layers.ZeroPadding2D, {"padding": tuple(edges[1:-1]), **_CHANNELS_LAST})
 
 
-@_layer_for(*_ACTIVATIONS)
+@_layer_for("Sigmoid", "Tanh", "Softplus", "Elu", "Gelu")
 def _activation(node: Node) -> Layer | None:
     if node.attributes.get("approximate"):
         return None
-    return Layer(layers.Activation, {"activation": _ACTIVATIONS[node.op]})
+    return Layer(layers.Activation, {"activation": node.op.lower()})
 
 
 @_layer_for("Clip")

@@ -76,6 +76,11 @@ def _clip(x: Tensor, *, low: float, high: float) -> Tensor:
     return ops.clip(x, low, high)
 
 
+def _hard_swish(x: Tensor) -> Tensor:
+    """TensorFlow fuses Keras's own into a convolution before it, and loses a scale near 1 that follows."""
+    return ops.multiply(x, ops.clip(ops.add(ops.multiply(x, 1 / 6), 0.5), 0.0, 1.0))
+
+
 def _pool(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def pool(x: Tensor, *, kernel: Ints, strides: Ints, same: bool, **_: Any) -> Tensor:
         return function(x, kernel, strides, padding(same), "channels_last")
@@ -118,7 +123,7 @@ OPERATORS: Table = {
     },
     "Neg": ops.negative,
     "Atan": ops.arctan,
-    "HardSwish": ops.hard_swish,
+    "HardSwish": _hard_swish,
     "LeakyRelu": lambda x, *, alpha: ops.leaky_relu(x, alpha),
     "Clip": _clip,
     "Not": ops.logical_not,
