@@ -34,7 +34,9 @@ def _objection(node: Node) -> str | None:
     return kernel_objection(node)
 
 
-TARGET = Target("Keras", BUILDERS.keys() - {"NonMaxSuppression", "While"}, _objection, folds_weights=False)
+TARGET = Target(
+    "Keras", BUILDERS.keys() - {"NonMaxSuppression", "Random", "While"}, _objection, folds_weights=False
+)
 
 
 def blockers(source: OnnxFile) -> list[Finding]:

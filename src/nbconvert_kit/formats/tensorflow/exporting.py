@@ -66,6 +66,7 @@ TABLE: Table = operators.OPERATORS | {
     "Reshape": lambda x, *, shape: tf.reshape(x, _vector(shape)),
     "Expand": lambda x, *, shape: tf.broadcast_to(x, _vector(shape)),
     "Tile": lambda x, *, repeats: tf.tile(x, _vector(repeats)),
+    "Random": lambda *, shape, normal: (tf.random.normal if normal else tf.random.uniform)(_vector(shape)),
     "Gather": tf.gather,
     "Slice": _slice,
     "Pad": _pad,

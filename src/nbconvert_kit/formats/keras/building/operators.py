@@ -22,7 +22,7 @@ WITH_KERNELS = ("Conv", "ConvTranspose", "Dense")
 
 def refusal(node: Node, title: str, error: Exception) -> BlockedError:
     reason = str(error).strip()[:500]
-    message = f"{title} refuses the {node.op} of layer {node.name!r} on {node.inputs[0]!r}: {reason}"
+    message = f"{title} refuses the {node.op} of layer {node.name!r} on {list(node.inputs)}: {reason}"
     return BlockedError([Finding("unsupported-operator", "error", message, (node.name,))])
 
 

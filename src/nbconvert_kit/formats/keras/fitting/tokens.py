@@ -20,7 +20,7 @@ def tokens_in(source: OnnxFile) -> list[Value]:
     graph = source.proto.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     made_from: dict[str, tuple[str, ...]] = dict.fromkeys(stored, ())
-    pending = []
+    pending: list[str] = []
     for node in graph.node:
         data = node.input[:1] if node.op_type in _LAYERS | _SHAPED_BY_THE_REST else reads(node)
         if all(name in made_from for name in data):
