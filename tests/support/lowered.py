@@ -4,11 +4,11 @@ from collections import Counter
 
 import numpy as np
 import onnx
+from support.random_graphs import assert_agree, run_onnx
 
 import nbconvert_kit as nk
 from nbconvert_kit.formats.tflite.write import TARGET
 from nbconvert_kit.lowering.pipeline import lower
-from support.random_graphs import assert_agree, run_onnx
 
 
 def normal(*shape, seed=0):
@@ -33,6 +33,8 @@ def converted(model, *samples, to="tflite"):
     """Converts without the product's own check, and compares each sample (or a random one) by itself."""
     source = nk.load(model)
     result = source.convert(to, check=False)
-    for feeds in samples or [{spec.name: normal(*spec.shape, seed=i) for i, spec in enumerate(source.inputs)}]:
+    for feeds in samples or [
+        {spec.name: normal(*spec.shape, seed=i) for i, spec in enumerate(source.inputs)}
+    ]:
         assert_agree(list(result.run(feeds).values()), run_onnx(model, feeds))
     return result
