@@ -1,5 +1,7 @@
 """TFLite files that none of our converters made: written by hand, or by TensorFlow's own converter."""
 
+import copy
+
 import numpy as np
 
 from nbconvert_kit.formats.tflite.pack import pack
@@ -11,11 +13,17 @@ def options(kind, **fields):
 
 
 class Sketch:
-    """One subgraph. Tensors are indices; an array among an operator's inputs becomes a constant."""
+    """Tensors are indices; an array among an operator's inputs becomes a constant."""
 
     def __init__(self):
         self.graph = fb.SubGraphT(tensors=[], operators=[], inputs=[], outputs=[])
         self.model = fb.ModelT(version=3, subgraphs=[self.graph], buffers=[fb.BufferT()], operatorCodes=[])
+
+    def subgraph(self):
+        inner = copy.copy(self)
+        inner.graph = fb.SubGraphT(tensors=[], operators=[], inputs=[], outputs=[])
+        self.model.subgraphs.append(inner.graph)
+        return inner
 
     def tensor(self, name, shape, dtype="float32", **fields):
         table = fb.TensorT(name=name, shape=[abs(size) for size in shape], type=TENSOR_TYPES[np.dtype(dtype)])
@@ -43,7 +51,7 @@ class Sketch:
         table.customOptions = None if custom is None else np.frombuffer(custom, np.uint8)
         self.model.operatorCodes.append(code)
         self.graph.operators.append(table)
-        return outputs[0]
+        return next(iter(outputs), None)
 
     def save(self, path, *outputs):
         self.graph.outputs = list(outputs)

@@ -119,6 +119,58 @@ def test_rare_builtins(tmp_path):
     assert_same(sketch.save(tmp_path / "model", *outputs), x=normal(1, 4, 4, 2))
 
 
+def with_tanh_subgraph():
+    sketch = Sketch()
+    inner = sketch.subgraph()
+    inner.graph.outputs = [inner.add("TANH", [inner.input("u", (4,))], [inner.tensor("v", (4,))])]
+    return sketch
+
+
+def test_a_composite_is_written_out(tmp_path):
+    sketch = with_tanh_subgraph()
+    y = sketch.add("STABLEHLO_COMPOSITE", [sketch.input("x", (4,))], [sketch.tensor("y", (4,))])
+    [operator] = sketch.graph.operators
+    operator.builtinOptions2Type = fb.BuiltinOptions2.StableHLOCompositeOptions
+    operator.builtinOptions2 = fb.StableHLOCompositeOptionsT("ours", 1, [0])
+    assert_same(sketch.save(tmp_path / "model", y), x=normal(4))
+
+
+def test_a_second_signature(tmp_path):
+    sketch = with_tanh_subgraph()
+    y = sketch.add("NEG", [sketch.input("x", (4,))], [sketch.tensor("y", (4,))])
+    ends = [[fb.TensorMapT("a", 0)], [fb.TensorMapT("b", 1)]]
+    sketch.model.signatureDefs = [
+        fb.SignatureDefT(*ends, signatureKey=key, subgraphIndex=n)
+        for n, key in enumerate(("negate", "squash"))
+    ]
+    converted = nk.load(sketch.save(tmp_path / "model", y), signature="squash").convert("onnx")
+    assert converted.comparison.verdict == "agrees"
+    np.testing.assert_allclose(converted.run({"a": normal(4)})["b"], np.tanh(normal(4)), 1e-5)
+
+
+@pytest.mark.parametrize("remembers", [False, True])
+def test_variables(tmp_path, remembers):
+    def handle(graph):
+        made = graph.tensor("handle", (), type=fb.TensorType.RESOURCE)
+        return graph.add("VAR_HANDLE", [], [made], options("VarHandle", container="", sharedName="total"))
+
+    sketch = Sketch()
+    start = sketch.subgraph()
+    start.add("ASSIGN_VARIABLE", [handle(start), normal(4)], [])
+    sketch.add("CALL_ONCE", [], [], options("CallOnce", initSubgraphIndex=1))
+    total = sketch.add("READ_VARIABLE", [variable := handle(sketch)], [sketch.tensor("total", (4,))])
+    y = sketch.add("ADD", [sketch.input("x", (4,)), total], [sketch.tensor("y", (4,))], options("Add"))
+    if not remembers:
+        assert_same(sketch.save(tmp_path / "model", y), x=normal(4))
+        return
+    sketch.add("ASSIGN_VARIABLE", [variable, y], [])
+    model = nk.load(sketch.save(tmp_path / "model", y))
+    for result in model.artifact.run([{"x": normal(4)}] * 2):
+        np.testing.assert_array_equal(result["y"], 2 * normal(4))
+    with pytest.raises(nk.ModelError, match="keeps state between runs"):
+        model.convert("onnx")
+
+
 def test_one_refusal_lists_every_unsupported_operator(tmp_path):
     sketch = Sketch()
     x = sketch.input("x", (4,))
