@@ -13,6 +13,8 @@ import tensorflow as tf
 from support.tensorflow_models import TrainingGraph, assert_close, codes, normal, tf1_session, traced, v1
 
 import nbconvert_kit as nk
+from nbconvert_kit.core.blob import Blob
+from nbconvert_kit.formats.tensorflow.opening import open_saved_model
 
 WEIGHTS = normal(3, 2000)  # large enough to stay in the file
 
@@ -148,6 +150,20 @@ def test_a_saved_model_goes_by_its_signatures(folder, gives_the_embedding):
 def test_an_unchanged_saved_model_is_saved_whole(folder):
     copy = nk.load(folder / "tf2").save(folder / "copy")
     assert set(tf.saved_model.load(str(copy)).signatures) == {"serving_default", "twice"}
+
+
+def test_a_saved_model_that_we_write_runs_as_tensorflow_serves_it():
+    def network(x):  # TensorFlow's optimizer has been seen to drop the last factor
+        y = tf.nn.bias_add(tf.nn.conv2d(x, normal(3, 3, 4, 8), 1, "SAME"), normal(8))
+        return {"y": y * (tf.nn.relu6(y + 3) * (1 / 6)) * 0.9}
+
+    blob, x = Blob(), tf.constant(normal(1, 8, 8, 4))
+    tf.saved_model.save(tf.Module(), str(blob.path), traced(network, x=x.shape))
+    served = tf.saved_model.load(str(blob.path)).signatures["serving_default"](x=x)
+    for is_served, expected in ((True, served), (False, network(x))):
+        assert_close(
+            open_saved_model(blob, is_served=is_served).run([{"x": x.numpy()}])[0]["y"], expected["y"]
+        )
 
 
 def test_a_model_pickles_and_outlives_its_files(folder):

@@ -43,6 +43,8 @@ class Source:
     other_outputs: tuple[str, ...] = ()
     signatures: tuple[str, ...] = ()
     is_trusted: bool = False
+    is_served: bool = False
+    """Whether it runs as its users will run it, with TensorFlow's graph optimizer, which has faults too."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,11 +163,12 @@ class TensorFlowGraph(Artifact):
 
     def run(self, samples: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[dict[str, Array]]:
         names = self.output_names if tensors is None else [t for t in tensors if self._can_fetch(t)]
-        results = self._job(names).run([self._completed(sample) for sample in samples])
+        job = self._job(names, optimizes=self.source.is_served and set(names) <= set(self.output_names))
+        results = job.run([self._completed(sample) for sample in samples])
         return [dict(zip(names, arrays, strict=True)) for arrays in results]
 
     def latency(self, sample: Feeds) -> float:
-        return self._job(self.output_names).latency(self._completed(sample))
+        return self._job(self.output_names, optimizes=True).latency(self._completed(sample))
 
     def _can_fetch(self, tensor: str) -> bool:
         is_here = self.graph.source(tensor).name in self.fed.ops
@@ -174,7 +177,7 @@ class TensorFlowGraph(Artifact):
     def _completed(self, sample: Feeds) -> Feeds:
         return {**{flag.name: flag.value for flag in self.inference.flags}, **sample}
 
-    def _job(self, tensors: Sequence[str]) -> Job:
+    def _job(self, tensors: Sequence[str], *, optimizes: bool) -> Job:
         from nbconvert_kit.formats.tensorflow.findings import defects
 
         if found := defects(self):
@@ -185,7 +188,7 @@ class TensorFlowGraph(Artifact):
             graph = self.inference.graph
         if not self.source.is_trusted:
             safety.refuse_risky(graph)
-        return Job(graph, tensors)
+        return Job(graph, tensors, optimizes=optimizes)
 
     def to_onnx(self) -> Translation[Any]:
         return self._translated(fold_batch_norm=True)

@@ -98,7 +98,12 @@ def _parsed(shard: Shard, message: Any) -> Any:
 
 
 def open_saved_model(
-    blob: Blob, inputs: Sequence[str] = (), outputs: Sequence[str] = (), *, signature: str | None = None
+    blob: Blob,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    *,
+    signature: str | None = None,
+    is_served: bool = False,
 ) -> TensorFlowGraph:
     """A signature's inputs and outputs have no order: `inputs` and `outputs` give one, or it is by name."""
     file = locating.saved_model_file(blob.path)
@@ -133,7 +138,13 @@ def open_saved_model(
         graph = restoring = inline_calls(graph_from(meta.graph_def, shard))
     if graph.of_kind(VARIABLES) and (blob.path / "variables/variables.index").is_file():
         graph = with_values(graph, saved_values(restoring, Bundle(blob, "variables/variables")))
-    source = Source("SavedModel", blob.size, blob, signatures=tuple(_signature_names(meta.signature_def)))
+    source = Source(
+        "SavedModel",
+        blob.size,
+        blob,
+        signatures=tuple(_signature_names(meta.signature_def)),
+        is_served=is_served,
+    )
     model = assembled(graph, source, _ordered(ins, inputs), _ordered(outs, outputs))
     # A copy of the folder would bring back another signature.
     is_default = signature in (None, _DEFAULT_SIGNATURE)

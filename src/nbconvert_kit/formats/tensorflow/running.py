@@ -36,7 +36,7 @@ WORKER = Worker(
 class Job:
     """The graph with its weights left in their files, and with a setup that restores its variables."""
 
-    def __init__(self, graph: Graph, fetches: Sequence[str]) -> None:
+    def __init__(self, graph: Graph, fetches: Sequence[str], *, optimizes: bool) -> None:
         graph = reading_values(graph)
         self._prefix = fresh("run", {name.partition("/")[0] for name in graph.ops})
         self._mapped: dict[str, Stored] = {}
@@ -56,6 +56,7 @@ class Job:
             },
             "variables": [spelling.op(op.name) for op in setup if is_writer(op)],
             "tables": [spelling.op(name) for name in table_fillers(graph, set(graph.ops))],
+            "optimizes": optimizes,
             "changes_state": any(map(is_writer, graph.all_ops())),
         }
 

@@ -84,6 +84,7 @@ class _Plan:
     variables: Sequence[str]
     tables: Sequence[str]
     changes_state: bool
+    optimizes: bool
 
 
 def _checked(function: Any, *arguments: Any) -> Any:
@@ -147,7 +148,7 @@ class _Session:
         content, self.graph = plan.graph.read_bytes(), owned("Graph")
         buffer = owned("Buffer", content, len(content), suffix="FromString")
         _checked(_TF.GraphImportGraphDef, self.graph, buffer, owned("ImportGraphDefOptions"))
-        options, config = owned("SessionOptions"), _config(threads)
+        options, config = owned("SessionOptions"), _config(threads, plan.optimizes)
         _checked(_TF.SetConfig, options, config, len(config))
         self.handle = _checked(_TF.NewSession, self.graph, options)
         cleanup.callback(_checked, _TF.DeleteSession, self.handle)
@@ -181,9 +182,9 @@ class _Session:
         return (_Output * len(tensors))(*(_Output(self._operation(name), int(i)) for name, i in places))
 
 
-def _config(threads: int) -> bytes:
+def _config(threads: int, optimizes: bool) -> bytes:
     config = ConfigProto(device_count={"GPU": 0}, intra_op_parallelism_threads=threads)
-    if not threads:  # a reference must compute the graph as it is written
+    if not optimizes:  # a reference must compute the graph as it is written
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = config.graph_options.optimizer_options.L0
     return bytes(config.SerializeToString())

@@ -49,5 +49,7 @@ def write(source: OnnxFile, request: Request) -> Translation[TensorFlowGraph]:
     origins = WORKER.call("formats.tensorflow.exporting:export", graph, inputs, outputs, blob.path)
     renamed, notes = naming.renamings(source.inputs + source.outputs, inputs + outputs)
     return Translation(
-        open_saved_model(blob, inputs=inputs, outputs=outputs), origins | renamed, tuple(notes)
+        open_saved_model(blob, inputs=inputs, outputs=outputs, is_served=True),
+        origins | renamed,
+        tuple(notes),
     )

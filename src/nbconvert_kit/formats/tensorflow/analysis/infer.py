@@ -9,7 +9,7 @@ import numpy as np
 
 from nbconvert_kit.core.limits import check_nesting
 from nbconvert_kit.core.specs import Array
-from nbconvert_kit.formats.tensorflow.analysis import lists  # noqa: F401  (it adds rules)
+from nbconvert_kit.formats.tensorflow.analysis import images, lists  # noqa: F401  (they add rules)
 from nbconvert_kit.formats.tensorflow.analysis.facts import UNKNOWN, Fact, Free, either, is_static, sizes_of
 from nbconvert_kit.formats.tensorflow.analysis.shapes import rule
 from nbconvert_kit.formats.tensorflow.analysis.values import SYMBOLIC, VIEWS, fold

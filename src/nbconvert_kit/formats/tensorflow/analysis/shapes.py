@@ -14,12 +14,9 @@ import numpy as np
 from nbconvert_kit.formats.tensorflow.analysis.facts import Fact, Free, Table, is_static, sizes_of
 from nbconvert_kit.formats.tensorflow.analysis.geometry import (
     broadcast,
-    channel_axis,
     cuts,
     einsum_terms,
-    explicit_pads,
     python_index,
-    spatial,
 )
 
 rule = Table()
@@ -130,7 +127,7 @@ def _leftover(whole: Any, taken: list[Any]) -> Any:
     return math.prod(free, start=count // divisor) if divisor and count % divisor == 0 else None
 
 
-def _with(shape: Any, axis: int, *sizes: Any) -> tuple[Any, ...]:
+def with_axis(shape: Any, axis: int, *sizes: Any) -> tuple[Any, ...]:
     """The shape with `sizes` in place of one axis."""
     axis = range(len(shape))[axis]
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
@@ -150,16 +147,16 @@ def _common(shapes: Sequence[Any]) -> tuple[Any, ...]:
 
 rule("ExpandDims")(lambda x, axis: _inserted(x.shape, axis.value.item(), 1))
 rule("Pack")(lambda *parts, axis=0: _inserted(_common([x.shape for x in parts]), axis, len(parts)))
-rule("Unpack")(lambda x, *, num, axis=0: [_with(x.shape, axis)] * num)
-rule("ArgMax ArgMin")(lambda x, axis: _with(x.shape, axis.value.item()))
-rule("TopKV2")(lambda x, k: [sizes_of(_with(x.shape, -1, k.value.item()))] * 2)
+rule("Unpack")(lambda x, *, num, axis=0: [with_axis(x.shape, axis)] * num)
+rule("ArgMax ArgMin")(lambda x, axis: with_axis(x.shape, axis.value.item()))
+rule("TopKV2")(lambda x, k: [sizes_of(with_axis(x.shape, -1, k.value.item()))] * 2)
 rule("OneHot")(lambda x, depth, *_, axis=-1: _inserted(x.shape, axis, depth.value.item()))
 
 
 @rule("ConcatV2")
 def concatenate(*operands: Known) -> tuple[Any, ...]:
     shapes, axis = [x.shape for x in operands[:-1]], operands[-1].value.item()
-    return _with(_common(shapes), axis, sum(Free() if shape is None else shape[axis] for shape in shapes))
+    return with_axis(_common(shapes), axis, sum(Free() if shape is None else shape[axis] for shape in shapes))
 
 
 rule("Concat")(lambda axis, *parts: concatenate(*parts, axis))
@@ -175,14 +172,14 @@ def squeeze(x: Known, *, squeeze_dims: Sequence[int] = ()) -> tuple[Any, ...] | 
 
 @rule("Split")
 def split(axis: Known, x: Known, *, num_split: int) -> list[tuple[Any, ...]]:
-    return [_with(x.shape, axis.value.item(), x.shape[axis.value.item()] // num_split)] * num_split
+    return [with_axis(x.shape, axis.value.item(), x.shape[axis.value.item()] // num_split)] * num_split
 
 
 @rule("SplitV")
 def split_by_sizes(x: Known, sizes: Known, axis: Known) -> list[tuple[Any, ...]]:
     parts, whole = described(sizes), x.shape[axis.value.item()]
     rest = whole - sum(parts) - 1 if is_static((whole, *parts)) else None
-    return [_with(x.shape, axis.value.item(), rest if size == -1 else size) for size in parts]
+    return [with_axis(x.shape, axis.value.item(), rest if size == -1 else size) for size in parts]
 
 
 @rule("Sum Mean Max Min Prod All Any EuclideanNorm")
@@ -195,7 +192,7 @@ def reduce(x: Known, axes: Known, *, keep_dims: bool = False) -> tuple[Any, ...]
 
 @rule("GatherV2")
 def gather(x: Known, indices: Known, axis: Known, *, batch_dims: int = 0) -> tuple[Any, ...]:
-    return _with(x.shape, axis.value.item(), *indices.shape[batch_dims:])
+    return with_axis(x.shape, axis.value.item(), *indices.shape[batch_dims:])
 
 
 @rule("Slice")
@@ -262,88 +259,6 @@ def einsum(*operands: Known, equation: str) -> tuple[Any, ...]:
     terms, result = einsum_terms(equation, [len(x.shape) for x in operands])
     places = list(zip(terms, operands, strict=True))
     return tuple(broadcast(*((x.shape[t.index(s)],) for t, x in places if s in t))[0] for s in result)
-
-
-def _slid(x: Known, window: Sequence[int], channels: Any, attrs: Any) -> tuple[Any, ...]:
-    """The shape after a convolution or a pooling; `channels` is None to keep them."""
-    layout, rank = attrs.get("data_format", "NHWC"), len(window) + 2
-    shape: Any = x.shape or sizes_of((None,) * rank)
-    strides, dilations = (spatial(attrs.get(key) or [1] * rank, layout) for key in ("strides", "dilations"))
-    pads = explicit_pads(attrs.get("explicit_paddings") or [0] * 2 * rank, layout)
-    sizes = []
-    for size, width, stride, dilation, pair in zip(
-        spatial(shape, layout), window, strides, dilations, pads, strict=True
-    ):
-        lost = 0 if attrs["padding"] == "SAME" else (width - 1) * dilation - sum(pair)
-        sizes.append((size - lost + (stride - 1)) // stride)
-    channels = channels or shape[channel_axis(rank, layout)]
-    return (shape[0], channels, *sizes) if layout[1] == "C" else (shape[0], *sizes, channels)
-
-
-rule("Conv2D Conv3D")(lambda x, w, *_, attrs: _slid(x, w.shape[:-2], w.shape[-1], attrs))
-rule("DepthwiseConv2dNative")(lambda x, w, *_, attrs: _slid(x, w.shape[:2], w.shape[2] * w.shape[3], attrs))
-
-
-@rule("ExtractImagePatches")
-def patches(x: Known, *, ksizes: Sequence[int], rates: Sequence[int], attrs: Any) -> tuple[Any, ...]:
-    return _slid(x, ksizes[1:3], x.shape[3] * math.prod(ksizes), {**attrs, "dilations": rates})
-
-
-@rule("MaxPool AvgPool MaxPool3D AvgPool3D MaxPoolV2")
-def pool(x: Known, *sizes: Known, attrs: Any) -> tuple[Any, ...]:
-    if sizes:
-        attrs = {**attrs, "ksize": sizes[0].value.tolist(), "strides": sizes[1].value.tolist()}
-    return _slid(x, spatial(attrs["ksize"], attrs.get("data_format", "NHWC")), None, attrs)
-
-
-@rule("ResizeBilinear ResizeNearestNeighbor ResizeBicubic ResizeArea ScaleAndTranslate")
-def resize(x: Known, size: Known, *_: Any) -> tuple[Any, ...]:
-    shape = x.shape or (None,) * 4
-    return (shape[0], *described(size), shape[3])
-
-
-@rule("DepthToSpace")
-def depth_to_space(x: Known, *, block_size: int, data_format: str = "NHWC") -> tuple[Any, ...]:
-    shape = (x.shape[0], *(size * block_size for size in x.shape[1:]))
-    axis = channel_axis(4, data_format)
-    return _with(shape, axis, x.shape[axis] // block_size**2)
-
-
-@rule("SpaceToDepth")
-def space_to_depth(x: Known, *, block_size: int, data_format: str = "NHWC") -> tuple[Any, ...]:
-    shape = (x.shape[0], *(size // block_size for size in x.shape[1:]))
-    axis = channel_axis(4, data_format)
-    return _with(shape, axis, x.shape[axis] * block_size**2)
-
-
-@rule("SpaceToBatchND")
-def space_to_batch(x: Known, block: Known, pads: Known) -> tuple[Any, ...]:
-    blocks = block.value.tolist()
-    parts = zip(x.shape[1:], blocks, pads.value.tolist(), strict=False)
-    sizes = [(size + sum(pair)) // count for size, count, pair in parts]
-    return (x.shape[0] * math.prod(blocks), *sizes, *x.shape[1 + len(blocks) :])
-
-
-@rule("BatchToSpaceND")
-def batch_to_space(x: Known, block: Known, crops: Known) -> tuple[Any, ...]:
-    blocks = block.value.tolist()
-    parts = zip(x.shape[1:], blocks, crops.value.tolist(), strict=False)
-    sizes = [size * count - sum(pair) for size, count, pair in parts]
-    return (x.shape[0] // math.prod(blocks), *sizes, *x.shape[1 + len(blocks) :])
-
-
-@rule("NonMaxSuppressionV4 NonMaxSuppressionV5")
-def suppression(_: Known, __: Known, most: Known, *rest: Known, pad_to_max_output_size: bool = False) -> Any:
-    shape = sizes_of((most.value.item() if pad_to_max_output_size else None,))
-    return [shape] * (len(rest) - 1) + [()]
-
-
-@rule("CombinedNonMaxSuppression")
-def combined_suppression(
-    boxes: Known, _: Known, __: Known, most: Known, *___: Known, pad_per_class: bool = False
-) -> Any:
-    shape = (boxes.shape[0], Free() if pad_per_class else most.value.item())
-    return [(*shape, 4), shape, shape, shape[:1]]
 
 
 @rule("IteratorGetNext IteratorGetNextSync")

@@ -60,7 +60,7 @@ def _chain(graph: Graph, layer: Op, facts: Mapping[str, Fact], kept: Collection[
 def _step(op: Op, tensor: str, facts: Mapping[str, Fact], rank: int, axis: int) -> tuple[Any, Any] | None:
     """The scale and shift for each channel that the operator applies to the tensor."""
     others = [facts.get(name, UNKNOWN) for name in op.inputs if name != tensor]
-    if not others or not all(fact.is_constant for fact in others):
+    if not others or not all(fact.is_constant and fact.dtype == np.float32 for fact in others):
         return None
     if op.kind in FUSED or op.kind == "BiasAdd":
         if op.inputs[0] != tensor or channel_axis(rank, op.attrs.get("data_format", "NHWC")) != axis:

@@ -27,7 +27,15 @@ from nbconvert_kit.formats.tensorflow.flow import structured
 from nbconvert_kit.formats.tensorflow.graph import COPIES, Function, Graph, Op
 from nbconvert_kit.formats.tensorflow.repair import folding
 from nbconvert_kit.formats.tensorflow.repair.dropout import is_random
-from nbconvert_kit.formats.tensorflow.translate import arrays, control, cudnn, fusing, images, layers  # noqa: F401
+from nbconvert_kit.formats.tensorflow.translate import (  # noqa: F401
+    arrays,
+    control,
+    cudnn,
+    fusing,
+    images,
+    indexing,
+    layers,
+)
 from nbconvert_kit.formats.tensorflow.translate.emitter import Emitter
 from nbconvert_kit.formats.tensorflow.translate.reductions import TAKING_COMPLEX
 from nbconvert_kit.formats.tensorflow.translate.table import Laid, Tensor, Unsupported, kernel
