@@ -54,6 +54,7 @@ def test_an_impossible_allocation_costs_a_message():
 
 
 def test_an_interrupt_and_a_cancellation_stop_the_runtime():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
     process = WORKER.start()
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):

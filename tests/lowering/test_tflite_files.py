@@ -22,7 +22,7 @@ def test_the_signature_keeps_names_types_and_outputs_that_repeat(tmp_path):
             fixed = Constant <value = float[1] {3}> ()
         }"""
     )
-    result = nk.load(model).convert("tflite", check=False)
+    result = nk.load(model).convert("tflite")
     assert (result.inputs, result.outputs) == (nk.load(model).inputs, nk.load(model).outputs)
     runner = Interpreter(result.save(tmp_path / "model.tflite")).get_signature_runner()
     found = runner(**{"zebra": np.uint8([1, 255]), "a/b:0": np.float64([0.5, 2])})
