@@ -1,5 +1,6 @@
 """`Model.convert`: repair, translate through ONNX, write, and check against the source."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -23,7 +24,7 @@ from nbconvert_kit.model import Change, Model
 from nbconvert_kit.patching import repair
 
 LARGE_BYTES = 25_000_000
-"""A larger model with fixed sizes and no branches is checked on one generated sample, not two."""
+"""Past this, a model with fixed sizes and no branches is checked on one generated sample, not two."""
 BUDGET_SAMPLES = 8
 CALIBRATION_SAMPLES = 500
 
@@ -88,6 +89,8 @@ class _Conversion:
             self._given = Samples(options.samples, layouts[::-1] if options.layout else layouts)
         progress.stage(f"writing {options.title}", 0.35)
         written = _then(hub, self._shrink(to_hub) if options.shrinks else self._write(to_hub))
+        if written.artifact.size > LARGE_BYTES:
+            gc.collect()  # lowered graphs are cycles, and would hold their weights while the result runs
         title = f"Convert to {options.title}"
         change = Change(title, options.code, written.notes, self._source, None, written.origins)
         if not options.check:
