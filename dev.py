@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
-EXTRAS = {"lab": "lab,torch", "test": "test", "lint": "test", "benchmark": "test"}
+EXTRAS = {"lab": "lab", "test": "test", "lint": "test", "benchmark": "test"}
 
 
 def run(*command: object, check: bool = True) -> None:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import queue
+import re
 import sys
 import threading
 import traceback
@@ -33,7 +34,8 @@ def _answer(request: bytes) -> tuple[bool, Any]:
             traceback.format_exc(),
         )
     except Exception as error:
-        return False, (str(error).strip() or type(error).__name__, traceback.format_exc())
+        message = re.sub(r"\x1b\[[0-9;]*m", "", str(error))  # Keras colours its messages
+        return False, (message.strip() or type(error).__name__, traceback.format_exc())
 
 
 def main(preload: str) -> None:
