@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.lowered import lowered
+from support.lowered import converted, lowered, normal, parsed
 from support.random_graphs import RandomGraph, assert_agree
 
 import nbconvert_kit as nk
@@ -34,6 +34,15 @@ def test_random_graphs_agree_in_litert(seed, free_sizes):
 @given(seed=seeds)
 def test_random_graphs_agree_in_the_other_targets(target, seed):
     check(RandomGraph(seed, 10), target)
+
+
+@pytest.mark.parametrize("target", ["keras", "tensorflow"])
+def test_padding_before_a_three_dimensional_convolution(target):
+    model = parsed(
+        "g (float[1,2,4,4,4] x) => (float[1,2,?,?,?] y) { y = Conv <pads = [1,1,1,1,1,1]> (x, w) }",
+        w=normal(2, 2, 3, 1, 2),
+    )
+    converted(model, to=target)
 
 
 @settings(max_examples=80)

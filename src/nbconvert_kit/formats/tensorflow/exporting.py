@@ -37,7 +37,8 @@ def _slice(x: Tensor, *, starts: Ints, ends: Sequence[Any], steps: Ints) -> Tens
 
 
 def _pad(x: Tensor, *, before: Ints, after: Ints, mode: str, value: Any) -> Tensor:
-    widths = tf.stack([_vector(before), _vector(after)], 1)
+    # oneDNN fuses a Pad into the convolution after it, and aborts the process on int64 widths.
+    widths = tf.cast(tf.stack([_vector(before), _vector(after)], 1), tf.int32)
     return tf.pad(x, widths, mode.upper(), tf.constant(value, x.dtype) if value else 0)
 
 
