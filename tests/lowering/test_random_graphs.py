@@ -3,7 +3,7 @@ import pickle
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support.lowered import converted, lowered, normal, parsed
 from support.random_graphs import RandomGraph, assert_agree
@@ -33,7 +33,9 @@ def test_random_graphs_agree_in_litert(seed, free_sizes):
 @settings(max_examples=12)
 @given(seed=seeds)
 def test_random_graphs_agree_in_the_other_targets(target, seed):
-    check(RandomGraph(seed, 10), target)
+    graph = RandomGraph(seed, 10)
+    assume(target != "coreml" or all(1 <= y.ndim <= 5 for y in graph.expected))  # its limits on outputs
+    check(graph, target)
 
 
 @pytest.mark.parametrize("target", ["keras", "tensorflow"])

@@ -151,4 +151,9 @@ def _rebuilt(graph: Graph, plans: dict[Node, Plan], target: Target) -> Graph:
         for value, tensor in zip(node.outputs, results, strict=True):
             layout = plan.output if value is node.output else natural(value)
             stored[value] = labelled(tensor, value, layout), layout
-    return Graph(graph.inputs, [read(value, natural(value)) for value in graph.outputs])
+    outputs = []
+    for value in graph.outputs:
+        token = current_layer.set(value.node.name if value.node else "")
+        outputs.append(read(value, natural(value)))
+        current_layer.reset(token)
+    return Graph(graph.inputs, outputs)
