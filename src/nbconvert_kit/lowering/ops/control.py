@@ -148,9 +148,7 @@ def _unroll(step: Step, state: Values, count: Dim | None, go_on: Value) -> tuple
             if not rows:
                 break
             return state, [stack(column) for column in zip(*rows, strict=True)]
-        token = unrolled_steps.set(
-            limit // (count if count in range(1, limit + 1) else 8)
-        )  # for loops inside
+        token = unrolled_steps.set(limit // (count if count and count <= limit else 8))  # for loops inside
         try:
             go_on, state, collected = step(constant(len(rows), INT), state)
         finally:

@@ -11,7 +11,11 @@ from nbconvert_kit.formats.tflite.writer.builder import INT32, WRITERS, Builder,
 from nbconvert_kit.lowering.graph import BOOL, FLOAT, INT
 from nbconvert_kit.lowering.sizes import is_size
 
-_ACTIVATIONS = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
+_ACTIVATIONS: dict[tuple[float, float], str] = {
+    (0, math.inf): "RELU",
+    (0, 6): "RELU6",
+    (-1, 1): "RELU_N1_TO_1",
+}
 CLIPS = {**_ACTIVATIONS, (0, 1): "RELU_0_TO_1"}
 
 

@@ -36,7 +36,7 @@ def _depthwise_by_rows(node: Node) -> Value | None:
     is_centred = node["same"] or node["before"][0] == node["after"][0] == middle
     if not (height % 2 and is_centred and node["strides"][0] == node["dilations"][0] == 1):
         return None
-    parts = []
+    parts: list[Value] = []
     for reach in range(1, middle + 1):
         step = 1 if reach == 1 else 2 * reach
         rows = ops.slice_axis(weight, 2, middle - reach, middle + reach + 1, step)
