@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from nbconvert_kit.core.context import assigned
 from nbconvert_kit.core.errors import CancelledError
 
 
@@ -21,11 +22,8 @@ current: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    token = current.set(listener)
-    try:
+    with assigned(current, listener):
         yield
-    finally:
-        current.reset(token)
 
 
 def checkpoint() -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.artifact import Origin
+from nbconvert_kit.core.context import assigned
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import Graph, Node, Value, current_layer, substituted
 from nbconvert_kit.lowering.plans import OUTPUT, Layout, Plan, adapted, first_plan, natural, realise
@@ -133,27 +134,28 @@ def _rebuilt(graph: Graph, plans: dict[Node, Plan], target: Target) -> Graph:
         return tensor
 
     for node in graph.nodes:
-        plan, token = plans[node], current_layer.set(node.name)
-        if node.op == "Size":
-            tensor, have = stored.get(node.inputs[0]) or (node.inputs[0], natural(node.inputs[0]))
-            results = [ops.size_of(tensor, axis=have.index(node["axis"]))]
-        else:
-            inputs = [
-                None if v is None else read(v, layout)
-                for v, layout in zip(node.inputs, plan.inputs, strict=True)
-            ]
-            attributes = substituted(node.attributes, read)
-            attributes |= {
-                key: assign_layouts(body, target) for key, body in attributes.items() if type(body) is Graph
-            }
-            results = as_list(realise(node, plan, inputs, attributes, target))
-        current_layer.reset(token)
+        plan = plans[node]
+        with assigned(current_layer, node.name):
+            if node.op == "Size":
+                tensor, have = stored.get(node.inputs[0]) or (node.inputs[0], natural(node.inputs[0]))
+                results = [ops.size_of(tensor, axis=have.index(node["axis"]))]
+            else:
+                inputs = [
+                    None if v is None else read(v, layout)
+                    for v, layout in zip(node.inputs, plan.inputs, strict=True)
+                ]
+                attributes = substituted(node.attributes, read)
+                attributes |= {
+                    key: assign_layouts(body, target)
+                    for key, body in attributes.items()
+                    if type(body) is Graph
+                }
+                results = as_list(realise(node, plan, inputs, attributes, target))
         for value, tensor in zip(node.outputs, results, strict=True):
             layout = plan.output if value is node.output else natural(value)
             stored[value] = labelled(tensor, value, layout), layout
     outputs = []
     for value in graph.outputs:
-        token = current_layer.set(value.node.name if value.node else "")
-        outputs.append(read(value, natural(value)))
-        current_layer.reset(token)
+        with assigned(current_layer, value.node.name if value.node else ""):
+            outputs.append(read(value, natural(value)))
     return Graph(graph.inputs, outputs)

@@ -1,5 +1,6 @@
 """From an ONNX model to a graph that a target's writer can write node by node."""
 
+from nbconvert_kit.core.context import assigned
 from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.formats.onnx.file import OnnxFile
 from nbconvert_kit.lowering import ops
@@ -19,16 +20,15 @@ from nbconvert_kit.lowering.weights import fold_weights
 def lower(source: OnnxFile, target: Target) -> Graph:
     """Inputs and outputs are those of `source`, in order. Raises a BlockedError with every reason."""
     refusals = Refusals(source.inputs)
-    token = ops.unrolled_steps.set(
-        ops.unrolled_steps.get() if "While" in target.operators else ops.MOST_UNROLLED_STEPS
-    )
-    try:
-        graph = _fitted(Tracer(source, refusals).trace(), target)
-    except UnsupportedError as error:
-        refusals.add(*((error.node.op, error.node.name) if error.node else ("A node", "")), error)
-        graph = Graph([], [])
-    finally:
-        ops.unrolled_steps.reset(token)
+    with assigned(
+        ops.unrolled_steps,
+        ops.unrolled_steps.get() if "While" in target.operators else ops.MOST_UNROLLED_STEPS,
+    ):
+        try:
+            graph = _fitted(Tracer(source, refusals).trace(), target)
+        except UnsupportedError as error:
+            refusals.add(*((error.node.op, error.node.name) if error.node else ("A node", "")), error)
+            graph = Graph([], [])
     for node in graph.walk():
         if reason := objection(node, target):
             is_free = not all(value.is_static for value in [*node.reads(), *node.outputs])

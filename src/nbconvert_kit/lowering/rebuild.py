@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbconvert_kit.core import progress
+from nbconvert_kit.core.context import assigned
 from nbconvert_kit.lowering.graph import (
     BUILDERS,
     Graph,
@@ -25,11 +26,8 @@ def as_list(result: Any) -> list[Any]:
 
 def build(node: Node, inputs: Sequence[Any], **changes: Any) -> Any:
     """The same operator, under the same name, on other inputs or with some attributes changed."""
-    token = current_layer.set(node.name)
-    try:
+    with assigned(current_layer, node.name):
         return BUILDERS[node.op](*inputs, **(node.attributes | changes))
-    finally:
-        current_layer.reset(token)
 
 
 def interpret(
@@ -83,14 +81,12 @@ class Rewriter:
         """Build `nodes` again, reading `new[value]` in place of each value in `new`."""
         for node in nodes:
             progress.checkpoint()
-            token = current_layer.set(node.name)
-            try:
-                results = self._rewrite(node, new)
-            except UnsupportedError as error:  # a size that became known doesn't fit
-                error.node = error.node or node
-                raise
-            finally:
-                current_layer.reset(token)
+            with assigned(current_layer, node.name):
+                try:
+                    results = self._rewrite(node, new)
+                except UnsupportedError as error:  # a size that became known doesn't fit
+                    error.node = error.node or node
+                    raise
             for old, result in zip(node.outputs, results, strict=True):
                 self._readers[result] += readers.get(old, ())
                 if result is not old:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from nbconvert_kit.lowering import ops
+from nbconvert_kit.lowering.decompose.arithmetic import batch_norm_terms
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
 from nbconvert_kit.lowering.rebuild import Rewriter, build
 
@@ -91,8 +92,7 @@ def _batch_norm_into_layer(node: Node) -> Value | None:
     x, scale, bias, mean, variance = node.inputs
     if node["axis"] != channel_axis(x.node):
         return None
-    factor = scale / ops.sqrt(variance + node["epsilon"])
-    return _with_output(x.node, factor, bias - mean * factor)
+    return _with_output(x.node, *batch_norm_terms(scale, bias, mean, variance, node["epsilon"]))
 
 
 def _into_layer_before(node: Node, rewriter: Rewriter) -> Value | None:

@@ -90,16 +90,6 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
                 yield from all_graphs(attribute.g)
 
 
-def all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    """Initializers and tensor attributes, at any depth."""
-    for part in all_graphs(graph):
-        yield from part.initializer
-        for node in part.node:
-            yield from (
-                attribute.t for attribute in node.attribute if attribute.type == AttributeProto.TENSOR
-            )
-
-
 def every_tensor(model: ModelProto) -> Iterator[TensorProto]:
     """Also those in functions, sparse tensors and lists, wherever a tensor could refer to a file."""
     yield from _held_by(model.graph)

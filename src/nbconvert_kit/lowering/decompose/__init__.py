@@ -14,11 +14,6 @@ _ROUNDS = 8
 """Decompositions use each other, but never this deeply."""
 
 
-def _dense(x: Value, weight: Value, bias: Value | None) -> Value:
-    y = ops.matmul(x, ops.reshape(weight, (1,) * (x.rank - 2) + weight.shape), transpose_b=True)
-    return y if bias is None else y + bias
-
-
 def _negative_part(x: Value) -> Value:
     return ops.clip(x, low=-math.inf, high=0.0)
 
@@ -31,7 +26,7 @@ _BY_SIGNATURE: dict[str, Callable[..., Any]] = {
     "Ceil": lambda x: -ops.floor(-x),
     "Clip": arithmetic.clip,
     "CumSum": lambda x, axis: arithmetic.running(ops.add, x, axis, 0),
-    "Dense": _dense,
+    "Dense": arithmetic.dense,
     "Elu": lambda x: ops.relu(x) + arithmetic.expm1(_negative_part(x)),
     "Erf": arithmetic.erf,
     "Gelu": arithmetic.gelu,

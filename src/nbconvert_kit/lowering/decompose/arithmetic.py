@@ -89,6 +89,11 @@ def softmax(x: Value, *, axis: int) -> Value:
     return powers / ops.reduce_sum(powers, [axis])
 
 
+def dense(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    y = ops.matmul(x, ops.reshape(weight, (1,) * (x.rank - 2) + weight.shape), transpose_b=True)
+    return y if bias is None else y + bias
+
+
 def standardised(x: Value, axes: Sequence[int], epsilon: float) -> Value:
     centred = x - ops.reduce_mean(x, axes)
     return centred * ops.rsqrt(ops.reduce_mean(centred * centred, axes) + epsilon)
@@ -100,11 +105,19 @@ def layer_norm(x: Value, scale: Value | None, bias: Value | None, *, axis: int, 
     return y if bias is None else y + ops.along(bias, axis, x.rank)
 
 
+def batch_norm_terms(
+    scale: Value, bias: Value, mean: Value, variance: Value, epsilon: float
+) -> tuple[Value, Value]:
+    """The factor and the shift that a batch norm amounts to."""
+    factor = scale / ops.sqrt(variance + epsilon)
+    return factor, bias - mean * factor
+
+
 def batch_norm(
     x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, axis: int, epsilon: float
 ) -> Value:
-    factor = scale / ops.sqrt(variance + epsilon)
-    return x * ops.along(factor, axis, x.rank) + ops.along(bias - mean * factor, axis, x.rank)
+    factor, shift = batch_norm_terms(scale, bias, mean, variance, epsilon)
+    return x * ops.along(factor, axis, x.rank) + ops.along(shift, axis, x.rank)
 
 
 def running(combine: Callable[[Value, Value], Value], x: Value, axis: int, neutral: int) -> Value:

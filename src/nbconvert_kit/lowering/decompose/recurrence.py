@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nbconvert_kit.lowering import ops
+from nbconvert_kit.lowering.decompose import arithmetic
 from nbconvert_kit.lowering.graph import INT, Node, Value, constant
 
 Activation = Callable[[Value], Value]
@@ -11,9 +12,7 @@ USUAL_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Ta
 
 
 def _project(x: Value, weight: Value) -> Value:
-    if weight.data is not None:
-        return ops.dense(x, weight)
-    return ops.matmul(x, ops.reshape(weight, (1,) * (x.rank - 2) + weight.shape), transpose_b=True)
+    return arithmetic.dense(x, weight) if weight.data is None else ops.dense(x, weight)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.artifact import Origin
+from nbconvert_kit.core.context import assigned
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.onnx.file import OnnxFile
@@ -133,26 +134,33 @@ class Tracer:
     def _node(self, node: NodeProto, scope: _Scope) -> list[Any]:
         progress.checkpoint()
         layer = scope.layer or node.name or next(iter(node.output), node.op_type)
-        token = current_layer.set(layer)
-        try:
-            results = self._apply(
-                node, [scope.tensors[name] if name else None for name in node.input], scope, layer
-            )
-            if any(node.output[len(results) :]):
-                raise UnsupportedError("has optional outputs that can't be computed")
-            return results
-        except _AlreadyRefusedError:
-            pass
-        except UnsupportedError as error:
-            self.refusals.add(node.op_type, layer, error)
-        except ModelError:
-            raise
-        except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
-            self.refusals.add(
-                node.op_type, layer, UnsupportedError(f"has inputs or attributes that don't fit ({error!r})")
-            )
-        finally:
-            current_layer.reset(token)
+        with assigned(current_layer, layer):
+            try:
+                results = self._apply(
+                    node, [scope.tensors[name] if name else None for name in node.input], scope, layer
+                )
+                if any(node.output[len(results) :]):
+                    raise UnsupportedError("has optional outputs that can't be computed")
+                return results
+            except _AlreadyRefusedError:
+                pass
+            except UnsupportedError as error:
+                self.refusals.add(node.op_type, layer, error)
+            except ModelError:
+                raise
+            except (
+                ArithmeticError,
+                AttributeError,
+                LookupError,
+                StopIteration,
+                TypeError,
+                ValueError,
+            ) as error:
+                self.refusals.add(
+                    node.op_type,
+                    layer,
+                    UnsupportedError(f"has inputs or attributes that don't fit ({error!r})"),
+                )
         return [_BLOCKED] * len(node.output)
 
     def _apply(self, node: NodeProto, inputs: list[Any], scope: _Scope, layer: str) -> list[Any]:

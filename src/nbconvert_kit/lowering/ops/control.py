@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
+from nbconvert_kit.core.context import assigned
 from nbconvert_kit.lowering.graph import (
     BOOL,
     INT,
@@ -148,11 +149,10 @@ def _unroll(step: Step, state: Values, count: Dim | None, go_on: Value) -> tuple
             if not rows:
                 break
             return state, [stack(column) for column in zip(*rows, strict=True)]
-        token = unrolled_steps.set(limit // (count if count and count <= limit else 8))  # for loops inside
-        try:
+        with assigned(
+            unrolled_steps, limit // (count if count and count <= limit else 8)
+        ):  # for loops inside
             go_on, state, collected = step(constant(len(rows), INT), state)
-        finally:
-            unrolled_steps.reset(token)
         rows.append(collected)
     if has_lists:
         raise UnsupportedError("carries a sequence for a number of steps that is not fixed")

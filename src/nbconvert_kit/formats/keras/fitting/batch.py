@@ -8,6 +8,7 @@ axis if that has size 1 and the operator leaves it alone, or else in front of it
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from nbconvert_kit.core.context import assigned
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import (
     BUILDERS,
@@ -69,14 +70,11 @@ def _starts_with_one(value: Value) -> bool:
 def _replay(node: Node, new: dict[Value, Any], size: Dim) -> None:
     inputs = [new.get(value, value) for value in node.inputs]
     attributes = substituted(node.attributes, lambda value: _shared(new.get(value, value)))
-    token = current_layer.set(node.name)
-    try:
+    with assigned(current_layer, node.name):
         if any(isinstance(value, _Batched) for value in inputs):
             results = _mapped(node, inputs, attributes, size)
         else:
             results = as_list(BUILDERS[node.op](*inputs, **attributes))
-    finally:
-        current_layer.reset(token)
     for old, result in zip(node.outputs, results, strict=True):
         new[old] = result
         if isinstance(result, _Batched) and not result.added and result.value.origin is None:

@@ -81,7 +81,7 @@ class Builder:
 
     node: Node
 
-    def __init__(self, file: FileBuilder, inputs: Sequence[Value | Tensor]) -> None:
+    def __init__(self, file: FileBuilder, inputs: Sequence[Value]) -> None:
         self.file, self.index = file, len(file.model.subgraphs)
         self.table = fb.SubGraphT(name="main" if not self.index else f"body_{self.index}", operators=[])
         file.model.subgraphs.append(self.table)
@@ -89,9 +89,7 @@ class Builder:
         self._shared: dict[Any, Tensor] = {}
         self._readers: dict[Value, list[Node | None]] = {}
         self._layer = "input"
-        self.inputs = [
-            Tensor(v.dtype, v.known_shape if isinstance(v, Value) else v.shape, "input") for v in inputs
-        ]
+        self.inputs = [Tensor(value.dtype, value.known_shape, "input") for value in inputs]
         self.table.inputs = [self._index(tensor) for tensor in self.inputs]
 
     def write(self, graph: Graph) -> list[Tensor]:
