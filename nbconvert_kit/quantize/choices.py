@@ -1,0 +1,44 @@
+"""The numbers that a target's rewriter writes. They come from calibration, or from a quantized source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nbconvert_kit.core.quantization import Quantization, Range
+from nbconvert_kit.core.specs import Array
+
+
+class Operand(NamedTuple):
+    """One use of a constant. Two layers that share a constant may each get other values for it."""
+
+    layer: str
+    """The name of the layer's first result."""
+    position: int
+    """Among the layer's inputs."""
+
+
+class Rounded(NamedTuple):
+    """A weight as integers. Layers that get the same `integers` object share one stored copy."""
+
+    steps: Quantization
+    integers: Array
+    """int8, in the weight's own shape: -127 to 127, or -8 to 7 for four bits."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Tensors and layers go by their names in the target's float32 graph."""
+
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    """What the int8 steps of each activation should cover. One without a range stays in float."""
+    steps: Mapping[str, Quantization] = field(default_factory=dict)
+    """The activations whose steps are already fixed. These come before `ranges`."""
+    values: Mapping[Operand, Array] = field(default_factory=dict)
+    """float32 constants that replace the graph's own: rescaled weights and corrected biases.
+
+    They only give the right results together, so each holds at whatever level its layer is written.
+    """
+    rounded: Mapping[Operand, Rounded] = field(default_factory=dict)
+    """The weights that are already rounded. Any other is rounded by `Weight`, which needs no samples."""
+    rescaled: frozenset[str] = frozenset()
+    """The inner tensors whose channels `values` scales or shifts, so that they differ from the source's."""
