@@ -129,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_convert, "convert, check and save")
     add("output", help="where to save it")
     add("--to", choices=registry.TARGETS, help="by default, what the output's suffix says")
-    add("--precision", default="float32", help="float32, float16, int8-weights or int8")
+    add("--precision", help="float32, float16, int8-weights or int8")
     add("--max-error", type=float, help="keep layers in float32 until the error is below this")
     add("--samples", help=samples)
     add("--layout", choices=("channels_first", "channels_last"))

@@ -93,7 +93,7 @@ class _Conversion:
     def run(self) -> Model:
         options = self._options
         if options.samples is None and (options.check or options.shrinks):
-            count = 2 if options.max_error is None else BUDGET_SAMPLES
+            count = BUDGET_SAMPLES if options.has_budget else 2
             self._check.start_generated(count, examples_of(self._source))
         progress.stage("reading the graph", 0.1)
         hub = self._hub()
@@ -160,7 +160,8 @@ class _Conversion:
 
         if self._given and options.check:
             self._check.start_on(self._given)
-        return options.writer.write(hub.file, Request(example_shapes=example_shapes), **options.of_target)
+        request = Request(example_shapes=example_shapes, io=options.io, device=options.device)
+        return options.writer.write(hub.file, request, **options.of_target)
 
     def _shrink(
         self, hub: Translation[OnnxFile], to_hub: Pairing

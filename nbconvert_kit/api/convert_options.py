@@ -28,6 +28,9 @@ class Options:
     inputs: Mapping[str, Sequence[Size]] | None = None
     max_error: float | None = None
     keep_float32: str | Iterable[str] = ()
+    min_agreement: float | None = None
+    io: str | None = None
+    device: str | None = None
     reference: Recorded | None = None
     of_target: Mapping[str, object] = field(default_factory=dict)
     """The keywords of the target's own `write`."""
@@ -51,8 +54,14 @@ class Options:
         check_arguments(write, **own)
         check_arguments(cls, **{name: common[name] for name in common.keys() - {"inputs"}})
         options = cls(to, **common, of_target=own)
+        if options.device is not None and registry.device(to, options.device).is_integer_only:
+            options = _integer_only(options, is_precision_given="precision" in given)
+        if options.io not in (None, "int8", "uint8"):
+            raise ModelError(f"`io` is 'int8' or 'uint8', not {options.io!r}. Leave it out for float32.")
         if options.reference and not options.check:
             raise ModelError("`reference` is for the check, which `check=False` turns off. Leave one out.")
+        if given.get("precision") == "float32":  # asked for, so a budget has nothing to lower
+            options = replace(options, max_error=None, min_agreement=None)
         if options.precision == "int8" and options.samples is None:
             raise ModelError(
                 "int8 is calibrated on real inputs, so it needs `samples=`: about a hundred, as arrays or a "
@@ -74,7 +83,11 @@ class Options:
 
     @property
     def shrinks(self) -> bool:
-        return self.precision != "float32" or self.max_error is not None
+        return self.precision != "float32" or self.has_budget
+
+    @property
+    def has_budget(self) -> bool:
+        return self.max_error is not None or self.min_agreement is not None
 
     @property
     def lower_precision(self) -> str:
@@ -98,6 +111,15 @@ class Options:
 
 
 _DEFAULTS = {option.name: option.default for option in fields(Options)[1:-1]}
+
+
+def _integer_only(options: Options, *, is_precision_given: bool) -> Options:
+    if is_precision_given and options.precision != "int8":
+        raise ModelError(
+            f"device={options.device!r} computes in int8 only, so it can't have "
+            f"precision={options.precision!r}. Leave `precision` out."
+        )
+    return replace(options, precision="int8", io=options.io or "int8")
 
 
 def _pinned(specs: Sequence[TensorSpec], shapes: object) -> tuple[TensorSpec, ...]:

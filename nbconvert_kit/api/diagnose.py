@@ -9,27 +9,37 @@ from nbconvert_kit.formats import registry
 SEVERITIES = ("error", "warning", "info")
 
 
-def diagnose(model: Model, target: str | None) -> Findings:
+def diagnose(model: Model, target: str | None, device: str | None = None) -> Findings:
     """The file's own faults, then what would still block the target once they are repaired."""
     if target is not None:
         registry.writer(target)
+    if device is not None:
+        if target is None:
+            raise ModelError(
+                "A device belongs to a target. Name both: model.diagnose('tflite', device='gpu')"
+            )
+        registry.device(target, device)
     with reading("this model"):
         found = list(registry.findings(model.file, target))
     if target is not None:
         seen = {(finding.code, finding.message) for finding in found}
-        found += [new for new in _blockers(model, target) if (new.code, new.message) not in seen]
+        found += [new for new in _blockers(model, target, device) if (new.code, new.message) not in seen]
     if any(finding.severity == "error" for finding in found):
         found = [finding for finding in found if finding.code != "no-blocker"]
     return Findings(sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)))
 
 
-def _blockers(model: Model, target: str) -> list[Finding]:
+def _blockers(model: Model, target: str, device: str | None) -> list[Finding]:
     try:
         repaired = repair(model, may_change_results=True).file
         left = [finding for finding in registry.findings(repaired, target) if finding.severity == "error"]
         if left:
             return left
-        return list(registry.writer(target).blockers(as_onnx(repaired).file))
+        hub = as_onnx(repaired).file
+        tools = registry.FORMATS[target].device_tools
+        if tools and device:
+            return tools.findings(hub, device)
+        return list(registry.writer(target).blockers(hub))
     except BlockedError as error:
         return list(error.findings)
     except (CancelledError, InternalError):

@@ -143,11 +143,14 @@ class Model(Shown):
         return find(outline, op, name)
 
     @public_call()
-    def diagnose(self, target: str | None = None) -> Findings:
-        """What is wrong with the model and, given a target, what blocks the way to it."""
+    def diagnose(self, target: str | None = None, *, device: str | None = None) -> Findings:
+        """What is wrong with the model and, given a target, what blocks the way to it.
+
+        With a `device`, also the layers that would fall from it to the CPU.
+        """
         from nbconvert_kit.api.diagnose import diagnose
 
-        return diagnose(self, target)
+        return diagnose(self, target, device)
 
     @public_call()
     def patch(self, *fixes: Fix, check: bool = True) -> Model:
@@ -167,7 +170,7 @@ class Model(Shown):
         self,
         to: str,
         *,
-        precision: str = "float32",
+        precision: str | None = None,
         samples: object = None,
         layout: str | Mapping[str, str] | None = None,
         check: bool = True,
@@ -184,7 +187,9 @@ class Model(Shown):
             registry.runtime(self.file).start()
         from nbconvert_kit.api.convert import convert
 
-        options.update(precision=precision, samples=samples, layout=layout, check=check, max_error=max_error)
+        if precision is not None:
+            options["precision"] = precision
+        options.update(samples=samples, layout=layout, check=check, max_error=max_error)
         return convert(self, to, {**options, "reference": reference})
 
     @public_call()

@@ -31,6 +31,11 @@ class ModelFile(ABC):
         """Each distinct way to call the model, the default one first."""
         return {DEFAULT_SIGNATURE: Signature(self.inputs, self.outputs, self.state)}
 
+    def with_signature(self, name: str) -> ModelFile:
+        """The same model with one of its `signatures` as the only one. It copies no weights."""
+        assert list(self.signatures) == [name], "a format with several signatures overrides this"
+        return self
+
     @property
     @abstractmethod
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -43,6 +48,11 @@ class ModelFile(ABC):
     @property
     def state(self) -> tuple[TensorSpec, ...]:
         return ()
+
+    @property
+    def initial_state(self) -> Feeds:
+        """What `state` holds before the first call, where that is not all zeros."""
+        return {}
 
     @property
     def optional_inputs(self) -> Feeds:

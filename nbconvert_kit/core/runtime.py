@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal
 
+from nbconvert_kit.core.errors import UnavailableError
 from nbconvert_kit.core.specs import Feeds, Results
 
 RuntimeKind = Literal["own", "third party", "translation"]
@@ -11,7 +12,7 @@ RuntimeKind = Literal["own", "third party", "translation"]
 
 
 class Runtime(ABC):
-    """Runs one ModelFile. Every call starts from the model's initial state.
+    """Runs one ModelFile. But for `run_steps`, every call starts from the model's initial state.
 
     It raises UnavailableError where this machine can't run the model, ExhaustedError where the model
     hangs or runs out of memory, and another ModelError where the model refuses the call.
@@ -36,6 +37,10 @@ class Runtime(ABC):
 
         Gives the outputs or, if given, these `tensors`: any outputs or inner ones.
         """
+
+    def run_steps(self, calls: Sequence[Feeds]) -> list[Results]:
+        """Like `run_saved`, but each call finds the `state` that the one before it has left."""
+        raise UnavailableError(f"{self.title} can't carry this model's state from one call to the next.")
 
     def latency(self, feeds: Feeds) -> float | None:
         """Median seconds for one call on one thread; None where the real runtime is absent."""

@@ -48,3 +48,7 @@ class Request:
     calibration: Sequence[Feeds] = ()
     example_shapes: Callable[[], Mapping[str, tuple[int, ...]]] = dict
     """Input shapes on which the source really ran. A call waits for that run."""
+    io: str | None = None
+    """Either "int8" or "uint8", where inputs and outputs of real numbers are to become integers."""
+    device: str | None = None
+    """One of the format's `devices`, or None for the CPU."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Protocol
 
@@ -11,6 +11,7 @@ from nbconvert_kit.core.editor import Editor, File_contra
 from nbconvert_kit.core.model_file import File, ModelFile
 
 if TYPE_CHECKING:
+    from nbconvert_kit.core.devices import Device, Survey
     from nbconvert_kit.core.findings import Finding
     from nbconvert_kit.core.runtime import Runtime
     from nbconvert_kit.core.specs import Size, TensorSpec
@@ -73,6 +74,26 @@ class Quantizer(Protocol):
         """`options` are the keywords of the writer."""
 
 
+class Combiner(Protocol[File]):
+    """`combine.py`."""
+
+    def combine(self, files: Mapping[str, File], /) -> File:
+        """One file with a signature for each, in this order, and with equal weights stored once.
+
+        Inputs and outputs keep their names, and so do inner tensors within `with_signature`.
+        """
+
+
+class DeviceTools(Protocol[File_contra]):
+    """`devices`."""
+
+    def findings(self, source: OnnxFile, device: str, /) -> list[Finding]:
+        """In place of the writer's `blockers`: those, and the layers that the device would not take."""
+
+    def survey(self, file: File_contra, device: str | None, /) -> Survey:
+        """Put a written file to the device's own software, if that is here. None is the default device."""
+
+
 def _no_companions(path: Path) -> Iterable[str]:
     return ()
 
@@ -112,5 +133,8 @@ class Format(Generic[File]):
     is_trainable: bool = False
     """Whether people go on training what the writer makes."""
     quantizer: Quantizer | None = None
-    devices: tuple[str, ...] = ()
+    combiner: Combiner[File] | None = None
+    """Without one, a file holds one signature, and a model with several is saved as a file for each."""
+    devices: Mapping[str, Device] = field(default_factory=dict)
     """The kinds of hardware that the writer has a Target for, besides the CPU."""
+    device_tools: DeviceTools[File] | None = None

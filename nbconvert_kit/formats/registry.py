@@ -16,6 +16,7 @@ from nbconvert_kit.core.translation import Translation
 from nbconvert_kit.formats.format import Format, Writer
 
 if TYPE_CHECKING:
+    from nbconvert_kit.core.devices import Device
     from nbconvert_kit.hub.model import OnnxFile
 
 # A file is offered to the loaders in this order, so those that recognise theirs most surely come first.
@@ -45,6 +46,15 @@ def writer(target: str) -> Writer:
     if format is None or format.writer is None:
         raise ModelError(f"{target!r} is no target. Choose from {', '.join(map(repr, TARGETS))}.")
     return format.writer
+
+
+def device(target: str, name: str) -> Device:
+    writer(target)
+    devices = FORMATS[target].devices
+    if not isinstance(name, str) or name not in devices:
+        choices = f"Choose from {', '.join(map(repr, devices))}, or leave" if devices else "Leave"
+        raise ModelError(f"{TITLES[target]} has no device {name!r}. {choices} `device` out.")
+    return devices[name]
 
 
 def findings(file: ModelFile, target: str | None = None) -> list[Finding]:
