@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -25,6 +25,8 @@ class Quantization:
     scale: Array
     zero_point: Array
     axis: int = 0
+    block: int = 0
+    """If not 0, so many neighbours along `axis` share one, and both arrays have the tensor's rank."""
 
     @classmethod
     def of(cls, scale: ArrayLike, zero_point: int = 0, axis: int = 0) -> Quantization:
@@ -55,14 +57,31 @@ class Quantization:
         shape = [-1] + [1] * (rank - self.axis - 1) if values.size > 1 else []
         return values.astype(np.float32).reshape(shape)
 
+    def _spread(self, values: Array, shape: tuple[int, ...]) -> Array:
+        """Like `aligned`, for blocks too. The last block may be cut short."""
+        if not self.block or values.size == 1:
+            return self.aligned(values, len(shape))
+        return values.astype(np.float32).take(np.arange(shape[self.axis]) // self.block, self.axis)
+
     def dequantize(self, stored: Array) -> Array:
-        steps = stored.astype(np.float32) - self.aligned(self.zero_point, stored.ndim)
-        return np.asarray(steps * self.aligned(self.scale, stored.ndim))
+        steps = stored.astype(np.float32)
+        if self.zero_point.any():
+            steps -= self._spread(self.zero_point, stored.shape)
+        steps *= self._spread(self.scale, stored.shape)
+        return steps
 
     def quantize(self, real: Array, dtype: DTypeLike | None = np.int8) -> Array:
         limits = np.iinfo(np.dtype(dtype).name)
-        steps = np.rint(real / self.aligned(self.scale, real.ndim)) + self.aligned(self.zero_point, real.ndim)
+        steps = np.rint(real / self._spread(self.scale, real.shape))
+        steps += self._spread(self.zero_point, real.shape)
         return np.asarray(steps.clip(limits.min, limits.max), dtype)
+
+    def stored_as(self, dtype: DTypeLike) -> Quantization:
+        """These int8 steps for int8 or uint8, whose integers are 128 higher."""
+        return replace(self, zero_point=self.zero_point + 128) if dtype == np.uint8 else self
+
+    def is_same(self, other: Quantization) -> bool:
+        return np.array_equal(self.scale, other.scale) and np.array_equal(self.zero_point, other.zero_point)
 
     def balanced(self, values: Array) -> Array:
         """Symmetric int8 in which each channel's errors add up to about zero.
@@ -91,6 +110,14 @@ def _rounded_without_bias(exact: Array) -> Array:
     threshold = np.take_along_axis(np.sort(errors, 1), last_kept, 1)
     rounded -= np.sign(excess) * (errors > threshold)
     return np.asarray(rounded.clip(-127, 127, out=rounded), np.int8)
+
+
+def packed_int4(integers: Array) -> Array:
+    """The bytes that every format stores 4-bit integers in: two in each, the first in its low half."""
+    halves = np.ravel(integers).view(np.uint8) & 0x0F
+    packed = halves[::2].copy()
+    packed[: halves.size // 2] |= halves[1::2] << 4
+    return packed
 
 
 def range_of(values: Array) -> Range:
