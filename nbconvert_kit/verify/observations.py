@@ -68,6 +68,7 @@ class Observations:
     """Generated beside the user's own, to reach what those did not."""
     are_samples_generated: bool = False
     max_error: float | None = None
+    min_agreement: float | None = None
 
     candidate_failure: str = ""
     """How the candidate failed on a sample that the reference ran on, as a sentence."""
@@ -76,8 +77,13 @@ class Observations:
 
     missing_outputs: tuple[str, ...] = ()
     other_signatures: tuple[str, ...] = ()
+    """The reference's signatures that the candidate lacks."""
     state: tuple[str, ...] = ()
     translated_format: str = ""
     """The reference's format, if all that ran was our own translation of it."""
     in_float32: Observations | None = None
     """For a conversion to a lower precision: the check of the same conversion in float32."""
+    further: tuple[tuple[str, Observations], ...] = ()
+    """More checks that must agree too, each with a phrase that names it, such as "signature 'decode'"."""
+    remarks: tuple[str, ...] = ()
+    """Sentences that qualify any verdict, and so stand in its reason."""

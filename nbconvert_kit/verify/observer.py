@@ -30,6 +30,7 @@ class Terms:
 
     precision: str = "float32"
     max_error: float | None = None
+    min_agreement: float | None = None
     is_edit: bool = False
     """An edit adds no rounding. Its result runs as it is written, since it may still have faults of form."""
 
@@ -93,10 +94,12 @@ class Observer:
             return []
         is_first = not self.samples
         calls = [self.pairing.feeds(trial.sample) for trial in trials]
-        is_batched = is_first and self.pairing.is_conversion and batching.has_freed_batch(self.pairing)
+        has_run = all(id(trial.sample) in self._ran_ahead for trial in trials)
+        is_freed = self.pairing.is_conversion and batching.has_freed_batch(self.pairing)
+        is_batched = is_first and is_freed and not has_run
         paired = batching.in_batches_of_two(calls[0]) if is_batched else []
         occasions = [trial.edge for trial in trials] + [_IN_A_BATCH] * len(paired)
-        if all(id(trial.sample) in self._ran_ahead for trial in trials):
+        if has_run:
             results = [self._ran_ahead.pop(id(trial.sample)).results for trial in trials]
         else:
             results = self._run_candidate(calls + paired, occasions)
@@ -252,6 +255,7 @@ class Observer:
             added_samples=added,
             are_samples_generated=are_samples_generated,
             max_error=self._terms.max_error,
+            min_agreement=self._terms.min_agreement,
         )
         figures = tuple(_figures(link, meters[link.reference.name]) for link in self.pairing.outputs)
         ranks = {name: meter.tally.ranks for name, meter in meters.items() if meter.tally.ranks.any()}
@@ -265,11 +269,12 @@ class Observer:
     def _left_out(self) -> Observations:
         reference, candidate = self.pairing.reference, self.pairing.candidate
         files = reference.interface, candidate.file
-        later_signatures = [name for file in files for name in list(file.signatures)[1:]]
+        later_signatures = list(reference.interface.signatures)[1:]
+        missing_signatures = [name for name in later_signatures if name not in candidate.file.signatures]
         is_translated = reference.runtime.kind == "translation"
         return Observations(
             missing_outputs=tuple(spec.name for spec in reference.outputs if spec.name not in self._meters),
-            other_signatures=tuple(dict.fromkeys(later_signatures)),
+            other_signatures=tuple(missing_signatures),
             state=tuple(dict.fromkeys(spec.name for file in files for spec in file.state)),
             translated_format=registry.TITLES[reference.file.format] if is_translated else "",
         )

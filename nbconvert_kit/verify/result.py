@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -134,10 +134,18 @@ class Comparison(Shown):
     reference: Any = None
     candidate: Any = None
     evidence: Evidence | None = None
+    further: Mapping[str, Comparison] = field(default_factory=dict)
+    """The checks of other signatures, of several steps or on a device, which count in the verdict."""
 
     @classmethod
     def not_made(cls, reason: str) -> Comparison:
         return cls(Observations(obstacle=reason))
+
+    def including(self, label: str, other: Comparison) -> Comparison:
+        """This comparison with a further check, named by a phrase such as "signature 'decode'"."""
+        further = {**self.further, label: other}
+        observed = tuple((name, check.observations) for name, check in further.items())
+        return replace(self, observations=replace(self.observations, further=observed), further=further)
 
     @cached_property
     def _decision(self) -> Decision:
@@ -176,7 +184,9 @@ class Comparison(Shown):
     @property
     def error(self) -> float | None:
         """The largest error of any output; infinite for NaN, None if nothing was measured."""
-        return max((output.error for output in self.outputs), default=None)
+        errors = [output.error for output in self.outputs]
+        errors += [check.error for check in self.further.values() if check.error is not None]
+        return max(errors, default=None)
 
     @property
     def worst_output(self) -> Output:
@@ -185,7 +195,9 @@ class Comparison(Shown):
     @property
     def broken(self) -> bool:
         """Whether the candidate doesn't run, gives NaN or other shapes, or has collapsed."""
-        return self.verdict == "differs" and (not self.outputs or any(o.broken for o in self.outputs))
+        is_broken = any(output.broken for output in self.outputs)
+        is_broken = is_broken or any(check.broken for check in self.further.values())
+        return is_broken or bool(self.observations.candidate_failure)
 
     @property
     def headline(self) -> str:
@@ -205,6 +217,7 @@ class Comparison(Shown):
             lines.append(self.layers_line)
         if self.first_divergence:
             lines.append(repr(self.first_divergence))
+        lines += [f"In {label}: {check.headline}" for label, check in self.further.items()]
         return "\n".join([*lines, *self.notes])
 
     @public_call()

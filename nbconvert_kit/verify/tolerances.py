@@ -20,11 +20,12 @@ SCALED_SQUASH_ERROR = 2e-5
 UNDERFLOW = 1e-30
 """Some runtimes flush smaller numbers to zero."""
 
-RMS = {"float16": 0.02, "int8": 0.15}
-SMALL_VALUES_RMS = {"float16": 0.1, "int8": 0.5}
-UNCALIBRATED_RMS = {"float16": 0.0, "int8": 0.6}
+RMS = {"float16": 0.02, "int8": 0.15, "int4": 0.35}
+"""Four bits are about 10% off in every weight, even by blocks, and that adds up over the layers."""
+SMALL_VALUES_RMS = {"float16": 0.1, "int8": 0.5, "int4": 0.5}
+UNCALIBRATED_RMS = {"float16": 0.0, "int8": 0.6, "int4": 0.7}
 """An int8 model is calibrated for real inputs, and may be this far off on generated ones."""
-SCORE_ERROR = {"float16": 0.1, "int8": np.inf}
+SCORE_ERROR = {"float16": 0.1, "int8": np.inf, "int4": np.inf}
 """For one value in a list of scores, where two swapped classes are lost in the RMS."""
 CHANGED_CLASSES = 0.05
 

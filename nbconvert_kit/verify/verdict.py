@@ -33,6 +33,19 @@ class Decision:
 
 
 def decide(seen: Observations) -> Decision:
+    """The worst among this check and the further ones, such as those of other signatures or of a device."""
+    own = _decide_alone(seen)
+    verdict, reason = own.verdict, own.reason
+    for label, observations in seen.further:
+        further = decide(observations)
+        if WORST_FIRST.index(further.verdict) < WORST_FIRST.index(verdict):
+            verdict, reason = further.verdict, f"in {label}, {further.reason}"
+    if verdict == "agrees" and seen.further:
+        reason += f" It also agrees in {listed(label for label, _ in seen.further)}."
+    return Decision(verdict, " ".join([reason, *seen.remarks]), own.outputs)
+
+
+def _decide_alone(seen: Observations) -> Decision:
     """A model agrees only if every output does, and nothing about it was left unexamined."""
     rulings = {output.name: _rule_on_output(output, seen) for output in seen.outputs}
     differing = [
@@ -80,8 +93,8 @@ def _left_unexamined(seen: Observations) -> str:
         )
     if seen.other_signatures:
         return (
-            f"only the first signature was run, not {_names(seen.other_signatures)}. "
-            "Load and check each by itself, with `nk.load(..., signature=name)`."
+            f"the candidate has no signature {_names(seen.other_signatures)}. "
+            "Check the others by themselves, as `model.signatures[name]`."
         )
     if seen.state:
         return f"the model keeps state ({_names(seen.state)}), and only its first step was run."

@@ -25,7 +25,7 @@ from nbconvert_kit.verify.runner import Runner
 
 ROUNDING = 1e-6
 """What float32's rounding adds up to within a few layers, relative to a value."""
-COARSE_ROUNDING = {"float16": 1e-3, "int8": 1e-2}
+COARSE_ROUNDING = {"float16": 1e-3, "int8": 1e-2, "int4": 1e-2}
 
 # A seed that comes twice moves the inputs both ways, so that every value on an edge crosses it.
 ROUNDS = (
