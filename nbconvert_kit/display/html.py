@@ -12,25 +12,31 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import byte_size, counted, listed
+from nbconvert_kit.display import labels
 from nbconvert_kit.display.scene import MOST_VALUES_SHOWN, attribute_text
 from nbconvert_kit.formats import registry
+from nbconvert_kit.inspect.summary import scaling_text
 from nbconvert_kit.verify.verdict import percent
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 RESULT = "display/templates/result.html"
+TEMPLATES = {"Comparison": "comparison.html", "Divergence": "comparison.html", "Tradeoffs": "tradeoffs.html"}
+"""The results whose macro is not in `results.html`."""
 
 
 def render(result: object) -> str:
-    """Draw a result with the macro of `results.html` that is named after its class."""
+    """Draw a result with the macro that is named after its class."""
+    kind = type(result).__name__
+    template = TEMPLATES.get(kind, "results.html")
     try:
-        return fill(RESULT, result=result, kind=type(result).__name__)
+        return fill(RESULT, result=result, template=template, kind=kind)
     except ModelError:  # too damaged to summarise; its text says why
-        return fill(RESULT, result=result, kind="")
+        return fill(RESULT, result=result, template=template, kind="")
 
 
-def fill(template: str, **values: object) -> str:
+def fill(template: str, /, **values: object) -> str:
     """`template` is a path inside the package."""
     return _environment().get_template(template).render(values)
 
@@ -56,6 +62,8 @@ def _environment() -> Environment:
     environment.globals["runtime"] = registry.runtime
     environment.filters.update(bytes=byte_size, counted=counted, listed=listed, number="{:,}".format)
     environment.filters.update(attribute_text=attribute_text, statistics=_statistics, percent=percent)
+    environment.filters.update(described=labels.described, tone=labels.tone, effect=labels.effect)
+    environment.filters.update(scaling=scaling_text)
     return environment
 
 

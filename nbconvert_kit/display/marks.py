@@ -1,23 +1,11 @@
-"""Colours on a graph: chosen nodes, errors by layer, and what a step changed."""
-
-from __future__ import annotations
+"""Colours on a graph: chosen nodes, and errors or times by layer."""
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
 
-import numpy as np
-
-from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.core.model_file import ModelFile
-from nbconvert_kit.core.outline import Node
 from nbconvert_kit.display.scene import Scene, pack
 
-if TYPE_CHECKING:
-    from nbconvert_kit.api.model import Model
-
-Side = Literal["before", "after"]
 # Darker means worse, so that the order survives colour blindness.
 ERROR_BANDS = (
     (1e-1, "error over 10%", "#7a0f3d", "#fff"),
@@ -26,6 +14,14 @@ ERROR_BANDS = (
     (1e-4, "over 0.01%", "#fde293", "#000"),
     (-1.0, "up to 0.01%", "#cfe6f2", "#000"),
 )
+TIME_BANDS = (
+    (0.2, "over 20% of the time", "#3f1d78", "#fff"),
+    (0.05, "over 5%", "#7050b8", "#fff"),
+    (0.01, "over 1%", "#b9a5e3", "#000"),
+    (-1.0, "up to 1%", "#e9e3f5", "#000"),
+)
+Bands = Iterable[tuple[float, str, str, str]]
+"""From the highest down: the amount that a band starts above, its label, its fill and its text's colour."""
 
 
 @dataclass(frozen=True)
@@ -52,60 +48,30 @@ def highlighted(names: Iterable[str]) -> Mark:
     return Mark("marked", "#ffd54a", "#000", tuple(names))
 
 
+def on_cpu(names: Iterable[str]) -> Mark:
+    return Mark("falls to the CPU", "#d55e00", "#fff", tuple(names))
+
+
+def state(names: Iterable[str]) -> Mark:
+    return Mark("uses state", "#009e73", "#fff", tuple(names))
+
+
 def by_error(errors: Mapping[str, float]) -> list[Mark]:
+    return _banded(
+        {name: math.inf if math.isnan(error) else error for name, error in errors.items()}, ERROR_BANDS
+    )
+
+
+def by_time(times: Mapping[str, float]) -> list[Mark]:
+    total = sum(times.values()) or 1.0
+    return _banded({name: time / total for name, time in times.items()}, TIME_BANDS)
+
+
+def _banded(amounts: Mapping[str, float], bands: Bands) -> list[Mark]:
     marks = []
-    unmarked = {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
-    for floor, label, fill, text in ERROR_BANDS:
-        names = tuple(name for name, error in unmarked.items() if error > floor)
+    ceiling = math.inf
+    for floor, label, fill, text in bands:
+        names = tuple(name for name, amount in amounts.items() if floor < amount <= ceiling)
         marks.append(Mark(label, fill, text, names))
-        unmarked = {name: error for name, error in unmarked.items() if error <= floor}
+        ceiling = floor
     return marks
-
-
-def last_step(model: Model, side: Side) -> tuple[Model, list[Mark]]:
-    """The model on one side of the last step, with the nodes that only it has and those that changed."""
-    before = model.change.before
-    if before is None:
-        raise ModelError(
-            "This model was just loaded, so there is no step to show. Patch or convert it first."
-        )
-    pairs = _counterparts(before, model)
-    changed = _changed(before.file, model.file, pairs)
-    position = 0 if side == "before" else 1
-    shown = (before, model)[position]
-    kept = {pair[position].name for pair in pairs}
-    unpaired = tuple(node.name for node in shown.file.outline.nodes if node.name not in kept)
-    label, fill = ("removed", "#c4391d") if side == "before" else ("added", "#0072b2")
-    changed_names = tuple(pair[position].name for pair in changed)
-    return shown, [Mark(label, fill, "#fff", unpaired), Mark("changed", "#f2c14e", "#000", changed_names)]
-
-
-def _counterparts(before: Model, after: Model) -> list[tuple[Node, Node]]:
-    """A patch keeps the names of nodes; a conversion records where each tensor came from."""
-    old, new = before.file.outline, after.file.outline
-    if after.change.fix is not None:
-        named = {node.name: node for node in old.nodes}
-        return [(named[node.name], node) for node in new.nodes if node.name in named]
-    origins = after.change.origins
-    pairs = []
-    for tensor, node in new.producers.items():
-        source = origins[tensor].tensor if tensor in origins else tensor
-        if source in old.producers:
-            pairs.append((old.producers[source], node))
-    return pairs
-
-
-def _changed(before: ModelFile, after: ModelFile, pairs: list[tuple[Node, Node]]) -> list[tuple[Node, Node]]:
-    if before.format != after.format:
-        return []  # every operator is another one, so a mark would say nothing
-    changed = [(old, new) for old, new in pairs if _definition(old) != _definition(new)]
-    if changed or len(before.outline.nodes) != len(after.outline.nodes):
-        return changed
-    # The graph is the same, so only now is it worth reading the weights.
-    common = before.outline.weights & after.outline.weights
-    edited = {name for name in common if not np.array_equal(before.weight(name), after.weight(name))}
-    return [(old, new) for old, new in pairs if edited.intersection(new.inputs)]
-
-
-def _definition(node: Node) -> tuple[object, ...]:
-    return node.op, node.inputs, node.outputs, repr(sorted(node.attributes.items()))

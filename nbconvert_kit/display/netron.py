@@ -18,10 +18,12 @@ from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.display import marks
+from nbconvert_kit.display.changes import Side, last_step
 from nbconvert_kit.display.scene import Scene, pack
 
 if TYPE_CHECKING:
     from nbconvert_kit.api.model import Model
+    from nbconvert_kit.inspect.summary import Summary
     from nbconvert_kit.verify.result import Comparison
 
 VIEWER = Path(__file__).with_name("viewer")
@@ -40,6 +42,7 @@ class View(Shown):
     caption: str
     nodes: Sequence[Node]
     height: int
+    summary: Summary
     check: Comparison | None
 
     def __repr__(self) -> str:
@@ -51,8 +54,9 @@ def view(
     *,
     highlight: object = (),
     around: object = (),
-    step: marks.Side | None = None,
+    step: Side | None = None,
     errors: Mapping[str, float] | None = None,
+    times: Mapping[str, float] | None = None,
     height: int = 480,
     **unknown: object,
 ) -> View:
@@ -60,32 +64,53 @@ def view(
 
     `highlight` lights nodes up, and `around` draws only their neighbourhood. Both take names of nodes or
     tensors, findings, or the result of `find`. `step` draws the graph "before" or "after" the last step,
-    with its changes marked. `errors` colours nodes or tensors by relative error.
+    with its changes marked. `errors` colours nodes or tensors by relative error, and `times`
+    by their share of the time.
     """
     if unknown:
         raise ModelError(
-            f"`view` has no {listed(unknown)}. It takes highlight, around, step, errors and height."
+            f"`view` has no {listed(unknown)}. It takes highlight, around, step, errors, times and height."
         )
-    check_arguments(view, step=step, errors=errors)
+    check_arguments(view, step=step, errors=errors, times=times)
     check_type("height", height, float)
-    for error in (errors or {}).values():
-        check_type("errors[name]", error, float)
-    changes: list[marks.Mark] = []
-    if step is not None:
-        model, changes = marks.last_step(model, step)
-    whole = Scene(model.file)
+    for keyword, amounts in (("errors", errors), ("times", times)):
+        for amount in (amounts or {}).values():
+            check_type(f"{keyword}[name]", amount, float)
+
+    changes = last_step(model, step) if step else None
+    if changes:
+        model = changes.model
+    whole = Scene(model.file, apart=changes.unpaired if changes else frozenset())
     centre = _known_names(around, whole)
     highlighted = _known_names(highlight, whole) or centre
-    visit = highlighted or [name for mark in changes for name in mark.names]
-    colours = marks.by_error(errors) if errors else [marks.highlighted(highlighted), *changes]
+    visit = highlighted or list(changes.names if changes else ())
+    if errors:
+        colours = marks.by_error(errors)
+    elif times:
+        colours = marks.by_time(times)
+    else:
+        colours = [marks.highlighted(highlighted), *(changes.marks if changes else ())]
+        colours.append(marks.state(spec.name for spec in model.file.state))
+
     scene = whole.around(centre, NEIGHBOURS) if centre else whole
     scene, graph, placed, has_attributes = _within_budget(scene, colours, visit)
+    caption = _caption(whole, scene, has_attributes)
+    return View(
+        page(graph, placed), caption, scene.nodes, int(height), model.summary(), model.conversion_check
+    )
+
+
+def _caption(whole: Scene, drawn: Scene, has_attributes: bool) -> str:
+    """What is drawn, and what is left out."""
     caption = counted(len(whole.outline.nodes), "node")
     if not has_attributes:
         caption += ", too many to show their attributes"
-    if scene is not whole:
-        caption = f"{len(scene.nodes):,} of {caption}; view(around=name) shows another part"
-    return View(page(graph, placed), caption, scene.nodes, int(height), model.conversion_check)
+    if drawn is not whole:
+        caption = f"{len(drawn.nodes):,} of {caption}; view(around=name) shows another part"
+    signatures = whole.file.signatures
+    if len(signatures) > 1:
+        caption += f"; of the signatures {listed(signatures)}, model.signatures[name].view() draws each"
+    return caption
 
 
 def page(scene: str = "", placed_marks: str = "") -> str:

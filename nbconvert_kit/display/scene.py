@@ -6,7 +6,7 @@ import base64
 import gzip
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -38,11 +38,14 @@ def drawn_outline(file: ModelFile) -> Outline:
     return file.detailed_outline if is_small else file.outline
 
 
-def constants(outline: Outline) -> dict[str, str]:
-    """The weight behind each tensor that is read, and made by a constant node or an Identity of a weight."""
+def constants(outline: Outline, apart: Collection[str] = ()) -> dict[str, str]:
+    """The weight behind each tensor that is read, and made by a constant node or an Identity of a weight.
+
+    The nodes that are named in `apart` don't count as constants.
+    """
     found = {name: name for name in outline.weights if name not in outline.producers}
     for node in outline.nodes:
-        if len(node.outputs) != 1 or node.outputs[0] not in outline.consumers:
+        if len(node.outputs) != 1 or node.outputs[0] not in outline.consumers or node.name in apart:
             continue
         if node.op.lower() in ("const", "constant") and node.outputs[0] in outline.weights:
             found[node.outputs[0]] = node.outputs[0]
@@ -52,12 +55,18 @@ def constants(outline: Outline) -> dict[str, str]:
 
 
 class Scene:
-    """The nodes to draw. A node that only holds a constant is drawn inside those that read it."""
+    """The nodes to draw. A node that only holds a constant is drawn inside those that read it.
 
-    def __init__(self, file: ModelFile, nodes: Sequence[Node] | None = None) -> None:
+    Those named in `apart` get a box all the same, so that a mark on them doesn't fall on their readers.
+    """
+
+    def __init__(
+        self, file: ModelFile, nodes: Sequence[Node] | None = None, apart: frozenset[str] = frozenset()
+    ) -> None:
         self.file = file
         self.outline = drawn_outline(file)
-        self._constants = constants(self.outline)
+        self._apart = apart
+        self._constants = constants(self.outline, apart)
         self.nodes = [node for node in nodes or self.outline.nodes if not self._is_constant(node)]
 
     def locate(self, names: Iterable[str]) -> list[int]:
@@ -77,7 +86,7 @@ class Scene:
                     fresh = [index for index in self._touching[tensor] if index not in near]
                     near.update(dict.fromkeys(fresh[: count - len(near)]))
                     waiting.extend(fresh)
-        return Scene(self.file, [self.nodes[index] for index in sorted(near)])
+        return Scene(self.file, [self.nodes[index] for index in sorted(near)], self._apart)
 
     def packed(self, *, attributes: bool = True) -> str:
         made = {name for node in self.nodes for name in node.outputs}

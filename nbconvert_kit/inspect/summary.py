@@ -13,6 +13,7 @@ from nbconvert_kit.core.errors import reading
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.outline import Outline
 from nbconvert_kit.core.public_call import public_call
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import byte_size, counted, listed, table
@@ -37,6 +38,48 @@ class Layer:
     inside: str | None
 
 
+@dataclass(frozen=True)
+class Interface:
+    """One signature, with the scales of the inputs and outputs that hold quantized integers."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    state: tuple[TensorSpec, ...]
+    scalings: Mapping[str, Quantization]
+
+
+def interfaces(file: ModelFile) -> dict[str, Interface]:
+    """By the name of the signature, the default one first."""
+    found: dict[str, Interface] = {}
+    for name, signature in file.signatures.items():
+        alone = file.with_signature(name) if found else file
+        found[name] = Interface(signature.inputs, signature.outputs, signature.state, alone.quantization)
+    return found
+
+
+def interface_rows(signatures: Mapping[str, Interface]) -> list[tuple[str, str]]:
+    """The signatures as rows of a table of text."""
+    rows = []
+    for name, interface in signatures.items():
+        if len(signatures) > 1:
+            rows.append(("signature", name))
+        for role, specs in (("input", interface.inputs), ("output", interface.outputs)):
+            for spec in specs:
+                scaling = interface.scalings.get(spec.name)
+                rows.append((role, f"{spec}, {scaling_text(scaling)}" if scaling else str(spec)))
+        if interface.state:
+            rows.append(("state", listed(interface.state, 4)))
+    return rows
+
+
+def scaling_text(quantization: Quantization) -> str:
+    """With enough digits to give the stored float32 back, since people copy it into their app."""
+    if quantization.scale.size > 1:
+        return f"a scale and a zero point for each index along axis {quantization.axis}"
+    scale = str(quantization.scale.astype("float32").flat[0])
+    return f"scale {scale}, zero point {quantization.zero_point.flat[0]}"
+
+
 class Summary(Shown):
     """Reads no weights. Shapes are worked out when `layers` or `multiply_adds` is first used."""
 
@@ -45,6 +88,7 @@ class Summary(Shown):
         outline = file.outline
         self.format, self.size = file.format, file.size
         self.inputs, self.outputs = file.inputs, file.outputs
+        self.signatures = interfaces(file)
         self.facts = outline.facts
         self.node_count = len(outline.nodes)
         self.op_counts = _most_frequent_first(node.op for node in outline.nodes)
@@ -116,7 +160,7 @@ class Summary(Shown):
         return f"{registry.TITLES[self.format]} model: {', '.join(amounts)}"
 
     def __repr__(self) -> str:
-        rows = [*(("input", spec) for spec in self.inputs), *(("output", spec) for spec in self.outputs)]
+        rows = interface_rows(self.signatures)
         details = {
             **self.facts,
             "multiply-adds": f"{self.multiply_adds:,}" if self.multiply_adds else "",

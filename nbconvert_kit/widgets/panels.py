@@ -13,6 +13,7 @@ from nbconvert_kit.api.model import Model
 from nbconvert_kit.core.code import call
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.display import html, marks, netron
+from nbconvert_kit.display.changes import last_step
 from nbconvert_kit.display.scene import Scene, constants, drawn_outline
 from nbconvert_kit.verify.result import Comparison
 from nbconvert_kit.widgets import files
@@ -78,7 +79,7 @@ class Graph(AnyWidget):
             if not visit and comparison.first_divergence:
                 visit = (comparison.first_divergence.layer.candidate_tensor,)
         elif focus.overlay in ("before", "after"):
-            colours = marks.last_step(session.model, focus.overlay)[1]
+            colours = list(last_step(session.model, focus.overlay).marks)
             visit = visit or tuple(name for mark in colours for name in mark.names)
         scene, packed = self._scene(session.drawn)
         self.drawing = (packed, marks.packed(scene, [marks.highlighted(focus.highlighted), *colours], visit))

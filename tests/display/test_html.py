@@ -72,3 +72,30 @@ def test_a_report_never_replaces_a_model(tmp_path):
 def test_a_report_needs_no_plot_of_an_output_of_text(tmp_path):
     model = nk.load(parsed("g (string[2] x) => (string[2] y) { y = Identity (x) }")).convert("onnx")
     assert "agrees" in Page(nk.report(model, tmp_path / "report.html").read_text("utf-8")).text
+
+
+def test_a_verdict_names_both_models(tmp_path):
+    model = nk.load(nk.load(dense()).save(tmp_path / "net.onnx")).convert("onnx")
+    sides = "the ONNX model after step 2 (Convert to ONNX), against the ONNX model from net.onnx"
+    assert sides in text_of(model)
+    assert sides in text_of(model.comparison)
+
+
+def test_an_intended_change_stands_on_its_own_step_and_is_no_failure():
+    broken = nk.load(hostile())
+    model = broken.patch().patch(nk.fixes.replace_node(HOSTILE[0], "Cos"), nk.fixes.sort_nodes())
+    _, _, replaced, harmless = model.history._repr_html_().split("<tr>")[2:]
+    assert "changes results" in replaced
+    assert "nk-badge" not in harmless
+    assert "nk-note nk-differs" not in model._repr_html_()
+
+
+def test_integer_inputs_show_their_scales():
+    source = parsed(
+        """g (int8[1, 4] x) => (float[1, 4] y) <float scale = {0.025}, int8 zero = {-3}> {
+            y = DequantizeLinear (x, scale, zero)
+        }"""
+    )
+    model = nk.load(source)
+    for text in (text_of(model), text_of(model.summary()), text_of(model.view()), repr(model.summary())):
+        assert "scale 0.025, zero point -3" in text

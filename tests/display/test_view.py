@@ -27,7 +27,7 @@ def test_a_huge_graph_stays_under_300_kB_and_keeps_what_is_highlighted():
     nodes, marks = drawing(view)
     assert saved_size(view) < 300_000
     assert marks == {"marked": [names[9000]]}
-    assert f"{len(nodes):,} of 12,000 nodes" in view.caption
+    assert f"{len(nodes):,} of 12,000 nodes, too many to show their attributes" in view.caption
 
 
 def test_a_broken_graph_is_drawn():
@@ -80,3 +80,41 @@ def test_a_constant_is_drawn_inside_its_reader_also_through_an_identity():
     [node], marks = drawing(nk.load(onnx_model(nodes)).view(highlight="constant"))
     assert node["inputs"] == ["x", ["half", "float32", [], "0.5"]]
     assert marks == {"marked": ["scale"]}
+
+
+def test_a_removed_constant_is_marked_itself_and_its_readers_are_not():
+    nodes = [
+        helper.make_node("Identity", ["kernel"], ["read"], "read"),
+        helper.make_node("MatMul", ["x", "read"], ["half"], "first"),
+        helper.make_node("MatMul", ["half", "read"], ["y"], "second"),
+    ]
+    model = nk.load(onnx_model(nodes, {"kernel": np.eye(8, dtype="f4")}))
+
+    def read_directly(proto):
+        del proto.graph.node[0]
+        for node in proto.graph.node:
+            node.input[1] = "kernel"
+
+    direct = model.patch(nk.fixes.apply(read_directly), check=False)
+    assert drawing(direct.view(step="before"))[1] == {"removed": ["read"]}
+
+
+@pytest.mark.parametrize(
+    ("fix", "changed"),
+    [
+        (nk.fixes.cut(outputs=["active"]), ["leaky"]),
+        (nk.fixes.cut(inputs=["product"]), ["leaky"]),
+        (nk.fixes.set_shape("x", [None, 8]), ["dense"]),
+        (nk.fixes.bind("x", 1.0), ["dense"]),
+        (nk.fixes.rename("y", "z"), ["negate"]),
+    ],
+    ids=repr,
+)
+def test_every_edit_marks_something_after_it(fix, changed):
+    marks = drawing(nk.load(dense()).patch(fix, check=False).view(step="after"))[1]
+    assert marks["changed"][:1] == changed
+
+
+def test_times_fall_into_bands_by_their_share():
+    _, marks = drawing(nk.load(dense()).view(times={"dense": 90.0, "leaky": 9.5, "negate": 0.5}))
+    assert marks == {"over 20% of the time": ["dense"], "over 5%": ["leaky"], "up to 1%": ["negate"]}
