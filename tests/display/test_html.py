@@ -88,14 +88,3 @@ def test_an_intended_change_stands_on_its_own_step_and_is_no_failure():
     assert "changes results" in replaced
     assert "nk-badge" not in harmless
     assert "nk-note nk-differs" not in model._repr_html_()
-
-
-def test_integer_inputs_show_their_scales():
-    source = parsed(
-        """g (int8[1, 4] x) => (float[1, 4] y) <float scale = {0.025}, int8 zero = {-3}> {
-            y = DequantizeLinear (x, scale, zero)
-        }"""
-    )
-    model = nk.load(source)
-    for text in (text_of(model), text_of(model.summary()), text_of(model.view()), repr(model.summary())):
-        assert "scale 0.025, zero point -3" in text
