@@ -9,7 +9,7 @@ CACHE = Path(os.environ.get("NBCONVERT_KIT_BENCHMARKS", Path(__file__).with_name
 """Set NBCONVERT_KIT_BENCHMARKS to keep these several gigabytes elsewhere."""
 
 REQUIREMENTS = {
-    "ai-edge-quantizer": ["ai-edge-quantizer"],
+    "ai-edge-quantizer": ["ai-edge-quantizer==0.10.0", "scikit-image"],
     "corpus": ["torch", "transformers", "onnx", "onnxscript", "onnxruntime", "scikit-image", "pip"],
     "onnx2coreml": ["onnx2coreml"],
     "onnx2tf": ["onnx2tf==2.6.9"],

@@ -1,6 +1,6 @@
 """How much smaller and faster the corpus's image models get in LiteRT, within an error budget.
 
-    python benchmarks/shrinking.py [--max-error 0.1] [--precision int8] [--only NAME ...]
+    python benchmarks/error_budget.py [--max-error 0.1] [--precision int8] [--only NAME ...]
 
 Each model gets crops of the picture stored with its case: half calibrate it and half judge it.
 """
