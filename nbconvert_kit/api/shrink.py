@@ -36,7 +36,7 @@ def shrink(source: OnnxFile, options: Options, samples: Sequence[Feeds]) -> Shru
     if options.samples is None:
         calibration = with_pixels(calibration)
     shapes = shapes_of(samples[0]) if samples else {}
-    request = Request(precision, calibration=calibration, example_shapes=lambda: shapes)
+    request = Request(precision, calibration, lambda: shapes, io=options.io, device=options.device)
     quantizer = registry.FORMATS[to].quantizer
     assert quantizer
     shrinker = quantizer.shrinker_for(source, request, options.of_target)

@@ -20,6 +20,8 @@ WIDEST_JOIN = 16
 class Level(Enum):
     """How one layer is stored and computed. The values are for messages."""
 
+    DYNAMIC_INT4 = "int4 weights with activations quantized as it runs"
+    STORED_INT4 = "int4 weights with float arithmetic"
     INT8 = "int8"
     DYNAMIC_INT8 = "int8 weights with activations quantized as it runs"
     STORED_INT8 = "int8 weights with float arithmetic"
@@ -28,9 +30,11 @@ class Level(Enum):
     FLOAT32 = "float32"
 
     @property
-    def weight_bytes(self) -> int:
+    def weight_bytes(self) -> float:
         if self is Level.FLOAT32:
             return 4
+        if self in (Level.DYNAMIC_INT4, Level.STORED_INT4):
+            return 0.5
         return 2 if self in (Level.FLOAT16, Level.STORED_FLOAT16) else 1
 
 
