@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nbconvert_kit import examples as examples
     from nbconvert_kit import fixes as fixes
+    from nbconvert_kit.api.combine import combine as combine
     from nbconvert_kit.api.compare import compare as compare
     from nbconvert_kit.api.load import load as load
     from nbconvert_kit.api.model import Model as Model
@@ -26,8 +27,10 @@ _HOMES = {
     "ModelError": "core.errors",
     "Step": "api.model",
     "TensorSpec": "core.specs",
+    "combine": "api.combine",
     "compare": "api.compare",
     "load": "api.load",
+    "photos": "samples.photos",
     "recorded": "api.recorded",
     "report": "api.report",
     "rewrite": "formats.onnx.rewrites",

@@ -1,60 +1,114 @@
-"""`Model.convert`: repair, translate through ONNX, write, and check against the source."""
+"""`Model.convert`: converts each signature by itself, and puts them together again."""
 
-import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import islice
-from typing import NoReturn, TypeVar, cast
+from typing import NoReturn
 
-from nbconvert_kit.api.compare import layouts_of, with_layers
+from nbconvert_kit.api.conversion import Conversion
 from nbconvert_kit.api.convert_options import Options
-from nbconvert_kit.api.lineage import Descent, descent, equivalents, examples_of, followed
-from nbconvert_kit.api.model import Change, Model
+from nbconvert_kit.api.lineage import Descent, descent, equivalents, followed
+from nbconvert_kit.api.model import Model
 from nbconvert_kit.api.patch import as_onnx, repair
-from nbconvert_kit.api.recorded import Recorded, compare_with_recording
+from nbconvert_kit.api.signatures import combined_file, left_out, merged, samples_by_signature, saving_notes
 from nbconvert_kit.core import progress
-from nbconvert_kit.core.errors import MismatchError, ModelError, attempt
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.findings import BlockedError, Finding
-from nbconvert_kit.core.model_file import ModelFile
-from nbconvert_kit.core.op_categories import coarsest
-from nbconvert_kit.core.specs import Feeds
-from nbconvert_kit.core.translation import Request, Translation
+from nbconvert_kit.core.text import printable
 from nbconvert_kit.display.progress import shown
 from nbconvert_kit.formats import registry
-from nbconvert_kit.hub.model import OnnxFile
-from nbconvert_kit.samples.given import Samples
-from nbconvert_kit.verify.ancestry import Ancestry
 from nbconvert_kit.verify.check import Check
-from nbconvert_kit.verify.coverage import Branches
-from nbconvert_kit.verify.observations import Observations
-from nbconvert_kit.verify.observer import Terms
-from nbconvert_kit.verify.pairing import Pairing, UnpairedError, pair_converted
-from nbconvert_kit.verify.recording import shapes_of
-from nbconvert_kit.verify.result import Comparison
-from nbconvert_kit.verify.runner import Runner
-
-LARGE_BYTES = 25_000_000
-BUDGET_SAMPLES = 8
-CALIBRATION_SAMPLES = 500
-
-File = TypeVar("File", bound=ModelFile)
 
 
 def convert(model: Model, to: str, given: Mapping[str, object]) -> Model:
     options = Options.parse(to, given)
     if options.check and options.format.runtimes:
         options.format.runtimes.start()
-    with shown(f"Converting to {options.title}"):
-        progress.stage("repairing", 0.0)
-        source = repair(model, may_change_results=False)
+    with shown(f"Converting to {options.title}"), ExitStack() as checks:
+        if len(model.signatures) > 1:
+            return _convert_signatures(model, options, checks)
+        [only] = model.signatures.values()
+        with _blockers_of(options):
+            conversion = _start(only, options, checks)
+            return conversion.checked(conversion.write())
+
+
+def _start(model: Model, options: Options, checks: ExitStack) -> Conversion:
+    progress.stage("repairing", 0.0)
+    source = repair(model, may_change_results=False)
+    if _errors(registry.findings(source.file)):  # what blocks only the target shows while translating
+        _refuse(source, options)
+    lineage = equivalents(source)
+    check = checks.enter_context(Check([runner for _, runner in lineage], options.pinned(source.inputs)))
+    return Conversion([model for model, _ in lineage], options, check)
+
+
+def _convert_signatures(model: Model, options: Options, checks: ExitStack) -> Model:
+    """The default signature must convert. Another that can't is left out, and the result says so."""
+    default = next(iter(model.signatures))
+    conversions, files, notes = {}, {}, []
+    for name, own_options in _options_by_signature(model, options).items():
         try:
-            if _errors(registry.findings(source.file)):  # what blocks only the target shows while translating
-                _refuse(source, options)
-            lineage = equivalents(source)
-            with Check([runner for _, runner in lineage], options.pinned(source.inputs)) as check:
-                return _Conversion([model for model, _ in lineage], options, check).run()
+            with _blockers_of(options):
+                conversion = _start(model.signatures[name], own_options, checks)
+                files[name] = conversion.write()
         except BlockedError as error:
-            raise BlockedError(error.findings, f"Can't convert to {options.title} yet") from None
+            if name == default:
+                raise
+            notes.append(left_out(name, error.findings, options.to).message)
+            continue
+        conversions[name] = conversion
+
+    progress.stage("combining the signatures", 0.6)
+    file = combined_file(files)
+    parts = {name: conversion.checked(file.with_signature(name)) for name, conversion in conversions.items()}
+    missing = tuple(name for name in model.signatures if name not in parts)
+    comparison = merged({name: part.comparison for name, part in parts.items() if part.comparison}, missing)
+
+    for name, part in parts.items():
+        repairs = part.history[len(model.signatures[name].history) : -1]
+        notes += [f"In {name!r}: {printable(step.title)}." for step in repairs]
+        notes += part.change.notes
+    first = parts[default].change
+    to_source = descent(model.signatures[default], first.before or model) or Descent()
+    change = replace(
+        first,
+        code=options.code,
+        notes=(*dict.fromkeys(notes), *saving_notes(file)),
+        before=model,
+        origins=followed(first.origins, to_source.origins),
+        parts=parts,
+    )
+    result = Model(file, change)
+    return replace(result, comparison=replace(comparison, reference=model, candidate=result))
+
+
+def _options_by_signature(model: Model, options: Options) -> dict[str, Options]:
+    """Each signature gets its own samples, and those of the options by name that are about its tensors."""
+    samples = samples_by_signature(model, options.samples)
+    signatures = model.file.signatures
+    if options.precision == "int8":
+        lacking = [name for name in signatures if name not in samples]
+        if lacking:
+            example = ", ".join(f"{name!r}: ..." for name in signatures)
+            raise ModelError(
+                f"int8 is calibrated on real inputs, and the signature {lacking[0]!r} has none. "
+                f"Pass `samples={{{example}}}`, or convert one of `model.signatures`."
+            )
+    by_signature = {}
+    for position, (name, signature) in enumerate(signatures.items()):
+        own = options.for_signature(signature, signatures.values())
+        reference = options.reference if position == 0 else None
+        by_signature[name] = replace(own, samples=samples.get(name), reference=reference)
+    return by_signature
+
+
+@contextmanager
+def _blockers_of(options: Options) -> Iterator[None]:
+    try:
+        yield
+    except BlockedError as error:
+        raise BlockedError(error.findings, f"Can't convert to {options.title} yet") from None
 
 
 def _errors(findings: Sequence[Finding]) -> list[Finding]:
@@ -74,195 +128,3 @@ def _refuse(source: Model, options: Options) -> NoReturn:
             errors += _errors(failure.findings)
     distinct = {finding.message: finding for finding in errors}
     raise BlockedError(distinct.values())
-
-
-def _then(first: Translation[OnnxFile], second: Translation[File]) -> Translation[File]:
-    return Translation(second.file, followed(second.origins, first.origins), first.notes + second.notes)
-
-
-class _Conversion:
-    """The work on a source that nothing of its own blocks. It is the last of `lineage`."""
-
-    def __init__(self, lineage: Sequence[Model], options: Options, check: Check) -> None:
-        self._lineage = lineage
-        self._source = lineage[-1]
-        self._options = options
-        self._check = check
-        self._given: Samples | None = None
-
-    def run(self) -> Model:
-        options = self._options
-        if options.samples is None and (options.check or options.shrinks):
-            count = BUDGET_SAMPLES if options.has_budget else 2
-            self._check.start_generated(count, examples_of(self._source))
-        progress.stage("reading the graph", 0.1)
-        hub = self._hub()
-        to_hub = self._pair(hub)
-        if options.samples is not None:
-            layouts = layouts_of(to_hub)
-            self._given = Samples(options.samples, layouts[::-1] if options.layout else layouts)
-
-        progress.stage(f"writing {options.title}", 0.35)
-        in_float32 = None
-        if options.shrinks:
-            written, in_float32 = self._shrink(hub, to_hub)
-        else:
-            written = _then(hub, self._write(hub, to_hub))
-        if written.file.size > LARGE_BYTES:
-            gc.collect()  # lowered graphs are cycles, and would hold their weights while the result runs
-        if not options.check:
-            return Model(written.file, self._change(written), Comparison.not_made("`check=False` was given."))
-
-        progress.stage("checking against the source", 0.7)
-        if in_float32 is None:
-            return self._confirmed(written, self._compare(written, to_hub, Terms()))
-        # A fault of the converter must not pass as rounding.
-        exact = self._compare(in_float32, to_hub, Terms(), briefly=True)
-        self._confirmed(in_float32, exact)
-        comparison = self._compare(written, to_hub, Terms(options.lower_precision, options.max_error))
-        seen = replace(comparison.observations, in_float32=exact.observations)
-        return self._confirmed(written, replace(comparison, observations=seen))
-
-    def _hub(self) -> Translation[OnnxFile]:
-        """The source as ONNX, with the sizes and the layout that were asked for."""
-        source, options = self._source.file, self._options
-        specs = options.pinned(source.inputs)
-        is_pinned = specs != source.inputs
-        resized = source
-        if is_pinned:
-            with attempt():  # a format that can't be resized is pinned as ONNX
-                shapes = {spec.name: spec.shape for spec in specs}
-                resized = registry.editor(source).select(
-                    source, shapes, [spec.name for spec in source.outputs]
-                )
-        hub = as_onnx(resized, trainable=options.format.is_trainable)
-        if is_pinned and resized is source:
-            pins = {own.name: spec.shape for own, spec in zip(hub.file.inputs, specs, strict=True)}
-            hub = replace(hub, file=cast(OnnxFile, registry.editor(hub.file).select(hub.file, pins, None)))
-        if options.layout is None:
-            return hub
-        from nbconvert_kit.hub.layout import with_layout
-
-        return _then(hub, with_layout(hub.file, options.layout))
-
-    def _pair(self, translation: Translation[ModelFile]) -> Pairing:
-        source, made = self._source.file, translation.file
-        return pair_converted(Runner(source, source), Runner(made, made), translation.origins)
-
-    def _write(self, hub: Translation[OnnxFile], to_hub: Pairing) -> Translation[ModelFile]:
-        options = self._options
-
-        def example_shapes() -> dict[str, tuple[int, ...]]:
-            if options.check:
-                with attempt():
-                    return shapes_of(to_hub.feeds(self._check.first.samples[0]))
-            return {}
-
-        if self._given and options.check:
-            self._check.start_on(self._given)
-        request = Request(example_shapes=example_shapes, io=options.io, device=options.device)
-        return options.writer.write(hub.file, request, **options.of_target)
-
-    def _shrink(
-        self, hub: Translation[OnnxFile], to_hub: Pairing
-    ) -> tuple[Translation[ModelFile], Translation[ModelFile] | None]:
-        """The result, and for the check the same conversion in float32."""
-        from nbconvert_kit.api.shrink import shrink
-
-        options, samples = self._options, self._calibration()
-        if options.check and self._given:
-            self._check.start_on(samples)
-        shrunk = shrink(hub.file, options, [to_hub.feeds(sample) for sample in samples])
-        return _then(hub, shrunk.translation), _then(hub, shrunk.in_float32()) if options.check else None
-
-    def _calibration(self) -> Sequence[Feeds]:
-        if self._given is None:
-            with attempt():
-                return self._check.first.samples
-            return []
-        samples = list(islice(self._given, CALIBRATION_SAMPLES + 1))
-        if len(samples) > CALIBRATION_SAMPLES:
-            self._given.notes[f"Only the first {CALIBRATION_SAMPLES} samples were used."] = None
-        return samples[:CALIBRATION_SAMPLES]
-
-    def _compare(
-        self, written: Translation[ModelFile], to_hub: Pairing, terms: Terms, *, briefly: bool = False
-    ) -> Comparison:
-        try:
-            pairing = self._pair(written)
-        except UnpairedError as error:
-            return Comparison(Observations(candidate_failure=f"{error}."))
-        comparison = self._check.against(pairing, terms, Branches(to_hub), briefly=briefly)
-        if self._options.reference and comparison.verdict != "differs":
-            comparison = self._compare_recorded(self._options.reference, written, terms)
-        return replace(comparison, notes=(*comparison.notes, *(self._given.notes if self._given else ())))
-
-    def _compare_recorded(
-        self, recording: Recorded, written: Translation[ModelFile], terms: Terms
-    ) -> Comparison:
-        """What was recorded is the source, so its own rounding, signatures and state count too."""
-        source = self._source.file
-        earlier = descent(self._source.history[0].model, self._source) or Descent()
-        origins = followed(written.origins, earlier.origins)
-        ancestry = Ancestry(source)
-        rounding = [ancestry.precision(spec.name, count_storage=False) for spec in source.outputs]
-        if coarsest(terms.precision, *rounding) != coarsest(terms.precision):
-            terms = replace(terms, precision=coarsest(*rounding))
-        comparison = compare_with_recording(recording, Runner(written.file, written.file), origins, terms)
-        seen = replace(
-            comparison.observations,
-            other_signatures=tuple(source.signatures)[1:],
-            state=comparison.observations.state or tuple(spec.name for spec in source.state),
-        )
-        return replace(comparison, observations=seen, reference=recording)
-
-    def _change(self, written: Translation[ModelFile]) -> Change:
-        title = f"Convert to {self._options.title}"
-        if self._options.shrinks:
-            title += f", {self._options.lower_precision}"
-        return Change(title, self._options.code, written.notes, self._source, None, written.origins)
-
-    def _confirmed(self, written: Translation[ModelFile], comparison: Comparison) -> Model:
-        """The result with its check. Raises if it differs by more than a lower precision accounts for."""
-        result = Model(written.file, self._change(written))
-        ran = comparison.evidence.pairing.reference.file if comparison.evidence else None
-        reference = next((model for model in self._lineage if model.file is ran), self._source)
-        is_recorded = isinstance(comparison.reference, Recorded)
-        comparison = replace(comparison, reference=comparison.reference or reference, candidate=result)
-        if comparison.evidence and not is_recorded and reference is not self._lineage[0]:
-            note = (
-                f"The check starts after {reference.change.title!r}, since the model before it doesn't run."
-            )
-            comparison = replace(comparison, notes=(*comparison.notes, note))
-
-        is_lowered = comparison.observations.in_float32 is not None
-        if comparison.verdict != "differs" or (is_lowered and not comparison.broken):
-            return replace(result, comparison=comparison)
-        if not is_recorded:
-            comparison = with_layers(comparison, written.origins)
-        raise MismatchError(
-            self._mismatch(comparison, is_lowered), replace(result, comparison=comparison), comparison
-        )
-
-    def _mismatch(self, comparison: Comparison, is_lowered: bool) -> str:
-        label = " (simulated)" if comparison.simulated else ""
-        stage = ", already in float32" if self._options.shrinks and not is_lowered else ""
-        is_recorded = isinstance(comparison.reference, Recorded)
-        reference = "the recording" if is_recorded else "its source"
-        lines = [
-            f"The {self._options.title} model differs from {reference}{label}{stage}: {comparison.reason}"
-        ]
-        if comparison.first_divergence:
-            lines.append(repr(comparison.first_divergence))
-        if is_lowered:
-            lines.append("Choose a higher precision, or pass `max_error=` to keep sensitive layers in one.")
-        elif is_recorded:
-            lines.append("Check that the recorded inputs are the very arrays that the model was fed.")
-        elif not all(spec.is_static for spec in self._options.pinned(self._source.inputs)):
-            lines.append("If one size is enough, pin it with `inputs={name: shape}`.")
-        if self._given is None and not is_lowered and not is_recorded:
-            lines.append("To check only on inputs like your own, pass them as `samples=`.")
-        lines.append(
-            "To look closer, catch this error: `.comparison` has the plots, and `.model` the result."
-        )
-        return "\n".join(lines)

@@ -1,9 +1,9 @@
 """What `convert` was asked for."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 from nbconvert_kit.api.recorded import Recorded
 from nbconvert_kit.core.arguments import check_arguments
@@ -11,11 +11,15 @@ from nbconvert_kit.core.code import call
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.selection import shape_of
+from nbconvert_kit.core.signatures import Signature
 from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats import registry
 from nbconvert_kit.formats.format import Format, Writer
 from nbconvert_kit.samples.fitting import matches
+
+ByName = TypeVar("ByName")
+"""An option's value, which may be a mapping from the names of inputs or outputs."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,19 @@ class Options:
         check_arguments(write, **own)
         check_arguments(cls, **{name: common[name] for name in common.keys() - {"inputs"}})
         options = cls(to, **common, of_target=own)
-        if options.device is not None and registry.device(to, options.device).is_integer_only:
-            options = _integer_only(options, is_precision_given="precision" in given)
         if options.io not in (None, "int8", "uint8"):
             raise ModelError(f"`io` is 'int8' or 'uint8', not {options.io!r}. Leave it out for float32.")
+        if options.device is not None and registry.device(to, options.device).is_integer_only:
+            options = _in_int8(replace(options, io=options.io or "int8"), f"device={options.device!r}", given)
+        elif options.io:
+            options = _in_int8(options, f"io={options.io!r}", given)
+        if options.min_agreement is not None and not 0 < options.min_agreement <= 1:
+            raise ModelError(
+                f"`min_agreement` is a share above 0 and up to 1, not {options.min_agreement!r}. "
+                "0.99 asks for the same answer on 99 of 100 samples."
+            )
+        if options.min_agreement is not None and options.samples is None:
+            raise ModelError("`min_agreement` counts answers on real inputs, so it needs `samples=`.")
         if options.reference and not options.check:
             raise ModelError("`reference` is for the check, which `check=False` turns off. Leave one out.")
         if given.get("precision") == "float32":  # asked for, so a budget has nothing to lower
@@ -104,6 +117,18 @@ class Options:
                 given[name] = value
         return f"model = {call('model.convert', self.to, **given, **self.of_target)}"
 
+    def for_signature(self, own: Signature, everything: Collection[Signature]) -> Self:
+        """Without what it says of inputs and outputs that only other signatures have."""
+        inputs = _names(spec for other in everything for spec in other.inputs) - _names(own.inputs)
+        ends = _names(spec for other in everything for spec in (*other.inputs, *other.outputs))
+        ends -= _names((*own.inputs, *own.outputs))
+        return replace(
+            self,
+            inputs=_without(self.inputs, inputs),
+            layout=_without(self.layout, ends),
+            of_target={option: _without(value, ends) for option, value in self.of_target.items()},
+        )
+
     def pinned(self, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
         """The inputs, with the sizes that `inputs` and the target's own options fix."""
         specs = _pinned(specs, {} if self.inputs is None else self.inputs)
@@ -113,13 +138,20 @@ class Options:
 _DEFAULTS = {option.name: option.default for option in fields(Options)[1:-1]}
 
 
-def _integer_only(options: Options, *, is_precision_given: bool) -> Options:
-    if is_precision_given and options.precision != "int8":
-        raise ModelError(
-            f"device={options.device!r} computes in int8 only, so it can't have "
-            f"precision={options.precision!r}. Leave `precision` out."
-        )
-    return replace(options, precision="int8", io=options.io or "int8")
+def _names(specs: Iterable[TensorSpec]) -> set[str]:
+    return {name for spec in specs for name in (spec.name, spec.name.removesuffix(":0"))}
+
+
+def _without(value: ByName, names: Collection[str]) -> ByName:
+    if not isinstance(value, Mapping):
+        return value
+    return cast(ByName, {name: setting for name, setting in value.items() if name not in names})
+
+
+def _in_int8(options: Options, cause: str, given: Mapping[str, object]) -> Options:
+    if given.get("precision", "int8") != "int8":
+        raise ModelError(f"{cause} means int8, not precision={options.precision!r}. Leave `precision` out.")
+    return replace(options, precision="int8")
 
 
 def _pinned(specs: Sequence[TensorSpec], shapes: object) -> tuple[TensorSpec, ...]:

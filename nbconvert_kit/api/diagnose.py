@@ -1,7 +1,10 @@
 """`Model.diagnose`."""
 
+from dataclasses import replace
+
 from nbconvert_kit.api.model import Model
 from nbconvert_kit.api.patch import as_onnx, repair
+from nbconvert_kit.api.signatures import left_out
 from nbconvert_kit.core.errors import CancelledError, InternalError, ModelError, reading
 from nbconvert_kit.core.findings import BlockedError, Finding, Findings
 from nbconvert_kit.formats import registry
@@ -19,6 +22,26 @@ def diagnose(model: Model, target: str | None, device: str | None = None) -> Fin
                 "A device belongs to a target. Name both: model.diagnose('tflite', device='gpu')"
             )
         registry.device(target, device)
+    (_, default), *others = model.signatures.items()
+    found = _findings(default, target, device)
+    for name, signature in others:
+        own = _findings(signature, target, device)
+        errors = [finding for finding in own if _stops_conversion(finding)]
+        if target is not None and errors:
+            found.append(left_out(name, errors, target))
+            continue
+        known = {finding.message for finding in found}
+        new = [finding for finding in own if finding.message not in known]
+        found += [replace(finding, message=f"In {name!r}: {finding.message}") for finding in new]
+    return Findings(sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)))
+
+
+def _stops_conversion(finding: Finding) -> bool:
+    """`convert` applies a repair that keeps results by itself."""
+    return finding.severity == "error" and not (finding.fixes and finding.fixes[0].keeps_results)
+
+
+def _findings(model: Model, target: str | None, device: str | None) -> list[Finding]:
     with reading("this model"):
         found = list(registry.findings(model.file, target))
     if target is not None:
@@ -26,7 +49,7 @@ def diagnose(model: Model, target: str | None, device: str | None = None) -> Fin
         found += [new for new in _blockers(model, target, device) if (new.code, new.message) not in seen]
     if any(finding.severity == "error" for finding in found):
         found = [finding for finding in found if finding.code != "no-blocker"]
-    return Findings(sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)))
+    return found
 
 
 def _blockers(model: Model, target: str, device: str | None) -> list[Finding]:

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from nbconvert_kit.api.model import Model
-from nbconvert_kit.core.specs import Feeds, inverse
+from nbconvert_kit.core.specs import Array, Feeds, inverse
+from nbconvert_kit.core.state import fed_back
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.verify.runner import Runner
 
@@ -28,6 +31,8 @@ class Descent:
 
 def descent(ancestor: Model, model: Model) -> Descent | None:
     found = Descent()
+    if ancestor.change.signature is not None and ancestor.change.signature == model.change.signature:
+        ancestor = ancestor.history[-2].model  # the steps between them were made on all signatures
     for later, earlier in _steps_back(model):
         fix = later.change.fix
         bound = fix.bound_inputs(earlier.file) if fix else {}
@@ -51,16 +56,56 @@ def runner_of(model: Model, bound: Feeds | None = None) -> Runner:
     return Runner(model.file, model.file, {**model.file.optional_inputs, **(bound or {})})
 
 
+def runners_of(reference: Model, candidate: Model) -> tuple[Runner, Runner, Mapping[str, Origin]]:
+    """Both models with the inputs bound that only one of them has, and the provenance between them."""
+    forward = descent(reference, candidate) or Descent()
+    backward = descent(candidate, reference) or Descent()
+    return (
+        runner_of(reference, {**_state_hidden_in(candidate, reference), **forward.bound}),
+        runner_of(candidate, {**_state_hidden_in(reference, candidate), **backward.bound}),
+        forward.origins or backward.reversed_origins,
+    )
+
+
+def _state_hidden_in(model: Model, exposed: Model) -> Feeds:
+    return initial_state(exposed) if model.file.state and not exposed.file.state else {}
+
+
+def initial_state(model: Model) -> dict[str, Array]:
+    """The values that the state had before it was exposed, or else zeros. A free size counts as 1."""
+    known: Feeds = next(iter(examples_of(model)), {})
+    for step in reversed(model.history):
+        if step.model.file.state:
+            known = _moved(step.model.file.initial_state, step.model, model)
+            break
+    state = {}
+    for spec in model.inputs:
+        if spec.name not in fed_back(model.file):
+            continue
+        shape = [size if isinstance(size, int) else 1 for size in spec.shape or ()]
+        value = np.array(known.get(spec.name, np.zeros(shape)))
+        quantization = model.file.quantization.get(spec.name)
+        if quantization and spec.dtype and value.dtype.kind == "f":
+            value = quantization.quantize(value, spec.dtype)
+        state[spec.name] = np.asarray(value, spec.dtype)
+    return state
+
+
 def equivalents(model: Model) -> list[tuple[Model, Runner]]:
     """The model and those that it came from by repairs that keep results, oldest first."""
     found = [(model, Runner(model.file, model.file))]
     bound: Feeds = {}
+    signature = None
     for later, earlier in _steps_back(model):
         fix = later.change.fix
+        if later.change.signature is not None:
+            signature = later.change.signature
+            continue
         if fix is None or not fix.keeps_results or later.change.origins:
             break
         bound = {**bound, **fix.bound_inputs(earlier.file)}
-        found.append((earlier, Runner(earlier.file, model.file, bound)))
+        same = earlier if signature is None else earlier.signatures[signature]
+        found.append((same, Runner(same.file, model.file, bound)))
     return found[::-1]
 
 
@@ -71,7 +116,11 @@ def examples_of(model: Model) -> tuple[Feeds, ...]:
 
 def as_feeds_of(model: Model, feeds: Feeds) -> Feeds:
     """Feeds for the model as it was loaded, in the names and the layout that it has now."""
-    origins = (descent(model.history[0].model, model) or Descent()).origins
+    return _moved(feeds, model.history[0].model, model)
+
+
+def _moved(feeds: Feeds, ancestor: Model, model: Model) -> Feeds:
+    origins = (descent(ancestor, model) or Descent()).origins
     moved = {}
     for spec in model.inputs:
         origin = origins.get(spec.name, Origin(spec.name))

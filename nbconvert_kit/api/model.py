@@ -5,11 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbconvert_kit.core.arguments import check_arguments
+from nbconvert_kit.core.combined import CombinedFile
 from nbconvert_kit.core.errors import ModelError, reading
 from nbconvert_kit.core.findings import Findings, Fix
 from nbconvert_kit.core.model_file import ModelFile
@@ -22,6 +24,7 @@ from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.formats import registry
 
 if TYPE_CHECKING:
+    from nbconvert_kit.api.profile import Profile
     from nbconvert_kit.api.recorded import Recorded
     from nbconvert_kit.inspect.search import Matches
     from nbconvert_kit.inspect.summary import Summary
@@ -46,6 +49,10 @@ class Change:
     preprocessor: Callable[..., Feeds] | None = None
     source: ModelFile | None = None
     """The live object that a loaded model was exported from."""
+    parts: Mapping[str, Model] = field(default_factory=dict)
+    """For a step that made several signatures: each of them, with its own history and check."""
+    signature: str | None = None
+    """The one signature that this step took from the model before."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,6 +100,30 @@ class Model(Shown):
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self.file.outputs
+
+    @property
+    def signatures(self) -> Mapping[str, Model]:
+        """Each way to call the model, as a Model of its own. The first is the default one."""
+        if self.change.parts:
+            return dict(self.change.parts)
+        if len(self.file.signatures) == 1 and not isinstance(self.file, CombinedFile):
+            return dict.fromkeys(self.file.signatures, self)
+        return dict(self._selected)
+
+    @cached_property
+    def _selected(self) -> Mapping[str, Model]:
+        """Kept, because a comparison knows a model's ancestors by their identity."""
+        from nbconvert_kit.api.signatures import selected
+
+        return {name: selected(self, name) for name in self.file.signatures}
+
+    @property
+    @public_call()
+    def initial_state(self) -> dict[str, Array]:
+        """What to feed the state inputs in the first call. Later calls get each `name` from `name_next`."""
+        from nbconvert_kit.api.lineage import initial_state
+
+        return initial_state(self)
 
     @property
     @public_call()
@@ -205,6 +236,13 @@ class Model(Shown):
         return registry.runtime(self.file).run([{**flags, **fit(specs, feeds)}])[0]
 
     @public_call()
+    def profile(self, samples: object = None) -> Profile:
+        """The time of each layer, under the source's names, and the peak memory."""
+        from nbconvert_kit.api.profile import profile
+
+        return profile(self, samples)
+
+    @public_call()
     def view(self, **options: Any) -> Any:
         """Netron, inline."""
         from nbconvert_kit.display.netron import view
@@ -229,7 +267,8 @@ class Model(Shown):
 
         An edit since the last one leaves the model unchecked.
         """
-        checks: list[Comparison] = []
+        combined = self.history[0].model.change.parts.values()
+        checks = [check for part in combined if (check := part.conversion_check)]
         edits: list[Change] = []
         for step in self.history:
             if step.model.change.fix is not None:

@@ -6,8 +6,9 @@ from nbconvert_kit.api.compare import compare_outputs
 from nbconvert_kit.api.lineage import runner_of
 from nbconvert_kit.api.model import Model
 from nbconvert_kit.core import progress
-from nbconvert_kit.core.errors import ModelError, attempt
+from nbconvert_kit.core.errors import MismatchError, ModelError, attempt
 from nbconvert_kit.core.specs import Feeds, Size, TensorSpec
+from nbconvert_kit.core.state import ExposeState
 from nbconvert_kit.verify.observer import Terms
 from nbconvert_kit.verify.recording import Sampler
 from nbconvert_kit.verify.result import Comparison
@@ -17,6 +18,9 @@ def measured(before: Model, after: Model) -> Model:
     """`after`, with how far its outputs moved. Refuses a change that stops a working model from running."""
     progress.stage("measuring the effect on the outputs", 0.7)
     comparison = _effect(before, after)
+    if isinstance(after.change.fix, ExposeState) and comparison.verdict == "differs":
+        message = f"With its state exposed, the model computes something else: {comparison.reason}"
+        raise MismatchError(message, replace(after, comparison=comparison), comparison)
     # A comparison feeds only what both models take, so it doesn't try a size that was just freed.
     if not comparison.outputs or [s.shape for s in after.inputs] != [s.shape for s in before.inputs]:
         failures: list[ModelError] = []
@@ -34,6 +38,8 @@ def _effect(before: Model, after: Model) -> Comparison:
     renames = {name for step in after.history[len(before.history) :] for name in step.model.change.origins}
     if (renames | {spec.name for spec in before.outputs}).isdisjoint(spec.name for spec in after.outputs):
         return Comparison.not_made("the outputs are other tensors now, so there is nothing to compare.")
+    if before.file.state:
+        return compare_outputs(before, after, None, Terms(is_edit=True))
     if {spec.dtype for spec in after.inputs} - {spec.dtype for spec in before.inputs}:
         with attempt():  # an input that became uint8 can't hold what suits a float
             return compare_outputs(before, after, _accepted_samples(after, after), Terms(is_edit=True))

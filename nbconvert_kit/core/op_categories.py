@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from nbconvert_kit.core.outline import Node, Outline
 
-PRECISIONS = ("float32", "float16", "int8")
-"""From fine to coarse. Anything stored in 8 bits or fewer counts as the last."""
+PRECISIONS = ("float32", "float16", "int8", "int4")
+"""From fine to coarse."""
 
 MOVES_VALUES = frozenset(
     {
@@ -135,4 +135,6 @@ def source_of(outline: Outline, tensor: str, through: frozenset[str] = MOVES_VAL
 
 
 def coarsest(*precisions: str) -> str:
-    return max((name if name in PRECISIONS else PRECISIONS[-1] for name in precisions), key=PRECISIONS.index)
+    """A name such as "int8-weights" counts as its type, and any other narrow type as int8."""
+    types = [name.partition("-")[0] for name in precisions]
+    return max((name if name in PRECISIONS else "int8" for name in types), key=PRECISIONS.index)

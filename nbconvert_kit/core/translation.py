@@ -38,6 +38,8 @@ class Translation(Generic[Made]):
     file: Made
     origins: Mapping[str, Origin] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    exact: Callable[[], Translation[ModelFile]] | None = None
+    """Where `file` keeps a quantized source in integer kernels: the same with float32 kernels."""
 
 
 @dataclass(frozen=True)

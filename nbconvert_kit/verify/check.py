@@ -6,13 +6,16 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, cycle, islice
 
+from nbconvert_kit.core.devices import DeviceRun
 from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.specs import Feeds, TensorSpec
+from nbconvert_kit.verify import steps
 from nbconvert_kit.verify.batching import has_freed_batch
 from nbconvert_kit.verify.coverage import Branches
+from nbconvert_kit.verify.further import on_device, with_steps
 from nbconvert_kit.verify.observations import Observations
 from nbconvert_kit.verify.observer import Observer, Terms
 from nbconvert_kit.verify.pairing import Pairing
@@ -34,6 +37,7 @@ from nbconvert_kit.workers.background import Background
 from nbconvert_kit.workers.process import wait
 
 KEPT_BYTES = 32 << 20
+DEVICE_SAMPLES = 8
 
 # A reference run on generated samples serves every later conversion of the same model.
 _KEPT: weakref.WeakKeyDictionary[ModelFile, tuple[object, Recording, list[Trial]]] = (
@@ -58,6 +62,8 @@ class Check(Background):
         """The samples that the reference is about to be tried on, where those are known beforehand."""
         self._later: Iterator[list[Feeds]] | None = None
         """The rest of the user's samples; None where they are generated."""
+        self._last: tuple[Runner, list[Trial]]
+        """The reference that the last candidate was compared with, and the first of its trials."""
 
     def start_generated(self, count: int = 2, examples: Sequence[Feeds] = ()) -> None:
         """`examples` came with the model, and are run as well."""
@@ -142,7 +148,23 @@ class Check(Background):
 
         comparison = observer.comparison(branches.missed() if branches else {}, is_generated)
         notes = self._size_notes(trials) if is_generated and comparison.evidence else ()
-        return replace(comparison, notes=(*notes, *comparison.notes))
+        comparison = replace(comparison, notes=(*notes, *comparison.notes))
+        self._last = pairing.reference, trials
+        if not steps.has_state(pairing) or not comparison.evidence or comparison.verdict == "differs":
+            return comparison
+        count = steps.STEPS if sampler.is_quick(first.samples[0]) else steps.STEPS_OF_A_LARGE_MODEL
+        samples = sampler.alike(first, count) if is_generated else _of_one_size(first.samples, count)
+        return with_steps(comparison, observer.pairing, terms, samples)
+
+    def on_device(self, pairing: Pairing, terms: Terms, run: DeviceRun) -> Comparison:
+        """Run the last candidate on a device, with samples that it has been checked on."""
+        reference, trials = self._last
+        if run.precision != "float32":
+            trials = [trial for trial in trials if not trial.edge]
+        sizes = shapes_of(trials[0].sample)
+        trials = [trial for trial in trials if shapes_of(trial.sample) == sizes or not trial.edge]
+        pairing = replace(pairing, reference=reference)
+        return on_device(pairing, terms, run, trials[:DEVICE_SAMPLES], self._later is None)
 
     def _run_ahead(self, pairing: Pairing) -> list[Trial]:
         """The candidate's results on the planned samples, if it would otherwise wait for the reference."""
@@ -183,6 +205,11 @@ class Check(Background):
         if len(sizes) == 1:
             return (f"Checked at one size only ({sizes[0]}): the source took no other that was tried.",)
         return (f"Checked at {len(sizes)} sizes: {'; '.join(sizes)}.",)
+
+
+def _of_one_size(samples: Sequence[Feeds], count: int) -> list[Feeds]:
+    alike = [sample for sample in samples if shapes_of(sample) == shapes_of(samples[0])]
+    return [dict(sample) for sample in islice(cycle(alike), count)]  # each step is a sample of its own
 
 
 def _bytes_in(trials: Sequence[Trial]) -> int:

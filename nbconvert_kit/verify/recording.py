@@ -246,6 +246,12 @@ class Sampler:
             for n, style in enumerate(styles)
         ]
 
+    def alike(self, recording: Recording, count: int) -> list[Feeds]:
+        """More ordinary samples, of the first one's sizes."""
+        style: Style = "cautious" if self._has_given_up_signs(recording) else "signed"
+        shapes = shapes_of(recording.samples[0])
+        return [self.draw(shapes, style, seed) for seed in range(100, 100 + count)]
+
     def _has_given_up_signs(self, recording: Recording) -> bool:
         """Whether the reference refused negative values, or gave NaN for them."""
         signals = [

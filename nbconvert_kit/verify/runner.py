@@ -61,6 +61,10 @@ class Runner:
             _check_interface(self.file.outputs, results)
         return _as_arrays(calls)
 
+    def run_steps(self, samples: Sequence[Feeds]) -> list[Results]:
+        """The saved bytes, with the model's own state carried from each call to the next."""
+        return _as_arrays(self.runtime.run_steps(self._completed(samples)))
+
     def _completed(self, samples: Sequence[Feeds]) -> list[Feeds]:
         return [{**self.bound, **sample} for sample in samples]
 

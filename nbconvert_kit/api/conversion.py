@@ -1,0 +1,270 @@
+"""Converts one signature: translate through ONNX, write, and check against the source."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import TypeVar, cast
+
+from nbconvert_kit.api.compare import layouts_of, with_layers
+from nbconvert_kit.api.convert_options import Options
+from nbconvert_kit.api.lineage import Descent, descent, examples_of, followed
+from nbconvert_kit.api.model import Change, Model
+from nbconvert_kit.api.patch import as_onnx
+from nbconvert_kit.api.recorded import Recorded, compare_with_recording
+from nbconvert_kit.core import progress
+from nbconvert_kit.core.errors import MismatchError, attempt
+from nbconvert_kit.core.findings import BlockedError
+from nbconvert_kit.core.model_file import ModelFile
+from nbconvert_kit.core.op_categories import coarsest
+from nbconvert_kit.core.specs import Feeds
+from nbconvert_kit.core.translation import Request, Translation
+from nbconvert_kit.formats import registry
+from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.samples.given import Samples
+from nbconvert_kit.verify.ancestry import Ancestry
+from nbconvert_kit.verify.check import Check
+from nbconvert_kit.verify.coverage import Branches
+from nbconvert_kit.verify.observations import Observations
+from nbconvert_kit.verify.observer import Terms
+from nbconvert_kit.verify.pairing import Pairing, UnpairedError, pair_converted
+from nbconvert_kit.verify.recording import shapes_of
+from nbconvert_kit.verify.result import Comparison
+from nbconvert_kit.verify.runner import Runner
+
+LARGE_BYTES = 25_000_000
+BUDGET_SAMPLES = 8
+CALIBRATION_SAMPLES = 500
+
+File = TypeVar("File", bound=ModelFile)
+
+
+def _then(first: Translation[OnnxFile], second: Translation[File]) -> Translation[File]:
+    return Translation(second.file, followed(second.origins, first.origins), first.notes + second.notes)
+
+
+class Conversion:
+    """The work on a source that nothing of its own blocks. It is the last of `lineage`."""
+
+    def __init__(self, lineage: Sequence[Model], options: Options, check: Check) -> None:
+        self._lineage = lineage
+        self._source = lineage[-1]
+        self._options = options
+        self._check = check
+        self._given: Samples | None = None
+        self._written: Translation[ModelFile]
+        self._to_hub: Pairing
+        self._in_float32: Translation[ModelFile] | None = None
+
+    def write(self) -> ModelFile:
+        options = self._options
+        if options.samples is None and (options.check or options.shrinks):
+            count = BUDGET_SAMPLES if options.has_budget else 2
+            self._check.start_generated(count, examples_of(self._source))
+        progress.stage("reading the graph", 0.1)
+        hub = self._hub()
+        self._to_hub = to_hub = self._pair(hub)
+        if options.samples is not None:
+            layouts = layouts_of(to_hub)
+            self._given = Samples(options.samples, layouts[::-1] if options.layout else layouts)
+
+        progress.stage(f"writing {options.title}", 0.35)
+        if options.shrinks:
+            self._written, self._in_float32 = self._shrink(hub, to_hub)
+        else:
+            written = self._write(hub, to_hub)
+            self._written = _then(hub, written)
+            if written.exact and options.check:
+                self._in_float32 = _then(hub, written.exact())
+        if self._written.file.size > LARGE_BYTES:
+            gc.collect()  # lowered graphs are cycles, and would hold their weights while the result runs
+        return self._written.file
+
+    def checked(self, file: ModelFile) -> Model:
+        """`file` is what `write` gave, or that signature within a file of several."""
+        options = self._options
+        written = replace(self._written, file=file)
+        if not options.check:
+            return Model(file, self._change(written), Comparison.not_made("`check=False` was given."))
+
+        progress.stage("checking against the source", 0.7)
+        if self._in_float32 is None:
+            return self._confirmed(*self._surveyed(written, self._compare(written, self._terms)))
+        # A fault of the converter must not pass as rounding.
+        exact = self._compare(self._in_float32, Terms(), briefly=True)
+        self._confirmed(self._in_float32, exact)
+        comparison = self._compare(written, self._terms)
+        seen = replace(comparison.observations, in_float32=exact.observations)
+        return self._confirmed(*self._surveyed(written, replace(comparison, observations=seen)))
+
+    @property
+    def _terms(self) -> Terms:
+        options = self._options
+        if options.shrinks:
+            return Terms(options.lower_precision, options.max_error, min_agreement=options.min_agreement)
+        return Terms()
+
+    def _surveyed(
+        self, written: Translation[ModelFile], comparison: Comparison
+    ) -> tuple[Translation[ModelFile], Comparison]:
+        """With what the device's own software makes of the file."""
+        tools = self._options.format.device_tools
+        if tools is None or comparison.verdict == "differs":
+            return written, comparison
+        survey = tools.survey(written.file, self._options.device)
+        errors = [finding for finding in survey.findings if finding.severity == "error"]
+        if errors:
+            raise BlockedError(errors)
+        for run in survey.runs if comparison.evidence else ():
+            progress.stage(f"checking on {run.label}", 0.9)
+            on_device = self._check.on_device(self._pair(written), self._terms, run)
+            comparison = comparison.including(run.label, on_device)
+        remarks = (*comparison.observations.remarks, *filter(None, [survey.remark]))
+        comparison = replace(comparison, observations=replace(comparison.observations, remarks=remarks))
+        notes = (*written.notes, *(finding.message for finding in survey.findings))
+        return replace(written, notes=notes), comparison
+
+    def _hub(self) -> Translation[OnnxFile]:
+        """The source as ONNX, with the sizes and the layout that were asked for."""
+        source, options = self._source.file, self._options
+        specs = options.pinned(source.inputs)
+        is_pinned = specs != source.inputs
+        resized = source
+        if is_pinned:
+            with attempt():  # a format that can't be resized is pinned as ONNX
+                shapes = {spec.name: spec.shape for spec in specs}
+                resized = registry.editor(source).select(
+                    source, shapes, [spec.name for spec in source.outputs]
+                )
+        hub = as_onnx(resized, trainable=options.format.is_trainable)
+        if is_pinned and resized is source:
+            pins = {own.name: spec.shape for own, spec in zip(hub.file.inputs, specs, strict=True)}
+            hub = replace(hub, file=cast(OnnxFile, registry.editor(hub.file).select(hub.file, pins, None)))
+        if options.layout is None:
+            return hub
+        from nbconvert_kit.hub.layout import with_layout
+
+        return _then(hub, with_layout(hub.file, options.layout))
+
+    def _pair(self, translation: Translation[ModelFile]) -> Pairing:
+        source, made = self._source.file, translation.file
+        return pair_converted(Runner(source, source), Runner(made, made), translation.origins)
+
+    def _write(self, hub: Translation[OnnxFile], to_hub: Pairing) -> Translation[ModelFile]:
+        options = self._options
+
+        def example_shapes() -> dict[str, tuple[int, ...]]:
+            if options.check:
+                with attempt():
+                    return shapes_of(to_hub.feeds(self._check.first.samples[0]))
+            return {}
+
+        if self._given and options.check:
+            self._check.start_on(self._given)
+        request = Request(example_shapes=example_shapes, io=options.io, device=options.device)
+        return options.writer.write(hub.file, request, **options.of_target)
+
+    def _shrink(
+        self, hub: Translation[OnnxFile], to_hub: Pairing
+    ) -> tuple[Translation[ModelFile], Translation[ModelFile] | None]:
+        """The result, and for the check the same conversion in float32."""
+        from nbconvert_kit.api.shrink import shrink
+
+        options, samples = self._options, self._calibration()
+        if options.check and self._given:
+            self._check.start_on(samples)
+        shrunk = shrink(hub.file, options, [to_hub.feeds(sample) for sample in samples])
+        return _then(hub, shrunk.translation), _then(hub, shrunk.in_float32()) if options.check else None
+
+    def _calibration(self) -> Sequence[Feeds]:
+        if self._given is None:
+            with attempt():
+                return self._check.first.samples
+            return []
+        samples = list(islice(self._given, CALIBRATION_SAMPLES + 1))
+        if len(samples) > CALIBRATION_SAMPLES:
+            self._given.notes[f"Only the first {CALIBRATION_SAMPLES} samples were used."] = None
+        return samples[:CALIBRATION_SAMPLES]
+
+    def _compare(self, written: Translation[ModelFile], terms: Terms, *, briefly: bool = False) -> Comparison:
+        try:
+            pairing = self._pair(written)
+        except UnpairedError as error:
+            return Comparison(Observations(candidate_failure=f"{error}."))
+        comparison = self._check.against(pairing, terms, Branches(self._to_hub), briefly=briefly)
+        if self._options.reference and comparison.verdict != "differs":
+            comparison = self._compare_recorded(self._options.reference, written, terms)
+        return replace(comparison, notes=(*comparison.notes, *(self._given.notes if self._given else ())))
+
+    def _compare_recorded(
+        self, recording: Recorded, written: Translation[ModelFile], terms: Terms
+    ) -> Comparison:
+        """What was recorded is the source, so its own rounding and state count too."""
+        source = self._source.file
+        earlier = descent(self._source.history[0].model, self._source) or Descent()
+        origins = followed(written.origins, earlier.origins)
+        ancestry = Ancestry(source)
+        rounding = [ancestry.precision(spec.name, count_storage=False) for spec in source.outputs]
+        if coarsest(terms.precision, *rounding) != coarsest(terms.precision):
+            terms = replace(terms, precision=coarsest(*rounding))
+        comparison = compare_with_recording(recording, Runner(written.file, written.file), origins, terms)
+        seen = replace(
+            comparison.observations,
+            state=comparison.observations.state or tuple(spec.name for spec in source.state),
+        )
+        return replace(comparison, observations=seen, reference=recording)
+
+    def _change(self, written: Translation[ModelFile]) -> Change:
+        title = f"Convert to {self._options.title}"
+        if self._options.shrinks:
+            title += f", {self._options.lower_precision}"
+        return Change(title, self._options.code, written.notes, self._source, None, written.origins)
+
+    def _confirmed(self, written: Translation[ModelFile], comparison: Comparison) -> Model:
+        """The result with its check. Raises if it differs by more than a lower precision accounts for."""
+        result = Model(written.file, self._change(written))
+        ran = comparison.evidence.pairing.reference.file if comparison.evidence else None
+        reference = next((model for model in self._lineage if model.file is ran), self._source)
+        is_recorded = isinstance(comparison.reference, Recorded)
+        comparison = replace(comparison, reference=comparison.reference or reference, candidate=result)
+        if comparison.evidence and not is_recorded and reference is not self._lineage[0]:
+            note = (
+                f"The check starts after {reference.change.title!r}, since the model before it doesn't run."
+            )
+            comparison = replace(comparison, notes=(*comparison.notes, note))
+
+        differing = [other for other in comparison.further.values() if other.verdict == "differs"]
+        # A device that computes in float16 lowers the precision as a request does.
+        is_lowered = bool(differing) and all(other.precision != comparison.precision for other in differing)
+        is_lowered |= self._options.shrinks and comparison.observations.in_float32 is not None
+        if comparison.verdict != "differs" or (is_lowered and not comparison.broken):
+            return replace(result, comparison=comparison)
+        if not is_recorded:
+            comparison = with_layers(comparison, written.origins)
+        raise MismatchError(
+            self._mismatch(comparison, is_lowered), replace(result, comparison=comparison), comparison
+        )
+
+    def _mismatch(self, comparison: Comparison, is_lowered: bool) -> str:
+        label = " (simulated)" if comparison.simulated else ""
+        stage = ", already in float32" if self._options.shrinks and not is_lowered else ""
+        is_recorded = isinstance(comparison.reference, Recorded)
+        reference = "the recording" if is_recorded else "its source"
+        taken = [step.model.change.signature for step in self._source.history]
+        subject = next((f"The signature {name!r} of the" for name in reversed(taken) if name), "The")
+        subject += f" {self._options.title} model"
+        lines = [f"{subject} differs from {reference}{label}{stage}: {comparison.reason}"]
+        if comparison.first_divergence:
+            lines.append(repr(comparison.first_divergence))
+        if is_lowered:
+            lines.append("Choose a higher precision, or pass `max_error=` to keep sensitive layers in one.")
+        elif is_recorded:
+            lines.append("Check that the recorded inputs are the very arrays that the model was fed.")
+        elif not all(spec.is_static for spec in self._options.pinned(self._source.inputs)):
+            lines.append("If one size is enough, pin it with `inputs={name: shape}`.")
+        if self._given is None and not is_lowered and not is_recorded:
+            lines.append("To check only on inputs like your own, pass them as `samples=`.")
+        lines.append(
+            "To look closer, catch this error: `.comparison` has the plots, and `.model` the result."
+        )
+        return "\n".join(lines)

@@ -1,0 +1,69 @@
+"""Checks beyond one call in the format's own runtime: over several steps, and on a device."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nbconvert_kit.core.devices import DeviceRun
+from nbconvert_kit.core.errors import ModelError, UnavailableError, attempt
+from nbconvert_kit.core.op_categories import coarsest
+from nbconvert_kit.core.specs import Feeds, Results
+from nbconvert_kit.verify import steps
+from nbconvert_kit.verify.observations import Observations
+from nbconvert_kit.verify.observer import Observer, Terms
+from nbconvert_kit.verify.pairing import Pairing
+from nbconvert_kit.verify.recording import Trial
+from nbconvert_kit.verify.result import Comparison
+
+
+def with_steps(
+    comparison: Comparison, pairing: Pairing, terms: Terms, samples: Sequence[Feeds]
+) -> Comparison:
+    """`comparison` is of single calls. It stays as it is if the reference can't go on from its state."""
+    trials: list[Trial] = []
+    with attempt():
+        trials = steps.reference_steps(pairing.reference, samples)
+    if not trials:
+        return comparison
+
+    label = f"{len(trials)} steps with the state carried over"
+    failures: list[ModelError] = []
+    with attempt(failures):
+        results = steps.candidate_steps(pairing, samples, is_saved=not terms.is_edit)
+    if failures:
+        return comparison.including(label, _failed(failures[0]))
+    is_generated = comparison.observations.are_samples_generated
+    over_steps = _judged(steps.for_judging(pairing), terms, trials, results, is_generated)
+    # Single calls have exercised the outputs, on samples that were chosen for that.
+    outputs = tuple(replace(output, is_exercised=True) for output in over_steps.observations.outputs)
+    over_steps = replace(over_steps, observations=replace(over_steps.observations, outputs=outputs, state=()))
+    comparison = replace(comparison, observations=replace(comparison.observations, state=()))
+    return comparison.including(label, over_steps)
+
+
+def on_device(
+    pairing: Pairing, terms: Terms, run: DeviceRun, trials: Sequence[Trial], is_generated: bool
+) -> Comparison:
+    if coarsest(terms.precision, run.precision) != coarsest(terms.precision):
+        terms = replace(terms, precision=run.precision)
+    failures: list[ModelError] = []
+    with attempt(failures):
+        results = run.runtime.run_saved([pairing.feeds(trial.sample) for trial in trials])
+    if failures:
+        return _failed(failures[0])
+    return _judged(pairing, terms, trials, results, is_generated)
+
+
+def _judged(
+    pairing: Pairing, terms: Terms, trials: Sequence[Trial], results: Sequence[Results], is_generated: bool
+) -> Comparison:
+    of_candidate = [Trial(trial.sample, found) for trial, found in zip(trials, results, strict=True)]
+    observer = Observer(pairing, terms, of_candidate, is_quick=False)
+    observer.add(trials)
+    return observer.comparison({}, is_generated)
+
+
+def _failed(error: ModelError) -> Comparison:
+    reason = f"the candidate doesn't run. {error}"
+    if isinstance(error, UnavailableError):
+        return Comparison.not_made(reason)
+    return Comparison(Observations(candidate_failure=reason))
