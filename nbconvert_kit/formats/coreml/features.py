@@ -20,6 +20,13 @@ SIZE_NAMES_KEY = "nbconvert_kit.size_names"
 """Metadata that keeps the names of free sizes, for which the format has no place."""
 SCALING_KEY = "nbconvert_kit.pixel_scaling"
 """Metadata that tells which of a program's first operations turn pixels into the source's input."""
+OWN_KEYS = (SIZE_NAMES_KEY, SCALING_KEY)
+METADATA_FIELDS = {
+    "description": "shortDescription",
+    "author": "author",
+    "license": "license",
+    "version": "versionString",
+}
 ARRAY_CODES: dict[np.dtype, int] = {
     np.dtype(np.float32): ArrayType.FLOAT32,
     np.dtype(np.float16): ArrayType.FLOAT16,
@@ -54,9 +61,14 @@ def spec_of(feature: Message) -> TensorSpec:
     return TensorSpec(feature.name, dtype, shape or None)
 
 
+def function_key(model: Message, key: str) -> str:
+    """Metadata belongs to the whole package, so with several functions our keys end in a function's name."""
+    return f"{key}.{model.description.defaultFunctionName}" if model.description.functions else key
+
+
 def stored_lists(model: Message, key: str) -> dict[str, list[object]]:
     """An entry of ours in the metadata, which has a list for some of the inputs and outputs."""
-    stored = json.loads(model.description.metadata.userDefined.get(key, "{}"))
+    stored = json.loads(model.description.metadata.userDefined.get(function_key(model, key), "{}"))
     if not isinstance(stored, dict) or not all(isinstance(entry, list) for entry in stored.values()):
         raise ModelError(f"This model's metadata {key!r} is damaged. Convert its source again.")
     return stored

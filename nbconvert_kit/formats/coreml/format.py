@@ -6,12 +6,20 @@ from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.formats.format import Format
 
 if TYPE_CHECKING:
-    from nbconvert_kit.formats.coreml import edits, findings, load, quantizer, runtime, write
+    from nbconvert_kit.formats.coreml import combine, edits, findings, load, quantizer, runtime, write
     from nbconvert_kit.formats.coreml.model import CoreMLPackage
     from nbconvert_kit.formats.coreml.to_onnx import translate
 else:
-    edits, findings, load, quantizer, runtime, translate, write = lazy_modules(
-        __package__, "edits", "findings", "load", "quantizer", "runtime", "to_onnx.translate", "write"
+    combine, edits, findings, load, quantizer, runtime, translate, write = lazy_modules(
+        __package__,
+        "combine",
+        "edits",
+        "findings",
+        "load",
+        "quantizer",
+        "runtime",
+        "to_onnx.translate",
+        "write",
     )
 
 FORMAT: "Format[CoreMLPackage]" = Format(
@@ -33,4 +41,5 @@ FORMAT: "Format[CoreMLPackage]" = Format(
     writer=write,
     pins=lambda inputs, options: write.pins(inputs, options),
     quantizer=quantizer,
+    combiner=combine,
 )

@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING, Any
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.files import inside
-from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
-from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.coreml import storage
 from nbconvert_kit.formats.coreml.package import AUTHOR, DATA, MANIFEST, MODEL_FILE, relative_path
 
@@ -77,6 +75,7 @@ def read(source: Path | LiveModel, *, signature: str | None = None) -> CoreMLPac
     """`signature` chooses one function of a package that has several."""
     from nbconvert_kit.formats.coreml import values
     from nbconvert_kit.formats.coreml.model import CoreMLPackage
+    from nbconvert_kit.formats.coreml.proto import keep_function
 
     find_file: FileFinder | None
     if isinstance(source, Path):
@@ -85,7 +84,7 @@ def read(source: Path | LiveModel, *, signature: str | None = None) -> CoreMLPac
         content, find_file = _from_live_model(source)
     model = _parsed(content)
     if signature is not None:
-        _keep_function(model, signature)
+        keep_function(model, signature)
     stored = values.stored_values(model)
     return CoreMLPackage(model, {name: _weight_file(name, stored[name], find_file) for name in stored})
 
@@ -103,19 +102,6 @@ def _parsed(content: bytes) -> Message:
         cause = "a Git LFS pointer" if content.startswith(LFS_MARK) else "cut short or damaged"
         raise ModelError(f"This Core ML model's specification is {cause}. Fetch the whole model again.")
     return model
-
-
-def _keep_function(model: Message, name: str) -> None:
-    described = model.description.functions
-    names = [function.name for function in described] or [DEFAULT_SIGNATURE]
-    if name not in names:
-        raise ModelError(f"This model has no function {name!r}. Choose from {listed(map(repr, names))}.")
-    for index in reversed(range(len(described))):
-        if names[index] != name:
-            del described[index]
-            model.mlProgram.functions.pop(names[index], None)
-    if described:
-        model.description.defaultFunctionName = name
 
 
 def _from_live_model(model: LiveModel) -> tuple[bytes, FileFinder | None]:

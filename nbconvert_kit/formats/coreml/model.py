@@ -22,9 +22,11 @@ from nbconvert_kit.formats.coreml.proto import (
     Message,
     Model,
     block_of,
+    copied,
     default_function_name,
     function_of,
     interface_of,
+    keep_function,
     network_of,
     stages_of,
 )
@@ -39,6 +41,8 @@ class CoreMLPackage(ModelFile):
     def __init__(self, proto: Message, files: Mapping[str, Blob]) -> None:
         self.proto = proto
         self.files = dict(files)
+        self.whole: CoreMLPackage | None = None
+        """The package that `with_signature` took this function from, which is the one that is run."""
 
     def __reduce__(self) -> tuple[Callable[..., CoreMLPackage], tuple[object, ...]]:
         return _restore, (self.proto.SerializeToString(), self.files)
@@ -54,6 +58,15 @@ class CoreMLPackage(ModelFile):
                 sides = function.input, features.output_features(function), function.state
                 found[function.name] = Signature(*(tuple(map(features.spec_of, side)) for side in sides))
         return found
+
+    def with_signature(self, name: str) -> CoreMLPackage:
+        if len(self.signatures) == 1:
+            return self
+        proto = copied(self.proto)
+        keep_function(proto, name)
+        part = CoreMLPackage(proto, self.files)
+        part.whole = self
+        return part
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:

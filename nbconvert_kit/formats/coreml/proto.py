@@ -11,7 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nbconvert_kit.core.errors import UnavailableError
+from nbconvert_kit.core.errors import ModelError, UnavailableError
+from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
+from nbconvert_kit.core.text import listed
 
 Message = Any
 """An instance of any of these classes, which have no type stubs."""
@@ -80,6 +82,20 @@ def default_function_name(model: Message) -> str:
 def function_of(model: Message) -> Message | None:
     """The function of an ML Program that runs by default."""
     return model.mlProgram.functions.get(default_function_name(model))
+
+
+def keep_function(model: Message, name: str) -> None:
+    """Delete all other functions."""
+    described = model.description.functions
+    names = [function.name for function in described] or [DEFAULT_SIGNATURE]
+    if name not in names:
+        raise ModelError(f"This model has no function {name!r}. Choose from {listed(map(repr, names))}.")
+    for index in reversed(range(len(described))):
+        if names[index] != name:
+            del described[index]
+            model.mlProgram.functions.pop(names[index], None)
+    if described:
+        model.description.defaultFunctionName = name
 
 
 def block_of(function: Message) -> Message:

@@ -12,6 +12,7 @@ from nbconvert_kit.core.specs import Array, Feeds, Results, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.coreml import load, systems
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
+from nbconvert_kit.formats.coreml.proto import default_function_name
 from nbconvert_kit.formats.coreml.simulation import simulate
 from nbconvert_kit.hub.workers import WORKER as ONNXRUNTIME_WORKER
 from nbconvert_kit.workers.process import Worker
@@ -44,10 +45,18 @@ class CoreMLRuntime(Runtime):
         WORKER.start()
 
     def run_saved(self, calls: Sequence[Feeds]) -> list[Results]:
+        return self._predict(calls, resets=True)
+
+    def run_steps(self, calls: Sequence[Feeds]) -> list[Results]:
+        return self._predict(calls, resets=False)
+
+    def _predict(self, calls: Sequence[Feeds], *, resets: bool) -> list[Results]:
+        file = self._file
         for feeds in calls:
-            _check_shapes(self._file, feeds)
-        saved = self._file.saved_copy()
-        return worker.run(saved.path, calls, self._file.outputs)
+            _check_shapes(file, feeds)
+        saved = (file.whole or file).saved_copy()
+        function = default_function_name(file.proto) if file.whole else None
+        return worker.run(saved.path, calls, file.outputs, function, resets=resets)
 
     def run(self, calls: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[Results]:
         calls = [_as_declared(self._file, feeds) for feeds in calls]
@@ -83,6 +92,8 @@ class SimulatedRuntime(Runtime):
 
 @cached
 def _reopened(file: CoreMLPackage) -> CoreMLPackage:
+    if file.whole:
+        return _reopened(file.whole).with_signature(default_function_name(file.proto))
     saved = file.saved_copy()
     return load.read(saved.path)
 

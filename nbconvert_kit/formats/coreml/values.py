@@ -133,18 +133,18 @@ def literals(operation: Message) -> Iterator[tuple[str, Message]]:
 def stored_values(model: Message) -> dict[str, list[Message]]:
     """The constants that lie in each weight file, over all functions and all models of a pipeline."""
     found: dict[str, list[Message]] = {}
-    for block in _function_blocks(model):
-        for operation in all_operations(block):
-            for _, value in literals(operation):
-                if value.HasField("blobFileValue"):
-                    found.setdefault(value.blobFileValue.fileName, []).append(value)
+    for stage in stages_of(model):
+        for function in stage.mlProgram.functions.values():
+            for value in stored_constants(function):
+                found.setdefault(value.blobFileValue.fileName, []).append(value)
     return found
 
 
-def _function_blocks(model: Message) -> Iterator[Message]:
-    for stage in stages_of(model):
-        for function in stage.mlProgram.functions.values():
-            yield from function.block_specializations.values()
+def stored_constants(function: Message) -> Iterator[Message]:
+    """Those of a function's constants that lie in a weight file."""
+    for block in function.block_specializations.values():
+        for operation in all_operations(block):
+            yield from (value for _, value in literals(operation) if value.HasField("blobFileValue"))
 
 
 def title_of(operation: Message) -> str:

@@ -12,7 +12,7 @@ from nbconvert_kit.core import progress
 from nbconvert_kit.core.specs import Array, Feeds, Results, TensorSpec
 from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.formats.coreml.features import labels_of
-from nbconvert_kit.formats.coreml.proto import ImageType, Message, interface_of
+from nbconvert_kit.formats.coreml.proto import ImageType, Message, interface_of, keep_function
 
 MLModel = Any
 Feature = Array | Image.Image | dict[str | int, float]
@@ -20,12 +20,25 @@ Feature = Array | Image.Image | dict[str | int, float]
 UNNEEDED_FRAMEWORKS = ("tensorflow", "torch", "transformers", "sklearn")
 
 
-def run(path: Path, calls: Sequence[Feeds], outputs: Sequence[TensorSpec]) -> list[Results]:
-    model = _open(path)
+def run(
+    path: Path,
+    calls: Sequence[Feeds],
+    outputs: Sequence[TensorSpec],
+    function: str | None = None,
+    *,
+    resets: bool = True,
+) -> list[Results]:
+    """With `resets`, each call starts from the initial state."""
+    model = _open(path, function)
     proto = model.get_spec()
+    if function:
+        keep_function(proto, function)
     results = []
+    state = None
     for feeds in progress.each(calls):
-        predicted = model.predict(as_features(proto, feeds), _initial_state(model, proto))
+        if resets or state is None:
+            state = _initial_state(model, proto)
+        predicted = model.predict(as_features(proto, feeds), state)
         results.append({spec.name: as_tensor(proto, spec, predicted[spec.name]) for spec in outputs})
     return results
 
@@ -37,14 +50,14 @@ def latency(path: Path, feeds: Feeds) -> float:
     return median_seconds(lambda: model.predict(given, state))
 
 
-def _open(path: Path) -> MLModel:
+def _open(path: Path, function: str | None = None) -> MLModel:
     if "coremltools" not in sys.modules:  # it takes seconds to import each framework that it finds
         for framework in UNNEEDED_FRAMEWORKS:
             sys.modules.setdefault(framework, None)  # type: ignore[arg-type]
     import coremltools
 
     if path.is_dir():
-        return coremltools.models.MLModel(str(path))
+        return coremltools.models.MLModel(str(path), function_name=function)
     # Only an ML Program states its types. Off the CPU, a neural network runs in float16.
     return coremltools.models.MLModel(str(path), compute_units=coremltools.ComputeUnit.CPU_ONLY)
 

@@ -65,7 +65,7 @@ def select(model: Model, inputs: InputChoice, outputs: Sequence[str] | None) -> 
     selected = model.edited(graph, input_names, chosen or None)
     if _only_pins(model, selected):
         return replace(selected, source=replace(model.source, size=None))
-    return replace(selected, source=replace(selected.source, other_signatures={}))
+    return selected
 
 
 def _with_inputs(model: Model, shapes: InputChoice, new_inputs: Sequence[str]) -> Graph:

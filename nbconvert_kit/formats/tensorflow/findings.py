@@ -264,10 +264,10 @@ def _other_signatures(model: TensorFlowGraph) -> Findings:
     if others:
         message = (
             f"The source has {counted(len(others), 'other signature')} ({listed(map(repr, others))}), "
-            "which a patched or converted model leaves out. "
-            f"Open one with nk.load(..., signature={others[0]!r})."
+            "which converting keeps. A .pb file has no place for them: save each by itself, "
+            f"as with model.signatures[{others[0]!r}].save(...)."
         )
-        yield Finding("other-signatures", "warning", message)
+        yield Finding("other-signatures", "info", message)
 
 
 _CHECKS: tuple[Callable[[TensorFlowGraph], Iterable[Finding]], ...] = (

@@ -6,11 +6,11 @@ from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.formats.format import Format
 
 if TYPE_CHECKING:
-    from nbconvert_kit.formats.tensorflow import edits, findings, load, runtime, to_onnx, write
+    from nbconvert_kit.formats.tensorflow import combine, edits, findings, load, runtime, to_onnx, write
     from nbconvert_kit.formats.tensorflow.model import TensorFlowGraph
 else:
-    edits, findings, load, runtime, to_onnx, write = lazy_modules(
-        __package__, "edits", "findings", "load", "runtime", "to_onnx", "write"
+    combine, edits, findings, load, runtime, to_onnx, write = lazy_modules(
+        __package__, "combine", "edits", "findings", "load", "runtime", "to_onnx", "write"
     )
 
 FORMAT: "Format[TensorFlowGraph]" = Format(
@@ -35,4 +35,5 @@ FORMAT: "Format[TensorFlowGraph]" = Format(
     translator=to_onnx,
     runtimes=runtime,
     writer=write,
+    combiner=combine,
 )

@@ -1,18 +1,20 @@
 """Takes the graph out of a live object, and leaves that object as it was."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from nbconvert_kit.core.blobs import Blob
-from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tensorflow.assembling import assembled
 from nbconvert_kit.formats.tensorflow.checkpoint import with_values
 from nbconvert_kit.formats.tensorflow.inlining import inline_calls
-from nbconvert_kit.formats.tensorflow.model import Source, TensorFlowGraph
+from nbconvert_kit.formats.tensorflow.model import OtherSignature, Source, TensorFlowGraph
 from nbconvert_kit.formats.tensorflow.opening import NO_CHECKPOINT, restored
 from nbconvert_kit.formats.tensorflow.parsing import graph_from, parse_without_weights
 from nbconvert_kit.formats.tensorflow.signatures import chosen_name, other_live_signatures
@@ -38,7 +40,7 @@ def read(source: LiveObject, signature: str | None, index: Path | None) -> Tenso
     if isinstance(source, tf.compat.v1.Session | tf.compat.v1.InteractiveSession):
         write_trace(folder.path, source.graph.as_graph_def(), _session_values(tf, source))
         return open_trace(folder)
-    return _read_function(tf, source, signature, folder)
+    return _read_function(tf, source, signature)
 
 
 def _session_values(tf: LiveObject, session: LiveObject) -> Iterator[tuple[str, Array]]:
@@ -49,16 +51,34 @@ def _session_values(tf: LiveObject, session: LiveObject) -> Iterator[tuple[str, 
                 yield live_variable.op.name, session.run(live_variable)
 
 
-def _read_function(tf: LiveObject, source: LiveObject, wanted: str | None, folder: Blob) -> TensorFlowGraph:
+def _read_function(tf: LiveObject, source: LiveObject, wanted: str | None) -> TensorFlowGraph:
     signatures = getattr(source, "signatures", {})
     name = chosen_name(sorted(signatures), wanted)
     function = _concrete(tf, source) if name is None else signatures[name]
-    trace_to(folder.path, function, arguments_of(function), _output_names(tf, function))
-    model = open_trace(folder)
+    model = open_trace(_traced(tf, function))
     if name is None:
         return model
-    others = other_live_signatures(signatures, name) if wanted is None else {}
+    interfaces = other_live_signatures(signatures, name) if wanted is None else {}
+    others = {key: OtherSignature(interfaces[key], _opener(tf, signatures[key])) for key in interfaces}
     return replace(model, source=replace(model.source, signature_name=name, other_signatures=others))
+
+
+def _traced(tf: LiveObject, function: LiveObject) -> Blob:
+    folder = Blob()
+    trace_to(folder.path, function, arguments_of(function), _output_names(tf, function))
+    return folder
+
+
+def _opener(tf: LiveObject, function: LiveObject) -> Callable[[], TensorFlowGraph]:
+    """It is traced now, since the object may change. One that can't be is refused only when it is used."""
+    failures: list[ModelError] = []
+    with attempt(failures):
+        return partial(open_trace, _traced(tf, function))
+    return partial(_refuse, str(failures[0]))
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ModelError(reason)
 
 
 def _concrete(tf: LiveObject, source: LiveObject) -> LiveObject:

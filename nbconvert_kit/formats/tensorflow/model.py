@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -57,6 +57,13 @@ class SavedSignature:
     restore_op: str = ""
 
 
+class OtherSignature(NamedTuple):
+    """One besides the default signature. Its graph is read when it is asked for."""
+
+    interface: Signature
+    open: Callable[[], TensorFlowGraph]
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """What a graph was read from."""
@@ -64,13 +71,13 @@ class Source:
     kind: str
     size: int | None = None
     """Of its files, for as long as they hold just this model."""
-    is_edited: bool = False
-    """Pinning sizes is no edit, since the source still computes the same."""
     signature_name: str = ""
     saved_signature: SavedSignature | None = None
     """For as long as the graph is not edited."""
-    other_signatures: Mapping[str, Signature] = field(default_factory=dict)
-    """Those that compute something else, unless the user has chosen this one."""
+    other_signatures: Mapping[str, OtherSignature] = field(default_factory=dict)
+    """Those that compute something else, unless the user has chosen this one. Edits leave them be."""
+    is_part: bool = False
+    """Whether `with_signature` took it from a model that is saved as the folder of `saved_signature`."""
     other_outputs: tuple[str, ...] = ()
     is_trusted: bool = False
     needs: str = ""
@@ -101,7 +108,7 @@ class TensorFlowGraph(ModelFile):
         """A model of another graph, with the same inputs and outputs unless they are given."""
         other_outputs = self.source.other_outputs if outputs is None else ()
         other_outputs = tuple(name for name in other_outputs if graph.has(name))
-        source = replace(self.source, size=None, is_edited=True, saved_signature=None, needs="")
+        source = replace(self.source, size=None, saved_signature=None, needs="")
         source = replace(source, other_outputs=other_outputs)
         inputs = self.input_names if inputs is None else inputs
         return TensorFlowGraph(graph, tuple(inputs), tuple(outputs or self.output_names), source)
@@ -131,8 +138,24 @@ class TensorFlowGraph(ModelFile):
     @property
     def signatures(self) -> Mapping[str, Signature]:
         name = self.source.signature_name or DEFAULT_SIGNATURE
-        others = {} if self.source.is_edited else self.source.other_signatures
+        others = {key: other.interface for key, other in self.source.other_signatures.items()}
         return {name: Signature(self.inputs, self.outputs, self.state), **others}
+
+    def with_signature(self, name: str) -> TensorFlowGraph:
+        source = self.source
+        if not source.other_signatures:
+            return self
+        part = self if name == source.signature_name else source.other_signatures[name].open()
+        part_source = replace(
+            part.source,
+            size=None,
+            signature_name=name,
+            other_signatures={},
+            is_part=self.unchanged_folder is not None,
+            is_trusted=source.is_trusted,
+            needs=source.needs,
+        )
+        return replace(part, source=part_source)
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -202,6 +225,10 @@ class TensorFlowGraph(ModelFile):
     def save(self, path: Path) -> None:
         if self.unchanged_folder and not saving.is_graph_file(path):
             self.unchanged_folder.folder.copy_to(path)
+        elif self.source.other_signatures and not saving.is_graph_file(path):
+            from nbconvert_kit.formats.tensorflow.combine import write_combined
+
+            write_combined({name: self.with_signature(name) for name in self.signatures}, path)
         else:
             saving.save(self.graph, self.inputs, self.outputs, path)
 

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from nbconvert_kit.core.blobs import Blob
@@ -10,7 +11,7 @@ from nbconvert_kit.formats.tensorflow import locating, signatures
 from nbconvert_kit.formats.tensorflow.assembling import assembled
 from nbconvert_kit.formats.tensorflow.checkpoint import Checkpoint, saved_values, with_values
 from nbconvert_kit.formats.tensorflow.inlining import inline_calls
-from nbconvert_kit.formats.tensorflow.model import Source, TensorFlowGraph
+from nbconvert_kit.formats.tensorflow.model import OtherSignature, Source, TensorFlowGraph
 from nbconvert_kit.formats.tensorflow.parsing import graph_from, parse
 from nbconvert_kit.formats.tensorflow.saved_model import open_saved_model
 from nbconvert_kit.hub.tensorflow import proto
@@ -59,9 +60,19 @@ def _open_meta_graph(path: Path, signature: str | None, index: Path | None) -> T
         return assembled(graph, source, {}, {})
     source = replace(source, signature_name=name)
     if signature is None:
-        source = replace(source, other_signatures=signatures.other_signatures(meta, shard, name))
-    inputs = signatures.tensors_of(meta.signature_def[name].inputs)
-    outputs = signatures.tensors_of(meta.signature_def[name].outputs)
+        others = {
+            key: OtherSignature(interface, partial(_with_ends, graph, source, meta.signature_def[key]))
+            for key, interface in signatures.other_signatures(meta, shard, name).items()
+        }
+        source = replace(source, other_signatures=others)
+    return _with_ends(graph, source, meta.signature_def[name])
+
+
+def _with_ends(graph: Graph, source: Source, signature_def: proto.Message) -> TensorFlowGraph:
+    inputs, outputs = (
+        signatures.tensors_of(signature_def.inputs),
+        signatures.tensors_of(signature_def.outputs),
+    )
     return assembled(graph, source, inputs, outputs)
 
 

@@ -54,15 +54,22 @@ class TensorFlowRuntime(Runtime):
 
     def run_saved(self, calls: Sequence[Feeds]) -> list[Results]:
         """`save` writes either form, by the path's suffix. This opens the one that the model came in."""
+        return self._run_saved(calls, resets=True)
+
+    def run_steps(self, calls: Sequence[Feeds]) -> list[Results]:
+        return self._run_saved(calls, resets=False)
+
+    def _run_saved(self, calls: Sequence[Feeds], *, resets: bool) -> list[Results]:
         file = self._file
         _refuse_defects(file)
-        if file.unchanged_folder:
+        saved = file.source.saved_signature if file.source.is_part else file.unchanged_folder
+        if saved:
             safety.refuse(_risky_under_python_loader(file))
-            return _call_signature(file, file.unchanged_folder, calls, optimizes=True)
+            return _call_signature(file, saved, calls, optimizes=True, resets=resets)
         _refuse_untrusted(file, trimmed(file.fed, file.ends))
         if _is_saved_as_graph_file(file):
             return _run_graph_file(file, calls)
-        return _call_signature(file, _newly_saved_signature(file), calls, optimizes=True)
+        return _call_signature(file, _newly_saved_signature(file), calls, optimizes=True, resets=resets)
 
     def run(self, calls: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[Results]:
         file = self._file
@@ -165,7 +172,12 @@ def _serve_signature(file: TensorFlowGraph, saved: SavedSignature, calls: Sequen
 
 
 def _call_signature(
-    file: TensorFlowGraph, saved: SavedSignature, calls: Sequence[Feeds], *, optimizes: bool
+    file: TensorFlowGraph,
+    saved: SavedSignature,
+    calls: Sequence[Feeds],
+    *,
+    optimizes: bool,
+    resets: bool = True,
 ) -> list[Results]:
     """Through `tf.saved_model.load`."""
     keys = {name: end.key for name, end in saved.inputs.items()}
@@ -176,7 +188,7 @@ def _call_signature(
         saved.name,
         keyed_calls,
         optimizes=optimizes,
-        changes_state=has_writers(file.graph),
+        reloads=resets and has_writers(file.graph),
     )
     names = {end.key: name for name, end in saved.outputs.items()}
     return [_renamed(result, names) for result in results]
@@ -210,7 +222,7 @@ def _graph_as_saved(file: TensorFlowGraph) -> Graph:
 
 def _is_saved_as_graph_file(file: TensorFlowGraph) -> bool:
     """Whether it came without a signature, and a GraphDef can hold its weights, its tables and its names."""
-    if file.source.kind == "SavedModel":
+    if file.source.kind == "SavedModel" or file.source.other_signatures:
         return False
     graph = _graph_as_saved(file)
     needs_setup = saving.valued_variables(graph) or table_fillers(graph, graph.ops)
@@ -244,4 +256,5 @@ def _newly_saved_signature(file: TensorFlowGraph) -> SavedSignature:
     spelling = Spelling(_graph_as_saved(file))
     inputs = {name: SignatureEnd(name, spelling.tensor(name)) for name in file.input_names}
     outputs = {name: SignatureEnd(name, spelling.tensor(name)) for name in file.output_names}
-    return SavedSignature(folder, TAGS, DEFAULT_SIGNATURE, inputs, outputs)
+    signature = file.source.signature_name if file.source.other_signatures else DEFAULT_SIGNATURE
+    return SavedSignature(folder, TAGS, signature, inputs, outputs)

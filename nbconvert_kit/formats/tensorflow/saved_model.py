@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
@@ -9,7 +10,13 @@ from nbconvert_kit.formats.tensorflow import locating, saved_functions, signatur
 from nbconvert_kit.formats.tensorflow.assembling import Tensors, assembled, output_name
 from nbconvert_kit.formats.tensorflow.checkpoint import Checkpoint, saved_values, with_values
 from nbconvert_kit.formats.tensorflow.inlining import inline_calls
-from nbconvert_kit.formats.tensorflow.model import SavedSignature, SignatureEnd, Source, TensorFlowGraph
+from nbconvert_kit.formats.tensorflow.model import (
+    OtherSignature,
+    SavedSignature,
+    SignatureEnd,
+    Source,
+    TensorFlowGraph,
+)
 from nbconvert_kit.formats.tensorflow.parsing import functions_from, graph_from, parse
 from nbconvert_kit.formats.tensorflow.saved_model_writer import CHECKPOINT, TAGS
 from nbconvert_kit.formats.tensorflow.surgery import trimmed
@@ -59,7 +66,11 @@ def open_saved_model(
     size = folder.size if signature in (None, DEFAULT_SIGNATURE) else None
     source = Source("SavedModel", size, signature_name=name, saved_signature=saved)
     if signature is None:
-        source = replace(source, other_signatures=signatures.other_signatures(meta, shard, name))
+        others = {
+            key: OtherSignature(interface, partial(open_saved_model, folder, key))
+            for key, interface in signatures.other_signatures(meta, shard, name).items()
+        }
+        source = replace(source, other_signatures=others)
     return assembled(graph, source, input_tensors, output_tensors)
 
 
@@ -128,6 +139,13 @@ def _restored(graph: Graph, restoring: Graph, folder: Blob) -> Graph:
 
 def _lacks_values(graph: Graph) -> bool:
     return any(op.weight is None for op in graph.of_kind(VARIABLES))
+
+
+def trainable_names(saved: SavedSignature) -> set[str]:
+    """The variables that Python's loader lists as trainable."""
+    _, metas = _meta_graphs(saved.folder)
+    objects = min(metas, key=lambda meta: _preference(meta, saved.name)).object_graph_def
+    return {node.variable.name for node in objects.nodes if node.variable.trainable}
 
 
 def ops_run_by_loader(saved: SavedSignature, *, with_objects: bool) -> Iterator[Op]:

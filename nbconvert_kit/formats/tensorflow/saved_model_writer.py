@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.tensorflow.job import write_checkpoint
 from nbconvert_kit.formats.tensorflow.saver import Saver, saver_for
@@ -37,9 +36,12 @@ class ObjectGraph:
 
 
 def write_saved_model(
-    folder: Path, graph: Graph, inputs: Ends, outputs: Ends, objects: ObjectGraph | None = None
+    folder: Path,
+    graph: Graph,
+    signatures: Mapping[str, tuple[Ends, Ends]],
+    objects: ObjectGraph | None = None,
 ) -> None:
-    """The values of the graph's variables go into the checkpoint."""
+    """A signature is its inputs and outputs. The values of the graph's variables go into the checkpoint."""
     (folder / "variables").mkdir(parents=True)
     model = SavedModel(saved_model_schema_version=1)
     meta = model.meta_graphs.add()
@@ -47,7 +49,8 @@ def write_saved_model(
     graph = _with_table_setup(graph, meta)
     graph = _with_checkpoint(graph, meta, folder, objects)
     graph_def(graph, meta.graph_def)
-    _write_signature(meta.signature_def[DEFAULT_SIGNATURE], graph, inputs, outputs)
+    for name, (inputs, outputs) in signatures.items():
+        _write_signature(meta.signature_def[name], graph, inputs, outputs)
     if objects:
         objects.describe(meta)
     (folder / "saved_model.pb").write_bytes(model.SerializeToString())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tensorflow import serializing
@@ -38,10 +39,9 @@ def save(graph: Graph, inputs: Specs, outputs: Specs, path: Path) -> None:
         _write_graph_file(graph, path)
         return
     if not serializing.fits_in_proto(graph):
-        graph = _with_large_constants_as_variables(graph)
-    write_saved_model(
-        path, graph, {spec.name: spec for spec in inputs}, {spec.name: spec for spec in outputs}
-    )
+        graph = with_large_constants_as_variables(graph)
+    ends = {spec.name: spec for spec in inputs}, {spec.name: spec for spec in outputs}
+    write_saved_model(path, graph, {DEFAULT_SIGNATURE: ends})
 
 
 def _write_graph_file(graph: Graph, path: Path) -> None:
@@ -60,7 +60,7 @@ def _write_graph_file(graph: Graph, path: Path) -> None:
         path.write_bytes(serializing.serialized(graph))
 
 
-def _with_large_constants_as_variables(graph: Graph) -> Graph:
+def with_large_constants_as_variables(graph: Graph) -> Graph:
     scope = fresh_scope("weights", graph)
     spelling = serializing.Spelling(graph)
     ops = []

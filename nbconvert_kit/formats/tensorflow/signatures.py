@@ -27,13 +27,13 @@ def names_in(meta: Message) -> list[str]:
 
 
 def chosen_name(names: Sequence[str], wanted: str | None) -> str | None:
-    """The one that the user wants, the only one, or the default one. None if there is none to choose."""
-    if wanted is None and len(names) <= 1:
+    """The one that the user wants, the default one, or the first. None if there is none to choose."""
+    if wanted is None and DEFAULT_SIGNATURE not in names:
         return names[0] if names else None
     name = wanted or DEFAULT_SIGNATURE
     if name in names:
         return name
-    problem = f"no signature {wanted!r}" if wanted else "no default signature"
+    problem = f"no signature {wanted!r}"
     if not names:
         raise ModelError(f"This model has {problem}. It has none at all, so leave signature= out.")
     offer = listed(map(repr, names), _NAMES_OFFERED)

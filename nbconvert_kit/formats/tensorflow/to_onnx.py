@@ -1,9 +1,6 @@
 """A TensorFlow model as ONNX."""
 
-from dataclasses import replace
-
 from nbconvert_kit.core.findings import BlockedError
-from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Translation
 from nbconvert_kit.formats.tensorflow.findings import blockers
 from nbconvert_kit.formats.tensorflow.model import TensorFlowGraph
@@ -17,12 +14,4 @@ def to_onnx(file: TensorFlowGraph, *, trainable: bool) -> Translation[OnnxFile]:
         raise BlockedError(found)
     # A flag that is still an input must stay one.
     graph = file.fed if file.optional_inputs else file.inference.graph
-    translation = translate(graph, file.inputs, file.outputs, fold_batch_norm=not trainable)
-    others = list(file.source.other_signatures)
-    if not others:
-        return translation
-    note = (
-        f"Left out the SavedModel's other signatures: {listed(map(repr, others))}. "
-        f"To convert one, open it with nk.load(..., signature={others[0]!r})."
-    )
-    return replace(translation, notes=(*translation.notes, note))
+    return translate(graph, file.inputs, file.outputs, fold_batch_norm=not trainable)

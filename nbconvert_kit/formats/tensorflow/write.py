@@ -9,7 +9,7 @@ from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.tensorflow.from_graph.objects import OLDEST_TENSORFLOW, write_folder
 from nbconvert_kit.formats.tensorflow.from_graph.operators import TABLE
-from nbconvert_kit.formats.tensorflow.from_graph.walk import serving_function
+from nbconvert_kit.formats.tensorflow.from_graph.walk import serving_module
 from nbconvert_kit.formats.tensorflow.model import TensorFlowGraph
 from nbconvert_kit.formats.tensorflow.saved_model import open_saved_model
 from nbconvert_kit.formats.tensorflow.workers import SESSION_WORKER
@@ -56,9 +56,9 @@ def write(source: OnnxFile, request: Request) -> Translation[TensorFlowGraph]:
     graph = pipeline.lower(source, TARGET)
     inputs = naming.accepted(source.inputs, _INPUT_NAME)
     outputs = naming.accepted(source.outputs, _OUTPUT_NAME, taken=inputs)
-    function, origins = serving_function(graph, inputs, outputs)
+    module, origins = serving_module(graph, inputs, outputs)
     folder = Blob()
-    write_folder(function, folder.path)
+    write_folder(module, folder.path)
 
     model = open_saved_model(folder, inputs=inputs, outputs=outputs)
     needs = f"TensorFlow {OLDEST_TENSORFLOW}"

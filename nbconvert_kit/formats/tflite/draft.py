@@ -31,11 +31,11 @@ class Draft:
             self._buffers.append(fb.BufferT(data=content))
         return self._buffer_indices[id(content)]
 
-    def finish(self, signatures: list[SchemaObject] | None = None) -> SchemaObject:
-        """The new `fb.ModelT`. The source's signatures stay, unless others are given."""
+    def finish(self, signature: SchemaObject | None = None) -> SchemaObject:
+        """The new `fb.ModelT`. The source's signatures stay, but for those of the given one's subgraph."""
         model = copy.copy(self._source)
         model.subgraphs = [graph.table for graph in self.subgraphs]
-        model.signatureDefs = signatures or self._renumbered_signatures()
+        model.signatureDefs = self._signatures(signature)
         model.metadata = copy.deepcopy(self._source.metadata)
         for entry in model.metadata or ():
             entry.buffer = self.buffer(self._source.buffers[entry.buffer].data)
@@ -43,15 +43,17 @@ class Draft:
         model.operatorCodes = self.codes.codes
         return model
 
-    def _renumbered_signatures(self) -> list[SchemaObject]:
+    def _signatures(self, new: SchemaObject | None) -> list[SchemaObject]:
         signatures = copy.deepcopy(self._source.signatureDefs or [])
+        if new:
+            signatures = [other for other in signatures if other.subgraphIndex != new.subgraphIndex]
         for signature in signatures:
             graph = self.subgraphs[signature.subgraphIndex]
             old = [tensor.index for tensor in graph.source.inputs + graph.source.outputs]
             new_indices = dict(zip(old, graph.table.inputs + graph.table.outputs, strict=True))
             for entry in (*(signature.inputs or ()), *(signature.outputs or ())):
                 entry.tensorIndex = new_indices[entry.tensorIndex]
-        return signatures
+        return [new, *signatures] if new else signatures
 
 
 class SubgraphDraft:

@@ -44,7 +44,8 @@ def select(file: TfliteFile, inputs: InputChoice, outputs: Sequence[str] | None)
         inputs=[fb.TensorMapT(name=tensor.name, tensorIndex=indices[tensor]) for tensor in main.inputs],
         outputs=[fb.TensorMapT(name=name, tensorIndex=indices[tensor]) for name, tensor in results.items()],
     )
-    return TfliteFile(pack(draft.finish([signature])))
+    edited = TfliteFile(pack(draft.finish(signature)), file.chosen_signature)
+    return edited.alone() if file.hides_signatures else edited
 
 
 def _named_outputs(file: TfliteFile, names: Sequence[str] | None) -> dict[str, FileTensor]:

@@ -52,6 +52,8 @@ class TfliteFile(ModelFile):
     def __init__(self, blob: Blob, chosen_signature: str | None = None) -> None:
         self.blob = blob
         self.chosen_signature = chosen_signature
+        self._whole: TfliteFile | None = None
+        """The file that `with_signature` took this one from, whose tables it shares."""
 
     def __reduce__(self) -> tuple[type, tuple[Blob, str | None]]:
         return TfliteFile, (self.blob, self.chosen_signature)
@@ -75,6 +77,8 @@ class TfliteFile(ModelFile):
     @cached_property
     def tables(self) -> SchemaObject:
         """The whole file as an `fb.ModelT`. Never change it: use a `Draft`."""
+        if self._whole:
+            return self._whole.tables
         with _parsing():
             graphs = map(self.root.Subgraphs, range(self.root.SubgraphsLength()))
             count = sum(graph.OperatorsLength() for graph in graphs)
@@ -129,6 +133,24 @@ class TfliteFile(ModelFile):
             )
             for interface in interfaces.values()
         }
+
+    def with_signature(self, name: str) -> TfliteFile:
+        if len(self.signatures) == 1:
+            return self
+        part = TfliteFile(self.blob, name)
+        part._whole = self
+        return part
+
+    @property
+    def hides_signatures(self) -> bool:
+        """Whether the flatbuffer has others besides the chosen one."""
+        return self.chosen_signature is not None and self.root.SignatureDefsLength() > 1
+
+    def alone(self) -> TfliteFile:
+        """A flatbuffer of just the default signature, and of what that runs."""
+        from nbconvert_kit.formats.tflite.combine import combine
+
+        return combine({self.interface.signature or DEFAULT_SIGNATURE: self})
 
     def _state_behind(self, interface: Interface) -> tuple[TensorSpec, ...]:
         # Most files are settled by their operator codes, without being unpacked.
@@ -195,4 +217,5 @@ class TfliteFile(ModelFile):
         return Interpreter(model_content=self.blob.path.read_bytes())
 
     def save(self, path: Path) -> None:
-        self.blob.copy_to(path)
+        saved = self.alone() if self.hides_signatures else self
+        saved.blob.copy_to(path)

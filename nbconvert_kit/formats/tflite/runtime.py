@@ -56,6 +56,12 @@ class LiteRT(Runtime):
         results = self._run(calls, inner=())
         return [_only(result, [spec.name for spec in self._file.outputs]) for result in results]
 
+    def run_steps(self, calls: Sequence[Feeds]) -> list[Results]:
+        file = self._file
+        with _reporting_missing_kernels(file):
+            results = worker.run(file.blob.path, file.interface, calls, (), resets=False)
+        return [_only(result, [spec.name for spec in file.outputs]) for result in results]
+
     def run(self, calls: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[Results]:
         """Outputs come as they are stored; quantized inner tensors come as real numbers."""
         outputs = [spec.name for spec in self._file.outputs]
@@ -127,7 +133,7 @@ def _with_more_outputs(file: TfliteFile, ports: Sequence[Port]) -> Blob:
     field_position = table.Pos + table.Offset(_OUTPUTS_FIELD)
     list_position = file.size + -file.size % 4
     copy = Blob(".tflite")
-    file.save(copy.path)
+    file.blob.copy_to(copy.path)
     with copy.path.open("r+b") as stream:
         stream.seek(list_position)
         stream.write(struct.pack(f"<I{len(indices)}i", len(indices), *indices))

@@ -15,19 +15,22 @@ from nbconvert_kit.formats.tflite.ports import Interface, Port
 
 
 def run(
-    path: Path, interface: Interface, calls: Sequence[Feeds], inner: Sequence[Port], has_state: bool
+    path: Path, interface: Interface, calls: Sequence[Feeds], inner: Sequence[Port], resets: bool
 ) -> list[Results]:
-    """Gives the outputs as LiteRT does, and the `inner` tensors as real numbers."""
+    """Gives the outputs as LiteRT does, and the `inner` tensors as real numbers.
+
+    With `resets`, each call starts from the initial state.
+    """
     return [
         outputs | dict(_inner_values(interpreter, interface, inner))
-        for interpreter, outputs in _invocations(path, interface, calls, has_state)
+        for interpreter, outputs in _invocations(path, interface, calls, resets)
     ]
 
 
 def ranges(
-    path: Path, interface: Interface, calls: Sequence[Feeds], tensors: Sequence[Port], has_state: bool
+    path: Path, interface: Interface, calls: Sequence[Feeds], tensors: Sequence[Port], resets: bool
 ) -> dict[str, Range]:
-    invocations = _invocations(path, interface, calls, has_state)
+    invocations = _invocations(path, interface, calls, resets)
     return ranges_over(_inner_values(interpreter, interface, tensors) for interpreter, _ in invocations)
 
 
@@ -36,11 +39,11 @@ def latency(path: Path, interface: Interface, feeds: Feeds) -> float:
 
 
 def _invocations(
-    path: Path, interface: Interface, calls: Sequence[Feeds], has_state: bool
+    path: Path, interface: Interface, calls: Sequence[Feeds], resets: bool
 ) -> Iterator[tuple[Interpreter, Results]]:
     interpreter = Interpreter(str(path))
     for number, feeds in enumerate(progress.each(calls)):
-        if has_state and number:  # LiteRT has no way to reset resource variables
+        if resets and number:  # LiteRT has no way to reset resource variables
             interpreter = Interpreter(str(path))
         yield interpreter, _prepared_call(interpreter, interface, feeds)()
 

@@ -174,8 +174,8 @@ def test_weights_too_large_for_a_graph_are_saved_as_variables(folder, monkeypatc
         )
         assert_close(nk.load(path).run({"x": x})["scores"], expected)
         with tf1_session() as session:
-            v1.saved_model.loader.load(session, ["serve"], path)
-            assert_close(session.run("scores:0", {"x:0": x}), expected)
+            ends = v1.saved_model.loader.load(session, ["serve"], path).signature_def["serving_default"]
+            assert_close(session.run(ends.outputs["scores"].name, {ends.inputs["x"].name: x}), expected)
 
 
 def test_a_repaired_graph_is_saved_only_if_the_optimizer_keeps_its_results(tmp_path):

@@ -113,13 +113,15 @@ def test_state_is_listed_saved_and_reset_for_each_call(tmp_path):
     assert [loaded.signatures["serving_default"](step=tf.constant([2.0]))["y"] for _ in range(2)] == [3, 5]
 
 
-def test_other_signatures_are_listed_once_and_named_when_left_out(dense):
+def test_other_signatures_are_listed_once_and_outlast_a_patch(dense, tmp_path):
     for source in (dense, tf.saved_model.load(str(dense))):
         assert list(nk.load(source).file.signatures) == ["serving_default", "negated"]
     model = nk.load(dense)
     [finding] = [finding for finding in model.diagnose() if finding.code == "other-signatures"]
-    notes = model.convert("onnx", check=False).history[-1].notes
-    assert all("signature='negated'" in text for text in (finding.message, " ".join(notes)))
+    assert "'negated'" in finding.message
+    patched = tf.saved_model.load(str(model.patch(nk.fixes.rename("x", "z")).save(tmp_path / "patched")))
+    assert_close(patched.signatures["serving_default"](z=tf.constant(X))["scores"].numpy(), X @ W)
+    assert_close(patched.signatures["negated"](x=tf.constant(X))["scores"].numpy(), -X @ W)
     chosen = nk.load(dense, signature="negated")
     assert list(chosen.file.signatures) == ["negated"]
     assert "other-signatures" not in codes(chosen)

@@ -22,12 +22,6 @@ LARGEST_BATCH, LARGEST_SIZE = 64, 2048
 """An ML Program must bound every free size. These hold for the first axis and the others."""
 USUAL_SIZE = 128
 SEVERAL_LISTS_VERSION = 9
-METADATA_FIELDS = {
-    "description": "shortDescription",
-    "author": "author",
-    "license": "license",
-    "version": "versionString",
-}
 LABEL_NAME = "classLabel"
 
 AnySize = TypeVar("AnySize")
@@ -190,8 +184,8 @@ class Interface:
         self._check_listed_shapes()
         metadata = self._description.metadata
         for key, text in self.options.metadata.items():
-            if key in METADATA_FIELDS:
-                setattr(metadata, METADATA_FIELDS[key], str(text))
+            if key in features.METADATA_FIELDS:
+                setattr(metadata, features.METADATA_FIELDS[key], str(text))
             else:
                 metadata.userDefined[str(key)] = str(text)
         if self._size_names:

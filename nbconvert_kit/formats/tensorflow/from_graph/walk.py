@@ -1,13 +1,15 @@
 """Turns a lowered graph into a function that takes the inputs, and then the variables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
+from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
+from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.formats.tensorflow.from_graph.builder import FunctionBuilder, Output
-from nbconvert_kit.formats.tensorflow.from_graph.objects import Serving, Variable
+from nbconvert_kit.formats.tensorflow.from_graph.objects import Module, Serving, Variable
 from nbconvert_kit.formats.tensorflow.from_graph.operators import ARITHMETIC, TABLE, widened
 from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.hub.tensorflow.dtypes import RESOURCE
@@ -27,10 +29,10 @@ Operand = Output | Value
 """A constant stays a Value until it is read, since a kernel is rearranged first."""
 
 
-def serving_function(
+def serving_module(
     graph: Graph, input_names: Sequence[str], output_names: Sequence[str]
-) -> tuple[Serving, dict[str, Origin]]:
-    """The function, and where its tensors come from."""
+) -> tuple[Module, dict[str, Origin]]:
+    """A module with one signature, and where its tensors come from."""
     # Python passes a signature's inputs, and names its outputs, in sorted order.
     inputs = dict(sorted(zip(input_names, graph.inputs, strict=True)))
     outputs = dict(sorted(zip(output_names, graph.outputs, strict=True)))
@@ -53,7 +55,12 @@ def serving_function(
         for result, value in zip(results, graph.outputs, strict=True)
     ]
     callee = builder.finish("serve", shaped)
-    return Serving(callee, builder.functions, inputs, outputs, variables, builder.names), walk.origins
+    serving = Serving(callee, _specs(inputs), _specs(outputs), range(len(variables)))
+    return Module({DEFAULT_SIGNATURE: serving}, builder.functions, variables, builder.names), walk.origins
+
+
+def _specs(values: Mapping[str, Value]) -> list[TensorSpec]:
+    return [TensorSpec(name, value.dtype, value.known_shape) for name, value in values.items()]
 
 
 def _parameters(builder: FunctionBuilder, values: Sequence[Value]) -> list[Output]:

@@ -17,14 +17,14 @@ def call(
     calls: Sequence[Feeds],
     *,
     optimizes: bool,
-    changes_state: bool,
+    reloads: bool,
 ) -> list[Results]:
-    """Feeds and results go by the signature's own keys. A model with state is loaded for each call."""
+    """Feeds and results go by the signature's own keys. Loading again is the way to reset state."""
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not optimizes})
     loaded = None
     results = []
     for feeds in progress.each(calls):
-        if loaded is None or changes_state:
+        if loaded is None or reloads:
             with explained(is_loading=True):
                 loaded = tf.saved_model.load(str(folder), tags=tags)
         with explained():
