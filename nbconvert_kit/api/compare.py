@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
 
-from nbconvert_kit.api.lineage import Descent, descent, examples_of, runner_of
+from nbconvert_kit.api.lineage import Descent, descent, examples_of, runner_of, runners_of
 from nbconvert_kit.api.model import Model, check_model
 from nbconvert_kit.api.recorded import Recorded, compare_with_recording
+from nbconvert_kit.api.signatures import compare_signatures
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.arguments import check_arguments
 from nbconvert_kit.core.errors import ModelError
@@ -75,14 +77,13 @@ def _as_model(source: object, other: object) -> Model:
 
 
 def compare_outputs(reference: Model, candidate: Model, samples: object, terms: Terms) -> Comparison:
+    if len(reference.signatures) > 1 or len(candidate.signatures) > 1:
+        return compare_signatures(reference, candidate, samples, partial(compare_outputs, terms=terms))
     for model in (reference, candidate):
         registry.runtime(model.file).start()
     progress.stage("running both models", 0.05)
-    forward = descent(reference, candidate) or Descent()
-    backward = descent(candidate, reference) or Descent()
-    origins = forward.origins or backward.reversed_origins
     try:
-        pairing = pair(runner_of(reference, forward.bound), runner_of(candidate, backward.bound), origins)
+        pairing = pair(*runners_of(reference, candidate))
     except UnpairedError as error:
         return replace(Comparison.not_made(f"{error}."), reference=reference, candidate=candidate)
 

@@ -87,11 +87,11 @@ class Combiner(Protocol[File]):
 class DeviceTools(Protocol[File_contra]):
     """`devices`."""
 
-    def findings(self, source: OnnxFile, device: str, /) -> list[Finding]:
+    def findings(self, source: OnnxFile, device: str | None, /) -> list[Finding]:
         """In place of the writer's `blockers`: those, and the layers that the device would not take."""
 
-    def survey(self, file: File_contra, device: str | None, /) -> Survey:
-        """Put a written file to the device's own software, if that is here. None is the default device."""
+    def survey(self, file: File_contra, request: Request, /) -> Survey:
+        """Put a written file to the device's own software, if that is here."""
 
 
 def _no_companions(path: Path) -> Iterable[str]:
