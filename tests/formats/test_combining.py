@@ -1,7 +1,7 @@
 """Several signatures in one file, each run by the format's own loader."""
 
 import pickle
-from importlib import import_module
+from operator import methodcaller
 
 import numpy as np
 import pytest
@@ -48,7 +48,7 @@ def combined(target, names=SOURCES, **options):
     for name in names:
         source = nk.load(parsed(f"{name} {SOURCES[name]}", weight=WEIGHT))
         files[name] = source.convert(target, check=False, **options).file
-    return import_module(f"nbconvert_kit.formats.{target}.combine").combine(files), files
+    return registry.FORMATS[target].combiner.combine(files), files
 
 
 def result_of(file):
@@ -68,6 +68,8 @@ def test_each_signature_keeps_its_results_and_weights_are_stored_once(target, tm
     for name, expected in EXPECTED.items():
         part = file.with_signature(name)
         assert (list(part.signatures), part.inputs) == ([name], parts[name].inputs)
+        driven = registry.runtime(part).drive(methodcaller("__call__", {"x": X}))
+        np.testing.assert_allclose(*driven.values(), expected, atol=1e-4)
         np.testing.assert_allclose(result_of(reopened.with_signature(name)), expected, atol=1e-4)
 
     first_layer = next(node for node in file.outline.nodes if "x" in node.inputs)

@@ -1,19 +1,20 @@
 """Runs a model in Core ML on a Mac that is new enough for it, and simulates it everywhere else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import cached
-from nbconvert_kit.core.runtime import Runtime
+from nbconvert_kit.core.runtime import Call, Result, Runtime
 from nbconvert_kit.core.specs import Array, Feeds, Results, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.coreml import load, systems
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
 from nbconvert_kit.formats.coreml.proto import default_function_name
-from nbconvert_kit.formats.coreml.simulation import simulate
+from nbconvert_kit.formats.coreml.simulation import simulate, simulated_file
+from nbconvert_kit.hub.runtime import OnnxRuntime
 from nbconvert_kit.hub.workers import WORKER as ONNXRUNTIME_WORKER
 from nbconvert_kit.workers.process import Worker
 
@@ -85,6 +86,13 @@ class SimulatedRuntime(Runtime):
         for feeds in calls:
             _check_shapes(reopened, feeds)
         return simulate(reopened, calls)
+
+    def drive(self, driver: Callable[[Call], Result]) -> Result:
+        """onnxruntime knows nothing of Core ML's limits on sizes, so flexible models go call by call."""
+        reopened = _reopened(self._file)
+        if reopened.shape_limits or reopened.state:
+            return super().drive(driver)
+        return OnnxRuntime(simulated_file(reopened)).drive(driver)
 
     def run(self, calls: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[Results]:
         return simulate(self._file, [_as_declared(self._file, feeds) for feeds in calls], tensors)

@@ -28,6 +28,11 @@ def simulate(
     return [{name: result[onnx_name] for name, onnx_name in wanted.items()} for result in results]
 
 
+def simulated_file(file: CoreMLPackage) -> OnnxFile:
+    """A model that gives the outputs as `simulate` does."""
+    return to_onnx(file).file if file.precision == "float32" else _simulation(file)[0]
+
+
 @cached
 def _simulation(file: CoreMLPackage) -> tuple[OnnxFile, dict[str, str]]:
     outputs = frozenset(spec.name for spec in file.outputs)

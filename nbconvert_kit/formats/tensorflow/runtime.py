@@ -1,13 +1,13 @@
 """Runs a model in TensorFlow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.findings import BlockedError
 from nbconvert_kit.core.model_file import cached
-from nbconvert_kit.core.runtime import Runtime
+from nbconvert_kit.core.runtime import Call, Result, Runtime
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.formats.tensorflow import safety, saving
@@ -59,10 +59,17 @@ class TensorFlowRuntime(Runtime):
     def run_steps(self, calls: Sequence[Feeds]) -> list[Results]:
         return self._run_saved(calls, resets=False)
 
+    def drive(self, driver: Callable[[Call], Result]) -> Result:
+        saved = _folder_as_saved(self._file)
+        if saved is None or any(name != end.key for name, end in saved.outputs.items()):
+            return super().drive(driver)
+        safety.refuse(_risky_under_python_loader(self._file))
+        return signatures.drive(saved.folder.path, saved.tags, saved.name, driver)
+
     def _run_saved(self, calls: Sequence[Feeds], *, resets: bool) -> list[Results]:
         file = self._file
         _refuse_defects(file)
-        saved = file.source.saved_signature if file.source.is_part else file.unchanged_folder
+        saved = _folder_as_saved(file)
         if saved:
             safety.refuse(_risky_under_python_loader(file))
             return _call_signature(file, saved, calls, optimizes=True, resets=resets)
@@ -92,6 +99,10 @@ class TensorFlowRuntime(Runtime):
         file = self._file
         _refuse_defects(file)
         return _job(file, file.output_names, optimizes=True).latency(_with_flags(file, feeds))
+
+
+def _folder_as_saved(file: TensorFlowGraph) -> SavedSignature | None:
+    return file.source.saved_signature if file.source.is_part else file.unchanged_folder
 
 
 def _refuse_defects(file: TensorFlowGraph) -> None:

@@ -1,7 +1,7 @@
 """Runs a model in LiteRT."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ import numpy as np
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.errors import ModelError, UnavailableError
 from nbconvert_kit.core.quantization import Range
-from nbconvert_kit.core.runtime import Runtime
+from nbconvert_kit.core.runtime import Call, Result, Runtime
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tflite.model import TfliteFile
@@ -61,6 +61,10 @@ class LiteRT(Runtime):
         with _reporting_missing_kernels(file):
             results = worker.run(file.blob.path, file.interface, calls, (), resets=False)
         return [_only(result, [spec.name for spec in file.outputs]) for result in results]
+
+    def drive(self, driver: Callable[[Call], Result]) -> Result:
+        with _reporting_missing_kernels(self._file):
+            return worker.drive(self._file.blob.path, self._file.interface, driver)
 
     def run(self, calls: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[Results]:
         """Outputs come as they are stored; quantized inner tensors come as real numbers."""

@@ -9,6 +9,7 @@ from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.quantization import Range, ranges_over
+from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.formats.tflite.ports import Interface, Port
@@ -32,6 +33,16 @@ def ranges(
 ) -> dict[str, Range]:
     invocations = _invocations(path, interface, calls, resets)
     return ranges_over(_inner_values(interpreter, interface, tensors) for interpreter, _ in invocations)
+
+
+def drive(path: Path, interface: Interface, driver: Callable[[Call], Result]) -> Result:
+    interpreter = Interpreter(str(path))
+
+    def call(feeds: Feeds) -> Results:
+        progress.checkpoint()
+        return _prepared_call(interpreter, interface, feeds)()
+
+    return driver(call)
 
 
 def latency(path: Path, interface: Interface, feeds: Feeds) -> float:
