@@ -1,11 +1,14 @@
 """What runs a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
 
 from nbconvert_kit.core.errors import UnavailableError
 from nbconvert_kit.core.specs import Feeds, Results
+
+Call = Callable[[Feeds], Results]
+Result = TypeVar("Result")
 
 RuntimeKind = Literal["own", "third party", "translation"]
 """The format's own runtime, someone else's implementation of it, or our translation to another format."""
@@ -41,6 +44,13 @@ class Runtime(ABC):
     def run_steps(self, calls: Sequence[Feeds]) -> list[Results]:
         """Like `run_saved`, but each call finds the `state` that the one before it has left."""
         raise UnavailableError(f"{self.title} can't carry this model's state from one call to the next.")
+
+    def drive(self, driver: Callable[[Call], Result]) -> Result:
+        """Open the saved bytes once, as `run_saved` does, and let `driver` call them as it likes.
+
+        It is pickled to where the model runs, so a cache that it feeds back is not copied between processes.
+        """
+        return driver(lambda feeds: self.run_saved([feeds])[0])
 
     def latency(self, feeds: Feeds) -> float | None:
         """Median seconds for one call on one thread; None where the real runtime is absent."""
