@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from numbers import Real
 
 from nbconvert_kit.api.convert_options import Options
@@ -60,8 +59,7 @@ def shrink(source: OnnxFile, options: Options, samples: Sequence[Feeds]) -> Shru
             "" if max_error is None else f", and judged on those and {len(samples) - len(calibration)} more"
         )
         notes.insert(0, f"Calibrated on {counted(len(calibration), 'sample')}{judged}.")
-    unlowered = {layer.name: Level.FLOAT32 for layer in shrinker.layers}
-    return Shrunk(replace(written, notes=(*written.notes, *notes)), partial(shrinker.write, unlowered))
+    return Shrunk(replace(written, notes=(*written.notes, *notes)), shrinker.in_float32)
 
 
 def _validate(to: str, precision: str, samples: int, max_error: object) -> None:

@@ -41,6 +41,12 @@ class Quantization:
         return cls.of(scale, round(-128 - low / scale))
 
     @classmethod
+    def symmetric(cls, span: Range) -> Quantization:
+        """The finest int8 steps that cover `span` with a zero point of 0."""
+        low, high = span
+        return cls.of(max(-low, high) / 127)
+
+    @classmethod
     def by_channel(cls, weight: Array, axis: int, at_least: ArrayLike = 0.0) -> Quantization:
         """Symmetric int8 steps for each index along `axis`."""
         axis %= weight.ndim

@@ -68,6 +68,10 @@ class Shrinker(ABC):
     def write(self, plan: Plan) -> Translation[ModelFile]:
         """A layer that can't take its level takes the nearest one above."""
 
+    def in_float32(self) -> Translation[ModelFile]:
+        """The same graph with no layer lowered, and with the source's own inputs and outputs."""
+        return self.write({layer.name: Level.FLOAT32 for layer in self.layers})
+
     def overflowing(self) -> set[str]:
         """The layers whose arithmetic float16 can't do."""
         return set()

@@ -207,7 +207,7 @@ class Pairing:
         in_reference = self.reference.file.quantization.get(link.reference.name)
         in_candidate = self.candidate.file.quantization.get(link.candidate.name)
         kinds = {spec.dtype.kind if spec.dtype else "?" for spec in (link.reference, link.candidate)}
-        holds_same_integers = self.is_conversion or kinds <= {"i", "u"}
+        holds_same_integers = kinds <= {"i", "u"}
         if holds_same_integers and not (in_reference and in_candidate):
             return None, None  # only one format can say what they mean
         return in_reference, in_candidate

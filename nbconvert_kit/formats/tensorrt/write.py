@@ -25,8 +25,7 @@ def blockers(source: OnnxFile) -> list[Finding]:
     except BlockedError as error:
         return list(error.findings)
     changes = [Finding("tensorrt-note", "info", note) for note in fitted.notes]
-    verdict = Finding("no-blocker", "info", _no_blocker(NEWEST))
-    return [*findings.warnings(Subject(fitted.file, NEWEST)), *changes, verdict]
+    return [*findings.warnings(Subject(fitted.file, NEWEST)), *changes]
 
 
 def write(
@@ -65,18 +64,10 @@ def finished(translation: Translation[OnnxFile], release: Release, request: Requ
     notes = (
         *translation.notes,
         *(warning.message for warning in findings.warnings(Subject(file, release))),
-        _no_blocker(release),
         f"Save it as model.onnx, then build the engine{ranges}:",
         trtexec(file, release, {} if is_static else request.example_shapes()),
     )
     return replace(translation, file=file, notes=notes)
-
-
-def _no_blocker(release: Release) -> str:
-    return (
-        f"TensorRT {release.version}: no documented blocker. "
-        "TensorRT itself was not run, so only building the engine is proof."
-    )
 
 
 def _in_opset_range(file: OnnxFile, release: Release) -> Translation[OnnxFile]:

@@ -1,12 +1,13 @@
 """Makes a changed copy of a TFLite file, one subgraph at a time."""
 
 import copy
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nbconvert_kit.core.quantization import Quantization
+from nbconvert_kit.core.quantization import Quantization, packed_int4
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
 from nbconvert_kit.formats.tflite.model import TfliteFile
@@ -20,6 +21,7 @@ class Draft:
         self._source = source.tables
         self._buffers = [fb.BufferT()]
         self._buffer_indices: dict[int, int] = {}
+        self._packed: dict[int, tuple[Array, Array]] = {}
         self.codes = OperatorCodes()
         self.subgraphs = [SubgraphDraft(self, graph) for graph in source.subgraphs]
 
@@ -30,6 +32,12 @@ class Draft:
             self._buffer_indices[id(content)] = len(self._buffers)
             self._buffers.append(fb.BufferT(data=content))
         return self._buffer_indices[id(content)]
+
+    def in_blocks(self, steps: Quantization, integers: Array) -> tuple[Array, Array]:
+        """The bytes of a 4-bit weight and its scales, made once so that they are stored once."""
+        if id(integers) not in self._packed:
+            self._packed[id(integers)] = packed_int4(integers), steps.scale.astype(np.float16)
+        return self._packed[id(integers)]
 
     def finish(self, signature: SchemaObject | None = None) -> SchemaObject:
         """The new `fb.ModelT`. The source's signatures stay, but for those of the given one's subgraph."""
@@ -83,10 +91,37 @@ class SubgraphDraft:
         )
         return self._append(table, name, content)
 
-    def add(self, op: str, source: int, result: int) -> int:
-        """An operator without options, such as DEQUANTIZE. Returns `result`."""
-        code = self._draft.codes.builtin(op)
-        self.table.operators.append(fb.OperatorT(opcodeIndex=code, inputs=[source], outputs=[result]))
+    def in_blocks(self, tensor: FileTensor, steps: Quantization, integers: Array) -> int:
+        """A symmetric 4-bit matrix, whose scales are a tensor of their own."""
+        packed, scales = self._draft.in_blocks(steps, integers)
+        scales_index = self.new(f"{tensor.name}/scales", scales.dtype, scales.shape, scales)
+        table = copy.copy(tensor.table)
+        table.type = fb.TensorType.INT4
+        table.quantization = fb.QuantizationParametersT(
+            detailsType=fb.QuantizationDetails.BlockwiseQuantization,
+            details=fb.BlockwiseQuantizationT(scales=scales_index, zeroPoints=-1, blockSize=steps.block),
+        )
+        return self._append(table, tensor.name, packed)
+
+    def new(self, name: str, dtype: DTypeLike, shape: Sequence[int], content: Array | None = None) -> int:
+        table = fb.TensorT(type=TENSOR_TYPES[np.dtype(dtype)], shape=list(shape), hasRank=True)
+        return self._append(table, name, content)
+
+    def flattened(self, tensor: FileTensor, name: str, dtype: DTypeLike, axes: int) -> int:
+        """A new tensor with the shape of `tensor`, but for its first `axes`, which are one."""
+        stored = tensor.stored_shape
+        index = self.new(name, dtype, [math.prod(stored[:axes]), *stored[axes:]])
+        if not tensor.spec.is_static:
+            self.table.tensors[index].shapeSignature = [-1, *stored[axes:]]
+        return index
+
+    def add(self, op: str, inputs: Sequence[int], result: int, options: SchemaObject = None) -> int:
+        """Returns `result`."""
+        table = fb.OperatorT(opcodeIndex=self._draft.codes.builtin(op), inputs=list(inputs), outputs=[result])
+        if options is not None:
+            table.builtinOptionsType = getattr(fb.BuiltinOptions, type(options).__name__.removesuffix("T"))
+            table.builtinOptions = options
+        self.table.operators.append(table)
         return result
 
     def repeat(self, operator: Operator, inputs: Sequence[int], outputs: Sequence[int]) -> SchemaObject:

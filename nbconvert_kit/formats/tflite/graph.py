@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -131,6 +131,7 @@ def _subgraph(model: SchemaObject, number: int, port_names: dict[int, str], take
         spec = spec_of(name, table)
         content = None if index in computed else _content(model.buffers[table.buffer], spec)
         tensors.append(FileTensor(spec, index, quantization_of(table), content, table))
+    tensors = [_with_block_scales(tensor, tensors) for tensor in tensors]
     return Subgraph(
         name=text_of(graph.name) or f"subgraph_{number}",
         tensors=tuple(tensors),
@@ -138,6 +139,21 @@ def _subgraph(model: SchemaObject, number: int, port_names: dict[int, str], take
         inputs=tuple(tensors[index] for index in _indices(graph.inputs)),
         outputs=tuple(tensors[index] for index in _indices(graph.outputs)),
     )
+
+
+def _with_block_scales(tensor: FileTensor, tensors: Sequence[FileTensor]) -> FileTensor:
+    """A weight in blocks along its last axis has its scales and zero points in other tensors."""
+    stored = tensor.table.quantization
+    if stored is None or stored.detailsType != fb.QuantizationDetails.BlockwiseQuantization:
+        return tensor
+    details, shape = stored.details, tensor.stored_shape
+    if details.blockSize <= 0:
+        return tensor
+    scale = tensors[details.scales].stored().reshape(*shape[:-1], -1)
+    zero_point = np.broadcast_to(np.int8(0), scale.shape)
+    if details.zeroPoints >= 0:
+        zero_point = tensors[details.zeroPoints].stored().reshape(scale.shape)
+    return replace(tensor, quantization=Quantization(scale, zero_point, len(shape) - 1, details.blockSize))
 
 
 def _content(buffer: SchemaObject, spec: TensorSpec) -> Array | None:

@@ -38,6 +38,20 @@ class _StreamedBuffer:
         return int(fb.BufferEnd(builder))
 
 
+class _SharingBuilder(flatbuffers.Builder):
+    """Stores equal vectors once. Zero points, at 8 bytes a channel, would be much of a small int8 file."""
+
+    def __init__(self) -> None:
+        super().__init__(2**16)
+        self._vectors: dict[tuple[np.dtype, bytes], int] = {}
+
+    def CreateNumpyVector(self, x: Array) -> int:
+        key = (x.dtype, x.tobytes())
+        if key not in self._vectors:
+            self._vectors[key] = super().CreateNumpyVector(x)
+        return self._vectors[key]
+
+
 def pack(model: SchemaObject) -> Blob:
     """`model` is an `fb.ModelT`. A buffer's `data` may be an array of any dtype, shape and strides."""
     arrays: list[Array] = []
@@ -56,7 +70,7 @@ def pack(model: SchemaObject) -> Blob:
             f"The weights take {byte_size(end)}, and a TFLite flatbuffer holds 2 GB at most. "
             "Convert the model in parts, with nk.load(..., inputs=, outputs=), or to ONNX or Core ML."
         )
-    builder = flatbuffers.Builder(2**16)
+    builder = _SharingBuilder()
     builder.Prep(ALIGNMENT, 0)  # makes the tables' length a multiple of it
     builder.Finish(tables.Pack(builder), IDENTIFIER)
     blob = Blob(".tflite")

@@ -1,43 +1,52 @@
-"""Lower precisions for a float32 TFLite file. Its inputs and outputs stay float32."""
+"""Lower precisions for a float32 TFLite file."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import cached_property
 from types import MappingProxyType
 
 from nbconvert_kit.core.quantization import Range
-from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.tflite.draft import Draft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
+from nbconvert_kit.formats.tflite.integer_kernels import floats
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.outline import multiply_adds
 from nbconvert_kit.formats.tflite.pack import pack
-from nbconvert_kit.formats.tflite.quantized_copy import QuantizedCopy, floats
+from nbconvert_kit.formats.tflite.quantized_copy import Job, QuantizedCopy
 from nbconvert_kit.formats.tflite.runtime import LiteRT
 from nbconvert_kit.formats.tflite.versions import stamp_versions
 from nbconvert_kit.formats.tflite.write import write
 from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.quantize.choices import Choices
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker
+from nbconvert_kit.quantize.ports import integer_ports
 from nbconvert_kit.quantize.weight import FEWEST_WEIGHTS, Weight
 
 _ABOVE_INT8 = (Level.DYNAMIC_INT8, Level.STORED_INT8, Level.STORED_FLOAT16, Level.FLOAT32)
+_INTEGER_ONLY_DEVICES = ("npu", "micro")
 
 
 def shrinker_for(source: OnnxFile, request: Request, options: Mapping[str, object]) -> "TfliteShrinker":
     tune = bool(options.get("tune", True))
-    return TfliteShrinker(write(source, request, tune=tune), request.calibration, tune)
+    return TfliteShrinker(write(source, request, tune=tune), request, tune)
 
 
 class TfliteShrinker(Shrinker):
     ladders = MappingProxyType(
-        {"int8": (Level.INT8, *_ABOVE_INT8), "int8-weights": _ABOVE_INT8, "float16": _ABOVE_INT8[-2:]}
+        {
+            "int8": (Level.INT8, *_ABOVE_INT8),
+            "int8-weights": _ABOVE_INT8,
+            "int8-weights-only": _ABOVE_INT8[1:],
+            "int4-weights": (Level.DYNAMIC_INT4, *_ABOVE_INT8),
+            "float16": _ABOVE_INT8[2:],
+        }
     )
 
-    def __init__(self, full: Translation[TfliteFile], calibration: Sequence[Feeds], tune: bool) -> None:
+    def __init__(self, full: Translation[TfliteFile], request: Request, tune: bool) -> None:
         self._full = full
-        self._calibration = calibration
+        self._request = request
+        self._calibration = request.calibration
         self._tune = tune
 
     @cached_property
@@ -71,14 +80,26 @@ class TfliteShrinker(Shrinker):
                     weights[tensor] = shared.setdefault(key, Weight(tensor.stored()))
         return weights
 
+    def _choices(self, plan: Plan) -> Choices:
+        return Choices(self._ranges if Level.INT8 in plan.values() or self._request.io else {})
+
+    def in_float32(self) -> Translation[TfliteFile]:
+        return self._full
+
     def write(self, plan: Plan) -> Translation[TfliteFile]:
-        draft = Draft(self._full.file)
-        ranges = self._ranges if Level.INT8 in plan.values() else {}
+        file, choices = self._full.file, self._choices(plan)
+        is_integer_only = self._request.device in _INTEGER_ONLY_DEVICES
+        job = Job(plan, choices, self._weights, self._tune, is_integer_only)
+        ports = integer_ports(file, self._request.io, choices)
+        draft = Draft(file)
         for graph in draft.subgraphs:
-            QuantizedCopy(graph, ranges, self._weights, self._tune).write(plan)
+            QuantizedCopy(graph, job, ports if graph.source is file.main else {}).write()
         model = draft.finish()
         notes = (*self._full.notes[:-1], stamp_versions(model))  # the last one names the oldest runtime
-        return replace(self._full, file=TfliteFile(pack(model)), notes=notes)
+        origins = {
+            name: origin for name, origin in self._full.origins.items() if name not in choices.rescaled
+        }
+        return Translation(TfliteFile(pack(model)), origins, notes)
 
 
 def _count(tensor: FileTensor) -> int:
