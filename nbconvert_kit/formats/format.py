@@ -13,8 +13,9 @@ from nbconvert_kit.core.model_file import File, ModelFile
 if TYPE_CHECKING:
     from nbconvert_kit.core.devices import Device, Survey
     from nbconvert_kit.core.findings import Finding
+    from nbconvert_kit.core.profiling import Timings
     from nbconvert_kit.core.runtime import Runtime
-    from nbconvert_kit.core.specs import Size, TensorSpec
+    from nbconvert_kit.core.specs import Feeds, Size, TensorSpec
     from nbconvert_kit.core.translation import Request, Translation
     from nbconvert_kit.hub.model import OnnxFile
     from nbconvert_kit.quantize.plans import Shrinker
@@ -94,6 +95,15 @@ class DeviceTools(Protocol[File_contra]):
         """Put a written file to the device's own software, if that is here."""
 
 
+class Profiler(Protocol[File_contra]):
+    """`profiling.py`. Both measure the saved file in its stock runtime, on one thread."""
+
+    def timings(self, file: File_contra, calls: Sequence[Feeds], /) -> Timings: ...
+
+    def peak_memory(self, file: File_contra, feeds: Feeds, /) -> int | None:
+        """The bytes by which opening and running it grow a new process; None where the system doesn't say."""
+
+
 def _no_companions(path: Path) -> Iterable[str]:
     return ()
 
@@ -133,8 +143,11 @@ class Format(Generic[File]):
     is_trainable: bool = False
     """Whether people go on training what the writer makes."""
     quantizer: Quantizer | None = None
+    profiler: Profiler[File] | None = None
     combiner: Combiner[File] | None = None
     """Without one, a file holds one signature, and a model with several is saved as a file for each."""
+    options_for_combining: Mapping[str, object] = field(default_factory=dict)
+    """The writer's defaults for signatures that are to share a file."""
     devices: Mapping[str, Device] = field(default_factory=dict)
     """The kinds of hardware that the writer has a Target for, besides the CPU."""
     device_tools: DeviceTools[File] | None = None

@@ -31,6 +31,8 @@ class Terms:
     precision: str = "float32"
     max_error: float | None = None
     min_agreement: float | None = None
+    rounds_otherwise: bool = False
+    """The result computes a quantized source in other kernels, or without its rounding."""
     is_edit: bool = False
     """An edit adds no rounding. Its result runs as it is written, since it may still have faults of form."""
 
@@ -70,12 +72,27 @@ class Observer:
         precision = coarsest(self._terms.precision)
         # Rounded weights convert exactly, and the result gets no say in how it is judged.
         if self.pairing.is_conversion or self._terms.is_edit:
+            if self._terms.rounds_otherwise:
+                traits = self._rounding_otherwise(traits, link)
+                precision = coarsest(precision, traits.precision)
             if precision == "float32":
                 return traits
             return replace(traits, precision=coarsest(precision, traits.arithmetic))
         in_reference = self._ancestry.precision(name, count_storage=True)
         in_candidate = self._candidate_ancestry.precision(link.candidate.name, count_storage=True)
         return replace(traits, precision=coarsest(precision, in_reference, in_candidate))
+
+    def _rounding_otherwise(self, traits: Traits, link: Link) -> Traits:
+        """Fixed steps must be kept. Steps that are chosen as the model runs differ between runtimes."""
+        name = link.reference.name
+        if self._ancestry.has_fixed_steps(name):
+            return replace(traits, rounds_in_every_layer=True)
+        if self._ancestry.precision(name, count_storage=True) not in ("int8", "int4"):
+            return traits
+        candidate_rounds = self._candidate_ancestry.rounds_in_every_layer(link.candidate.name)
+        return (
+            replace(traits, precision="int8") if candidate_rounds or traits.arithmetic == "int8" else traits
+        )
 
     def _own_traits(self, name: str, is_softmax: bool = False) -> Traits:
         ancestry = self._ancestry

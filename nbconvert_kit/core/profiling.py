@@ -1,0 +1,20 @@
+"""What a runtime's own profiler reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One step that the runtime timed."""
+
+    op: str
+    """In the runtime's own words."""
+    nodes: tuple[str, ...]
+    """The file's nodes whose work it does: several if they were fused, none if the runtime added it."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Timings:
+    kernels: tuple[Kernel, ...]
+    notes: tuple[str, ...] = ()
