@@ -72,7 +72,7 @@ class Conversion:
         if options.shrinks:
             self._written, self._in_float32 = self._shrink(hub, to_hub)
         else:
-            written = self._write(hub, to_hub)
+            written = self._write(hub)
             self._written = _then(hub, written)
             if written.exact and options.check:
                 self._in_float32 = _then(hub, written.exact())
@@ -111,17 +111,17 @@ class Conversion:
         tools = self._options.format.device_tools
         if tools is None or comparison.verdict == "differs":
             return written, comparison
-        survey = tools.survey(written.file, self._options.device)
+        survey = tools.survey(written.file, replace(self._request(), precision=self._terms.precision))
         errors = [finding for finding in survey.findings if finding.severity == "error"]
         if errors:
             raise BlockedError(errors)
         for run in survey.runs if comparison.evidence else ():
             progress.stage(f"checking on {run.label}", 0.9)
-            on_device = self._check.on_device(self._pair(written), self._terms, run)
+            on_device = self._check.on_device(comparison, self._pair(written), self._terms, run)
             comparison = comparison.including(run.label, on_device)
         remarks = (*comparison.observations.remarks, *filter(None, [survey.remark]))
         comparison = replace(comparison, observations=replace(comparison.observations, remarks=remarks))
-        notes = (*written.notes, *(finding.message for finding in survey.findings))
+        notes = (*(finding.message for finding in survey.findings), *written.notes)
         return replace(written, notes=notes), comparison
 
     def _hub(self) -> Translation[OnnxFile]:
@@ -150,19 +150,22 @@ class Conversion:
         source, made = self._source.file, translation.file
         return pair_converted(Runner(source, source), Runner(made, made), translation.origins)
 
-    def _write(self, hub: Translation[OnnxFile], to_hub: Pairing) -> Translation[ModelFile]:
+    def _request(self) -> Request:
         options = self._options
 
         def example_shapes() -> dict[str, tuple[int, ...]]:
             if options.check:
                 with attempt():
-                    return shapes_of(to_hub.feeds(self._check.first.samples[0]))
+                    return shapes_of(self._to_hub.feeds(self._check.first.samples[0]))
             return {}
 
+        return Request(example_shapes=example_shapes, io=options.io, device=options.device)
+
+    def _write(self, hub: Translation[OnnxFile]) -> Translation[ModelFile]:
+        options = self._options
         if self._given and options.check:
             self._check.start_on(self._given)
-        request = Request(example_shapes=example_shapes, io=options.io, device=options.device)
-        return options.writer.write(hub.file, request, **options.of_target)
+        return options.writer.write(hub.file, self._request(), **options.of_target)
 
     def _shrink(
         self, hub: Translation[OnnxFile], to_hub: Pairing

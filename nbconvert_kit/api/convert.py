@@ -61,7 +61,8 @@ def _convert_signatures(model: Model, options: Options, checks: ExitStack) -> Mo
 
     progress.stage("combining the signatures", 0.6)
     file = combined_file(files)
-    parts = {name: conversion.checked(file.with_signature(name)) for name, conversion in conversions.items()}
+    with _blockers_of(options):
+        parts = {name: each.checked(file.with_signature(name)) for name, each in conversions.items()}
     missing = tuple(name for name in model.signatures if name not in parts)
     comparison = merged({name: part.comparison for name, part in parts.items() if part.comparison}, missing)
 

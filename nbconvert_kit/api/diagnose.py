@@ -60,7 +60,7 @@ def _blockers(model: Model, target: str, device: str | None) -> list[Finding]:
             return left
         hub = as_onnx(repaired).file
         tools = registry.FORMATS[target].device_tools
-        if tools and device:
+        if tools:
             return tools.findings(hub, device)
         return list(registry.writer(target).blockers(hub))
     except BlockedError as error:

@@ -74,7 +74,12 @@ class History(tuple[Step, ...], Shown):
     @property
     def code(self) -> str:
         """A cell that makes the Model again."""
-        return "\n".join(["import nbconvert_kit as nk", "", *(step.code for step in self)])
+        from nbconvert_kit.core.definitions import definitions
+        from nbconvert_kit.core.edits import Apply
+
+        fixes = [step.model.change.fix for step in self]
+        defined = definitions(fix.function for fix in fixes if isinstance(fix, Apply))
+        return "\n".join(["import nbconvert_kit as nk", *defined, "", *(step.code for step in self)])
 
     def __repr__(self) -> str:
         return "\n".join(f"{number}. {step!r}" for number, step in enumerate(self, start=1))
@@ -290,7 +295,9 @@ class Model(Shown):
         return min(checks, key=lambda check: WORST_FIRST.index(check.verdict))
 
     def __repr__(self) -> str:
-        ends = [*(("input", spec) for spec in self.inputs), *(("output", spec) for spec in self.outputs)]
+        from nbconvert_kit.inspect.summary import interface_rows, interfaces
+
+        ends = interface_rows(interfaces(self.file))
         try:
             headline, findings = self.summary().headline, self.diagnose()
         except ModelError as error:

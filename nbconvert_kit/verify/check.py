@@ -37,7 +37,7 @@ from nbconvert_kit.workers.background import Background
 from nbconvert_kit.workers.process import wait
 
 KEPT_BYTES = 32 << 20
-DEVICE_SAMPLES = 8
+DEVICE_SAMPLES = 4
 
 # A reference run on generated samples serves every later conversion of the same model.
 _KEPT: weakref.WeakKeyDictionary[ModelFile, tuple[object, Recording, list[Trial]]] = (
@@ -156,15 +156,15 @@ class Check(Background):
         samples = sampler.alike(first, count) if is_generated else _of_one_size(first.samples, count)
         return with_steps(comparison, observer.pairing, terms, samples)
 
-    def on_device(self, pairing: Pairing, terms: Terms, run: DeviceRun) -> Comparison:
-        """Run the last candidate on a device, with samples that it has been checked on."""
+    def on_device(self, comparison: Comparison, pairing: Pairing, terms: Terms, run: DeviceRun) -> Comparison:
+        """Run the last candidate on a device, which is compiled for one size, with samples of `comparison`."""
         reference, trials = self._last
+        trials = [trial for trial in trials if shapes_of(trial.sample) == shapes_of(trials[0].sample)]
         if run.precision != "float32":
             trials = [trial for trial in trials if not trial.edge]
-        sizes = shapes_of(trials[0].sample)
-        trials = [trial for trial in trials if shapes_of(trial.sample) == sizes or not trial.edge]
-        pairing = replace(pairing, reference=reference)
-        return on_device(pairing, terms, run, trials[:DEVICE_SAMPLES], self._later is None)
+        if len(trials) > 2 * DEVICE_SAMPLES:  # the last ones were searched for, to exercise idle outputs
+            trials = trials[:DEVICE_SAMPLES] + trials[-DEVICE_SAMPLES:]
+        return on_device(comparison, replace(pairing, reference=reference), terms, run, trials)
 
     def _run_ahead(self, pairing: Pairing) -> list[Trial]:
         """The candidate's results on the planned samples, if it would otherwise wait for the reference."""

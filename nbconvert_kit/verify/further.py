@@ -31,17 +31,14 @@ def with_steps(
         results = steps.candidate_steps(pairing, samples, is_saved=not terms.is_edit)
     if failures:
         return comparison.including(label, _failed(failures[0]))
-    is_generated = comparison.observations.are_samples_generated
-    over_steps = _judged(steps.for_judging(pairing), terms, trials, results, is_generated)
-    # Single calls have exercised the outputs, on samples that were chosen for that.
-    outputs = tuple(replace(output, is_exercised=True) for output in over_steps.observations.outputs)
-    over_steps = replace(over_steps, observations=replace(over_steps.observations, outputs=outputs, state=()))
+    over_steps = _judged(comparison, steps.for_judging(pairing), terms, trials, results)
+    over_steps = replace(over_steps, observations=replace(over_steps.observations, state=()))
     comparison = replace(comparison, observations=replace(comparison.observations, state=()))
     return comparison.including(label, over_steps)
 
 
 def on_device(
-    pairing: Pairing, terms: Terms, run: DeviceRun, trials: Sequence[Trial], is_generated: bool
+    comparison: Comparison, pairing: Pairing, terms: Terms, run: DeviceRun, trials: Sequence[Trial]
 ) -> Comparison:
     if coarsest(terms.precision, run.precision) != coarsest(terms.precision):
         terms = replace(terms, precision=run.precision)
@@ -50,16 +47,19 @@ def on_device(
         results = run.runtime.run_saved([pairing.feeds(trial.sample) for trial in trials])
     if failures:
         return _failed(failures[0])
-    return _judged(pairing, terms, trials, results, is_generated)
+    return _judged(comparison, pairing, terms, trials, results)
 
 
 def _judged(
-    pairing: Pairing, terms: Terms, trials: Sequence[Trial], results: Sequence[Results], is_generated: bool
+    main: Comparison, pairing: Pairing, terms: Terms, trials: Sequence[Trial], results: Sequence[Results]
 ) -> Comparison:
     of_candidate = [Trial(trial.sample, found) for trial, found in zip(trials, results, strict=True)]
     observer = Observer(pairing, terms, of_candidate, is_quick=False)
     observer.add(trials)
-    return observer.comparison({}, is_generated)
+    further = observer.comparison({}, main.observations.are_samples_generated)
+    # Whether the outputs depend on the inputs is for the main check to say, which searches for samples.
+    outputs = [replace(output, has_moved=True, is_exercised=True) for output in further.observations.outputs]
+    return replace(further, observations=replace(further.observations, outputs=tuple(outputs)))
 
 
 def _failed(error: ModelError) -> Comparison:

@@ -1,10 +1,11 @@
 """The `trtexec` line that builds an engine from the converted file."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from nbconvert_kit.core.specs import TensorSpec
+from nbconvert_kit.formats.tensorrt.outcome import Profile
 from nbconvert_kit.formats.tensorrt.releases import Release
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.values import all_nodes
@@ -22,11 +23,11 @@ class _SizeRange(NamedTuple):
     max: int
 
 
-def trtexec(file: OnnxFile, release: Release, examples: ExampleShapes) -> str:
+def trtexec(file: OnnxFile, release: Release, examples: ExampleShapes, ranges: Profile | None = None) -> str:
     words = ["trtexec", "--onnx=model.onnx", "--saveEngine=model.engine"]
     # Strong typing, always on from TensorRT 11, makes version 10 take its precision from the file too.
     words += _precision_flags(file) if release.is_8 else ["--stronglyTyped"]
-    words += _shape_flags([spec for spec in file.inputs if not spec.is_static], examples)
+    words += _shape_flags(ranges or profile(file, examples))
     return shlex.join(words)
 
 
@@ -47,18 +48,21 @@ def _precision_flags(file: OnnxFile) -> list[str]:
     return flags
 
 
-def _shape_flags(inputs: Sequence[TensorSpec], examples: ExampleShapes) -> list[str]:
-    if not inputs:
-        return []
-    first_size = next(iter(inputs[0].shape or ()), None)
+def profile(file: OnnxFile, examples: ExampleShapes) -> Profile:
+    inputs = [spec for spec in file.inputs if not spec.is_static]
+    first_size = next(iter(inputs[0].shape or ()), None) if inputs else None
     batch_name = first_size if isinstance(first_size, str) else None
-    ranges = {spec.name: _ranges(spec, examples.get(spec.name), batch_name) for spec in inputs}
+    shapes = {}
+    for spec in inputs:
+        least, usual, greatest = zip(*_ranges(spec, examples.get(spec.name), batch_name), strict=True)
+        shapes[spec.name] = least, usual, greatest
+    return shapes
+
+
+def _shape_flags(ranges: Profile) -> list[str]:
     flags = []
-    for bound in _SizeRange._fields:
-        shapes = []
-        for name, sizes in ranges.items():
-            shape = "x".join(str(getattr(size, bound)) for size in sizes)
-            shapes.append(f"{_quoted(name)}:{shape}")
+    for position, bound in enumerate(_SizeRange._fields if ranges else ()):
+        shapes = [f"{_quoted(name)}:{'x'.join(map(str, sizes[position]))}" for name, sizes in ranges.items()]
         flags.append(f"--{bound}Shapes={','.join(shapes)}")
     return flags
 

@@ -7,10 +7,10 @@ from nbconvert_kit.formats.format import Format
 from nbconvert_kit.formats.onnx.format import FORMAT as ONNX
 
 if TYPE_CHECKING:
-    from nbconvert_kit.formats.tensorrt import quantizer, write
+    from nbconvert_kit.formats.tensorrt import devices, quantizer, write
     from nbconvert_kit.hub.model import OnnxFile
 else:
-    quantizer, write = lazy_modules(__package__, "quantizer", "write")
+    devices, quantizer, write = lazy_modules(__package__, "devices", "quantizer", "write")
 
 FORMAT: "Format[OnnxFile]" = Format(
     name="tensorrt",
@@ -18,4 +18,5 @@ FORMAT: "Format[OnnxFile]" = Format(
     runtimes=ONNX.runtimes,
     writer=write,
     quantizer=quantizer,
+    device_tools=devices,
 )
