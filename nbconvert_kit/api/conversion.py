@@ -43,6 +43,14 @@ def _then(first: Translation[OnnxFile], second: Translation[File]) -> Translatio
     return Translation(second.file, followed(second.origins, first.origins), first.notes + second.notes)
 
 
+def _differs_only_on_a_coarser_device(comparison: Comparison) -> bool:
+    """Such a file is right, and an app can ask its GPU for float32."""
+    differing = [other for other in comparison.further.values() if other.verdict == "differs"]
+    return bool(differing) and all(
+        other.precision != comparison.precision and other.outputs for other in differing
+    )
+
+
 class Conversion:
     """The work on a source that nothing of its own blocks. It is the last of `lineage`."""
 
@@ -236,11 +244,9 @@ class Conversion:
             )
             comparison = replace(comparison, notes=(*comparison.notes, note))
 
-        differing = [other for other in comparison.further.values() if other.verdict == "differs"]
-        # A device that computes in float16 lowers the precision as a request does.
-        is_lowered = bool(differing) and all(other.precision != comparison.precision for other in differing)
-        is_lowered |= self._options.shrinks and comparison.observations.in_float32 is not None
-        if comparison.verdict != "differs" or (is_lowered and not comparison.broken):
+        is_lowered = self._options.shrinks and comparison.observations.in_float32 is not None
+        is_rounding = (is_lowered and not comparison.broken) or _differs_only_on_a_coarser_device(comparison)
+        if comparison.verdict != "differs" or is_rounding:
             return replace(result, comparison=comparison)
         if not is_recorded:
             comparison = with_layers(comparison, written.origins)

@@ -132,7 +132,7 @@ class Options:
     def pinned(self, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
         """The inputs, with the sizes that `inputs` and the target's own options fix."""
         specs = _pinned(specs, {} if self.inputs is None else self.inputs)
-        return _pinned(specs, self.format.pins(specs, self.of_target))
+        return _pinned(specs, self.format.pins(specs, {**self.of_target, "device": self.device}))
 
 
 _DEFAULTS = {option.name: option.default for option in fields(Options)[1:-1]}

@@ -157,7 +157,7 @@ class Check(Background):
         return with_steps(comparison, observer.pairing, terms, samples)
 
     def on_device(self, comparison: Comparison, pairing: Pairing, terms: Terms, run: DeviceRun) -> Comparison:
-        """Run the last candidate on a device, which is compiled for one size, with samples of `comparison`."""
+        """Run the last candidate on a device, on the samples of one size: devices compile for that."""
         reference, trials = self._last
         trials = [trial for trial in trials if shapes_of(trial.sample) == shapes_of(trials[0].sample)]
         if run.precision != "float32":
