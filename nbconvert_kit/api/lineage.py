@@ -31,8 +31,6 @@ class Descent:
 
 def descent(ancestor: Model, model: Model) -> Descent | None:
     found = Descent()
-    if ancestor.change.signature is not None and ancestor.change.signature == model.change.signature:
-        ancestor = ancestor.history[-2].model  # the steps between them were made on all signatures
     for later, earlier in _steps_back(model):
         fix = later.change.fix
         bound = fix.bound_inputs(earlier.file) if fix else {}
@@ -95,17 +93,12 @@ def equivalents(model: Model) -> list[tuple[Model, Runner]]:
     """The model and those that it came from by repairs that keep results, oldest first."""
     found = [(model, Runner(model.file, model.file))]
     bound: Feeds = {}
-    signature = None
     for later, earlier in _steps_back(model):
         fix = later.change.fix
-        if later.change.signature is not None:
-            signature = later.change.signature
-            continue
         if fix is None or not fix.keeps_results or later.change.origins:
             break
         bound = {**bound, **fix.bound_inputs(earlier.file)}
-        same = earlier if signature is None else earlier.signatures[signature]
-        found.append((same, Runner(same.file, model.file, bound)))
+        found.append((earlier, Runner(earlier.file, model.file, bound)))
     return found[::-1]
 
 

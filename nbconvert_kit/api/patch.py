@@ -1,12 +1,13 @@
 """Applies fixes, one Step each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 from nbconvert_kit.api.model import Change, Model
+from nbconvert_kit.api.signatures import combined_file, merged, saving_notes
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.edits import Edit
-from nbconvert_kit.core.errors import ModelError, reading
+from nbconvert_kit.core.errors import ModelError, attempt, reading
 from nbconvert_kit.core.findings import Fix
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.translation import Translation
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 
 def patch(model: Model, fixes: Sequence[Fix], *, check: bool = True) -> Model:
+    if len(model.signatures) > 1:
+        return _patch_signatures(model, fixes, check=check)
+    [model] = model.signatures.values()
     if not fixes:
         patched = repair(model, may_change_results=True)
     else:
@@ -32,6 +36,50 @@ def patch(model: Model, fixes: Sequence[Fix], *, check: bool = True) -> Model:
 
         return measured(model, patched)
     return patched
+
+
+def _patch_signatures(model: Model, fixes: Sequence[Fix], *, check: bool) -> Model:
+    """Each signature gets the fixes that apply to it: one may name a node or a weight that another lacks."""
+    parts = dict(model.signatures)
+    if not fixes:
+        parts = {name: patch(part, (), check=check) for name, part in parts.items()}
+    for index, fix in enumerate(fixes):
+        parts = _apply_where_possible(parts, _checked(fix), check=check and index == len(fixes) - 1)
+
+    applied = []
+    for name, part in parts.items():
+        applied += [step.model.change for step in part.history[len(model.signatures[name].history) :]]
+    if not applied:
+        return model
+    file = combined_file({name: part.file for name, part in parts.items()})
+    arguments = [fix.code for fix in fixes] + ([] if check else ["check=False"])
+    notes = dict.fromkeys(note for change in applied for note in change.notes)
+    change = Change(
+        "; ".join(dict.fromkeys(change.title for change in applied)),
+        f"model = model.patch({', '.join(arguments)})",
+        (*notes, *saving_notes(file)),
+        before=model,
+        fix=applied[0].fix,
+        parts=parts,
+    )
+    effects = {name: part.comparison for name, part in parts.items() if part.change.fix and part.comparison}
+    return Model(file, change, merged(effects) if effects else None)
+
+
+def _apply_where_possible(parts: Mapping[str, Model], fix: Fix, *, check: bool) -> dict[str, Model]:
+    patched = dict(parts)
+    failures: list[ModelError] = []
+    for name, part in parts.items():
+        with attempt(failures):
+            patched[name] = _apply(part, fix, check=check)
+    if len(failures) == len(parts) or len({part.format for part in patched.values()}) > 1:
+        raise failures[0]
+    if not check or not _is_measured(fix):
+        return patched
+    from nbconvert_kit.api.patch_check import measured
+
+    changed = [name for name in parts if patched[name] is not parts[name]]
+    return patched | {name: measured(parts[name], patched[name]) for name in changed}
 
 
 def repair(model: Model, *, may_change_results: bool) -> Model:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from nbconvert_kit.api.model import Change, Model
 from nbconvert_kit.core.code import literal
 from nbconvert_kit.core.combined import CombinedFile
-from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.text import listed
@@ -21,9 +21,14 @@ if TYPE_CHECKING:
 
 
 def combined_file(files: Mapping[str, ModelFile]) -> ModelFile:
-    """`files` are of one format, and have one signature each."""
+    """`files` are of one format, and have one signature each. They stay apart if they must."""
     combiner = registry.FORMATS[next(iter(files.values())).format].combiner
-    return combiner.combine(files) if combiner else CombinedFile(files)
+    if combiner is None:
+        return CombinedFile(files)
+    failures: list[ModelError] = []
+    with attempt(failures):
+        return combiner.combine(files)
+    return CombinedFile(files, obstacle=str(failures[0]))
 
 
 def saving_notes(file: ModelFile) -> tuple[str, ...]:
@@ -32,10 +37,8 @@ def saving_notes(file: ModelFile) -> tuple[str, ...]:
     format = registry.FORMATS[file.format]
     paths = file.paths(Path("model" + "".join(format.suffixes[:1])))
     places = listed([f"{name!r} to {path}" for name, path in paths.items()], len(paths))
-    return (
-        f"{format.title} files hold one signature, so `save` writes {places}. "
-        "`nk.combine` puts the loaded files together again.",
-    )
+    cause = file.obstacle or f"{format.title} files hold one signature."
+    return (f"{cause} So `save` writes {places}, and `nk.combine` puts the loaded files together again.",)
 
 
 def left_out(name: str, blockers: Sequence[Finding], target: str) -> Finding:

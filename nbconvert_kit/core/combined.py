@@ -14,7 +14,9 @@ from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 class CombinedFile(ModelFile):
     """A file for each signature. What is not about all of them is the first one's."""
 
-    def __init__(self, parts: Mapping[str, ModelFile]) -> None:
+    def __init__(self, parts: Mapping[str, ModelFile], obstacle: str = "") -> None:
+        """`obstacle` says why these can't be one file, where the format's files may hold several."""
+        self.obstacle = obstacle
         self.parts = dict(parts)
         self.default = next(iter(parts.values()))
         self.format = self.default.format  # type: ignore[misc]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from nbconvert_kit.core.combined import CombinedFile, default_of
+from nbconvert_kit.core.combined import default_of
 from nbconvert_kit.core.editor import Editor
-from nbconvert_kit.core.errors import ModelError, attempt
+from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import Finding, Fix
 from nbconvert_kit.core.model_file import InputChoice, ModelFile
 from nbconvert_kit.core.runtime import Runtime
@@ -59,11 +59,8 @@ def device(target: str, name: str) -> Device:
 
 
 def findings(file: ModelFile, target: str | None = None) -> list[Finding]:
-    if isinstance(file, CombinedFile):
-        found = [finding for part in file.parts.values() for finding in findings(part, target)]
-        return list({finding.message: finding for finding in found}.values())
     diagnoser = FORMATS[file.format].diagnoser
-    return diagnoser.findings(file, target) if diagnoser else []
+    return diagnoser.findings(default_of(file), target) if diagnoser else []
 
 
 def editor(file: ModelFile) -> Editor[ModelFile]:
@@ -71,17 +68,7 @@ def editor(file: ModelFile) -> Editor[ModelFile]:
 
 
 def apply(fix: Fix, file: ModelFile) -> ModelFile:
-    if not isinstance(file, CombinedFile):
-        return fix.apply(file, editor(file))
-    # A fix names nodes or weights, which some signatures may lack.
-    parts = dict(file.parts)
-    failures: list[ModelError] = []
-    for name, part in file.parts.items():
-        with attempt(failures):
-            parts[name] = apply(fix, part)
-    if len(failures) == len(parts):
-        raise failures[0]
-    return CombinedFile(parts)
+    return fix.apply(file, editor(file))
 
 
 def to_onnx(file: ModelFile, *, trainable: bool = False) -> Translation[OnnxFile]:

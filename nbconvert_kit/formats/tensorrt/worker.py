@@ -13,6 +13,8 @@ from nbconvert_kit.core.errors import UnavailableError
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.formats.tensorrt.outcome import Outcome, Profile, Refusal
 
+_BAD_RANGE = "Profile kMAX values are not self-consistent"
+
 
 @cache
 def _has_gpu() -> bool:
@@ -49,7 +51,8 @@ def build(model: Path, profile: Profile, engine: Path) -> Outcome:
 
     class Log(trt.ILogger):  # type: ignore[name-defined]
         def log(self, severity: object, message: str) -> None:
-            if severity in (trt.ILogger.ERROR, trt.ILogger.INTERNAL_ERROR):
+            # Of a greatest shape that the model can't take, the builder only warns.
+            if severity in (trt.ILogger.ERROR, trt.ILogger.INTERNAL_ERROR) or _BAD_RANGE in message:
                 errors.append(message)
 
     log = Log()
@@ -80,7 +83,7 @@ def build(model: Path, profile: Profile, engine: Path) -> Outcome:
             ranges.set_shape(name, *shapes)
         config.add_optimization_profile(ranges)
     built = builder.build_serialized_network(network, config)
-    if built is None:
+    if built is None or any(_BAD_RANGE in message for message in errors):
         return Outcome("building", (Refusal(None, errors[-1] if errors else "It gave no reason."),))
     can_run = _has_gpu() and find_spec("polygraphy") is not None
     if can_run:
