@@ -96,6 +96,7 @@ def _options_by_signature(model: Model, options: Options) -> dict[str, Options]:
                 f"int8 is calibrated on real inputs, and the signature {lacking[0]!r} has none. "
                 f"Pass `samples={{{example}}}`, or convert one of `model.signatures`."
             )
+    options = replace(options, of_target={**options.format.options_for_combining, **options.of_target})
     by_signature = {}
     for position, (name, signature) in enumerate(signatures.items()):
         own = options.for_signature(signature, signatures.values())

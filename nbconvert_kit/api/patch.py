@@ -73,7 +73,10 @@ def _apply_where_possible(parts: Mapping[str, Model], fix: Fix, *, check: bool) 
         with attempt(failures):
             patched[name] = _apply(part, fix, check=check)
     if len(failures) == len(parts) or len({part.format for part in patched.values()}) > 1:
-        raise failures[0]
+        unchanged = [name for name in parts if patched[name] is parts[name]]
+        raise ModelError(
+            "\n".join(f"In {name!r}: {why}" for name, why in zip(unchanged, failures, strict=True))
+        )
     if not check or not _is_measured(fix):
         return patched
     from nbconvert_kit.api.patch_check import measured

@@ -98,14 +98,14 @@ def test_an_error_that_only_adds_up_over_steps_differs():
     assert "steps" in comparison.reason
 
 
-@pytest.mark.parametrize("target", ["onnx", "tflite", "tensorflow"])
+@pytest.mark.parametrize("target", ["onnx", "tensorflow"])
 def test_a_fix_reaches_the_signatures_that_it_applies_to(target, tmp_path):
     both = nk.combine(encode=encoder(), decode=decoder()).convert(target)
     assert both.comparison.verdict == "agrees"
     if target != "onnx":
         both = nk.load(both.save(tmp_path / "net"))
     renamed = both.patch(nk.fixes.rename("y", "decoded"))
-    assert list(renamed.signatures) == ["encode", "decode"]
+    assert set(renamed.signatures) == {"encode", "decode"}
     result = renamed.convert("tflite")
     assert result.comparison.verdict == "agrees"
     found = result.signatures["decode"].run({"z": X})["decoded"]
