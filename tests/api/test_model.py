@@ -122,7 +122,7 @@ def test_the_command(tmp_path, capsys, monkeypatch):
     onnx.save(convnet(), "m.onnx")
     for line, status, words in (
         ("summary m.onnx --layers --output flat", 0, "flatten"),
-        ("diagnose m.onnx --to tensorrt", 0, "no documented blocker"),
+        ("diagnose m.onnx --to tensorrt", 0, "info: TensorRT"),
         ("convert m.onnx m.tflite --input image=1,3,8,8", 0, "agrees"),
         ("compare m.onnx m.tflite", 0, "agrees"),
         ("convert m.onnx out", 1, "Pass --to"),

@@ -17,9 +17,9 @@ def command(converted):
     return shlex.split(line)
 
 
-def test_a_plain_model_has_no_documented_blocker():
+def test_a_plain_model_has_no_blocker():
     model = nk.load(convnet(batch=1))
-    assert "no documented blocker" in str(model.diagnose("tensorrt"))
+    assert [finding.code for finding in model.diagnose("tensorrt")] == ["no-blocker"]
     converted = model.convert("tensorrt")
     assert (converted.format, converted.comparison.verdict) == ("onnx", "agrees")
     assert command(converted) == [
