@@ -8,14 +8,13 @@ from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.keras import storage, versions
 from nbconvert_kit.formats.keras.model import KerasFile
-from nbconvert_kit.formats.keras.passes import tokens
-from nbconvert_kit.formats.keras.passes.batch import with_free_batch
 from nbconvert_kit.formats.keras.passes.branches import without_branches
 from nbconvert_kit.formats.keras.passes.free_sizes import whole_factors, without_computed_shapes
 from nbconvert_kit.formats.keras.shared_pickle import SharedPickle
 from nbconvert_kit.formats.keras.workers import KERAS
 from nbconvert_kit.hub.model import OnnxFile
-from nbconvert_kit.lowering import naming, pipeline
+from nbconvert_kit.lowering import naming, pipeline, tokens
+from nbconvert_kit.lowering.free_batch import with_free_batch
 from nbconvert_kit.lowering.graph import BUILDERS, Graph, Node
 from nbconvert_kit.lowering.target import Target
 from nbconvert_kit.lowering.tensorflow_limits import kernel_objection, require_float32

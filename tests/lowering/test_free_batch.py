@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from support.compared import model_of, spec, weights
 
 from nbconvert_kit.formats import registry
-from nbconvert_kit.formats.keras.passes.batch import with_free_batch
 from nbconvert_kit.formats.keras.write import TARGET
+from nbconvert_kit.lowering.free_batch import with_free_batch
 from nbconvert_kit.lowering.pipeline import lower
 
 SHAPE = (1, 2, 2, 2)
