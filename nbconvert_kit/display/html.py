@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 RESULT = "display/templates/result.html"
-TEMPLATES = {"Comparison": "comparison.html", "Divergence": "comparison.html", "Tradeoffs": "tradeoffs.html"}
-"""The results whose macro is not in `results.html`."""
+TEMPLATES = Path(__file__).with_name("templates")
 
 
 def render(result: object) -> str:
-    """Draw a result with the macro that is named after its class."""
+    """Draw a result with the macro named after its class, from a file of that name or `results.html`."""
     kind = type(result).__name__
-    template = TEMPLATES.get(kind, "results.html")
+    own = TEMPLATES / f"{kind.lower()}.html"
+    template = own.name if own.exists() else "results.html"
     try:
         return fill(RESULT, result=result, template=template, kind=kind)
     except ModelError:  # too damaged to summarise; its text says why
