@@ -91,7 +91,7 @@ def _if_right(path: Path, case: Path) -> Any:
     return interpreter
 
 
-def _milliseconds(interpreters: Sequence[Any]) -> Any:
+def median_milliseconds(interpreters: Sequence[Any]) -> Any:
     """Medians of runs that take turns, so that a busy moment slows both."""
     times: dict[Any, list[float]] = {interpreter: [] for interpreter in interpreters if interpreter}
     deadline = time.perf_counter() + 2
@@ -115,7 +115,9 @@ def measure(cases: Sequence[Path]) -> list[Row]:
                 [peer / "python", "-c", THEIRS + ONCE, *_job(case, work, "theirs")], work, environment
             )
             files = (work / "ours.tflite", work / "theirs" / "theirs_float32.tflite")
-            rows.append(Row(case.name, (ours, theirs), _milliseconds([_if_right(f, case) for f in files])))
+            rows.append(
+                Row(case.name, (ours, theirs), median_milliseconds([_if_right(f, case) for f in files]))
+            )
             shutil.rmtree(work / "theirs", ignore_errors=True)
         warm = []
         for python, code in ((sys.executable, OURS), (peer / "python", THEIRS)):
