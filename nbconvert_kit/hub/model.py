@@ -12,10 +12,12 @@ import numpy as np
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.outline import Outline
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.hub import outline, shapes, storage, training, weights
 from nbconvert_kit.hub.opsets import STANDARD_DOMAINS
 from nbconvert_kit.hub.proto import ModelProto, TensorProto
+from nbconvert_kit.hub.quantized.ports import stated_steps
 from nbconvert_kit.hub.topology import defined_in
 from nbconvert_kit.hub.values import all_graphs, all_nodes, copy_of, every_tensor, spec_of, stored_tensors
 
@@ -80,6 +82,10 @@ class OnnxFile(ModelFile):
             if finding.code == "training-flag":
                 values.update(finding.fixes[0].bound_inputs(self))
         return values
+
+    @cached_property
+    def quantization(self) -> Mapping[str, Quantization]:
+        return stated_steps(self)
 
     @cached_property
     def size(self) -> int:

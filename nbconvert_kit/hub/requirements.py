@@ -37,7 +37,12 @@ _RELEASES = (
     _Release("1.32", 28, 14, 5),
 )
 """Left out are releases that open an opset but failed on many of its operators, or crashed."""
-_LATE_KERNELS = {"DeformConv": "1.25", "TreeEnsemble": "1.21"}
+_LATE_KERNELS = {
+    "DeformConv": "1.25",
+    "TreeEnsemble": "1.21",
+    "MatMulNBits": "1.17",
+    "GatherBlockQuantized": "1.23",
+}
 
 
 def lowest_ir_version(model: ModelProto) -> int:

@@ -10,9 +10,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from nbconvert_kit.core.blobs import Blob, append
+from nbconvert_kit.core.quantization import packed_int4
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.hub.proto import TensorProto
-from nbconvert_kit.hub.values import ELEMENT_TYPES, PLAIN_DTYPES, inline_array, inline_tensor
+from nbconvert_kit.hub.values import ELEMENT_TYPES, PLAIN_DTYPES, dtype_of, inline_array, inline_tensor
 
 LARGE_BYTES = 4096
 """Smaller tensors stay in the graph, where shape inference can read them."""
@@ -80,6 +81,11 @@ def read_array(tensor: TensorProto, views: Views) -> Array:
     return inline_array(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(content)))
 
 
+def as_int4(integers: Array) -> Array:
+    """Numbers from -8 to 7, in the dtype that stands for ONNX's INT4."""
+    return integers.astype(dtype_of(TensorProto.INT4))
+
+
 class WeightWriter:
     """Makes tensors for a new or edited graph. Hand `blobs` to the OnnxFile that uses them.
 
@@ -97,6 +103,10 @@ class WeightWriter:
         return [self.blob, *self._referred_to]
 
     def tensor(self, name: str, value: Array) -> TensorProto:
+        if value.dtype.name == "int4" and value.size >= 2 * LARGE_BYTES:
+            tensor = TensorProto(name=name, dims=value.shape, data_type=TensorProto.INT4)
+            self.store(tensor, packed_int4(value))
+            return tensor
         if value.nbytes < LARGE_BYTES or value.dtype not in ELEMENT_TYPES:
             return inline_tensor(name, value)
         tensor = TensorProto(name=name, dims=value.shape, data_type=ELEMENT_TYPES[value.dtype])

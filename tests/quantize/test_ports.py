@@ -50,13 +50,25 @@ def test_tflite_takes_and_gives_integers(tmp_path, io, tail):
     assert bool(float_operators(small.file)) == ("Sin" in tail)
 
 
-def test_state_comes_out_in_the_steps_that_it_goes_in():
+@pytest.mark.parametrize(("target", "io"), [("onnx", "int8"), ("onnx", "uint8"), ("tensorrt", "int8")])
+def test_onnx_takes_and_gives_integers(target, io):
+    small = nk.load(network()).convert(target, io=io, samples=SAMPLES)
+    assert [(spec.name, spec.dtype) for spec in small.inputs + small.outputs] == [("x", io), ("y", io)]
+    steps = small.file.quantization
+    [found] = run(small.native, x=steps["x"].quantize(SAMPLES[0]["x"], io))
+    np.testing.assert_allclose(
+        steps["y"].dequantize(found), in_onnxruntime(network(), **SAMPLES[0]), atol=0.12
+    )
+
+
+@pytest.mark.parametrize("target", ["tflite", "onnx"])
+def test_state_comes_out_in_the_steps_that_it_goes_in(target):
     text = """net (float[1, 32] x, float[1, 32] h) => (float[1, 32] h_next) {
         a = MatMul (h, w) h_next = Add (a, x)
     }"""
     samples = [{"x": normal(1, 32, seed=seed), "h": normal(1, 32, seed=9 + seed) / 4} for seed in range(4)]
     model = nk.load(parsed(text, w=normal(32, 32) / 12))
-    steps = model.convert("tflite", io="int8", samples=samples, check=False).file.quantization
+    steps = model.convert(target, io="int8", samples=samples, check=False).file.quantization
     assert steps["h"].is_same(steps["h_next"])
 
 

@@ -31,7 +31,7 @@ def rms_error(expected, actual):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("target", ["tflite"])
+@pytest.mark.parametrize("target", ["tflite", "onnx", "tensorrt"])
 @pytest.mark.parametrize(
     ("precision", "bits", "loss"),
     [("int4-weights", 5.5, 0.14), ("int8-weights", 9.7, 0.02), ("int8-weights-only", 9.7, 0.02)],

@@ -78,6 +78,13 @@ class Facts:
         [reader] = readers
         return reader.op in ("Relu", "Clip") and reader.inside is None and reader.inputs[0] == name
 
+    def is_only_multiplied(self, name: str) -> bool:
+        """Whether nothing reads it but MatMuls in the main graph, as their second operand."""
+        readers = self._outline.consumers.get(name, [])
+        if any(spec.name == name for spec in self.file.outputs):
+            return False
+        return all(node.op == "MatMul" and node.inside is None and node.inputs[0] != name for node in readers)
+
     @cached_property
     def layers(self) -> list[Layer]:
         return [self._layer(node) for node in self._nodes]

@@ -1,6 +1,5 @@
-"""Lower precisions for a float32 ONNX file. Its inputs and outputs stay float32."""
+"""Lower precisions for a float32 ONNX file."""
 
-from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,12 +9,18 @@ from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.opset_conversion import OpsetError, in_opset
 from nbconvert_kit.hub.opsets import allow_unlisted_weights, opset_of
+from nbconvert_kit.hub.quantized.ports import rounding_steps
+from nbconvert_kit.quantize.choices import Choices
+from nbconvert_kit.quantize.onnx.emitter import Job
 from nbconvert_kit.quantize.onnx.facts import Facts
-from nbconvert_kit.quantize.onnx.rewriter import Job, Rewriter
+from nbconvert_kit.quantize.onnx.rewriter import Rewriter
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, feeds_for
+from nbconvert_kit.quantize.ports import integer_ports
 
 PER_CHANNEL_OPSET = 13
 """From this one on, DequantizeLinear takes a scale for each channel."""
+BLOCKS_OPSET = 21
+"""From this one on, it takes four bits and a scale for each block."""
 STORAGE_OPSET = 11
 _FLOAT_ARITHMETIC = (Level.STORED_INT8, Level.STORED_FLOAT16, Level.FLOAT32)
 
@@ -32,16 +37,19 @@ class OnnxShrinker(Shrinker):
         for_tensorrt: bool,
     ) -> None:
         """`finish` is the target's last step, which every written file goes through."""
-        needs_channels = request.precision == "int8" or (for_tensorrt and request.precision == "int8-weights")
-        file = _in_opset_from(in_float32.file, PER_CHANNEL_OPSET if needs_channels else STORAGE_OPSET)
+        file = _in_opset_from(in_float32.file, _oldest_opset(request.precision, for_tensorrt))
         self._in_float32 = replace(in_float32, file=file)
         self._facts = Facts(file, feeds_for(self._in_float32, request.calibration))
+        self._io = request.io
         self._finish = finish
         self._for_tensorrt = for_tensorrt
         int8_weights = _FLOAT_ARITHMETIC if for_tensorrt else (Level.DYNAMIC_INT8, *_FLOAT_ARITHMETIC)
+        int4_weights = Level.STORED_INT4 if for_tensorrt else Level.DYNAMIC_INT4
         self.ladders = {
             "int8": (Level.INT8, *int8_weights),
             "int8-weights": int8_weights,
+            "int8-weights-only": _FLOAT_ARITHMETIC,
+            "int4-weights": (int4_weights, *int8_weights),
             "float16": (Level.FLOAT16, Level.STORED_FLOAT16, Level.FLOAT32),
         }
 
@@ -52,20 +60,37 @@ class OnnxShrinker(Shrinker):
     def overflowing(self) -> set[str]:
         return self._facts.overflowing()
 
+    def _choices(self, plan: Plan) -> Choices:
+        return Choices(self._facts.ranges if Level.INT8 in plan.values() or self._io else {})
+
+    def in_float32(self) -> Translation[OnnxFile]:
+        return self._finish(self._in_float32)
+
     def write(self, plan: Plan) -> Translation[OnnxFile]:
-        source = self._in_float32
+        source, choices = self._in_float32, self._choices(plan)
+        ports = integer_ports(source.file, self._io, choices, symmetric=self._for_tensorrt)
+        for name, steps in rounding_steps(source.file).items() if ports else ():
+            ports[name] = ports[name]._replace(steps=steps)
         model = source.file.draft()
         allow_unlisted_weights(model)
-        job = Job(self._facts, plan, self._for_tensorrt, Names(self._facts.names))
-        Rewriter(model.graph, job, ChainMap()).rewrite()
+        job = Job(self._facts, plan, choices, ports, self._for_tensorrt, Names(self._facts.names))
+        Rewriter(model.graph, job).rewrite()
         origins = dict(source.origins)
         for node in model.graph.node:
             for name in node.output:
                 held = job.held_tensors.get(name, name)
-                if held in self._facts.names:
+                if held in choices.rescaled:
+                    origins.pop(name, None)
+                elif held in self._facts.names:
                     origins[name] = source.origins.get(held, Origin(held))
         file = OnnxFile(model, [*source.file.blobs, *job.weights.blobs])
         return self._finish(replace(source, file=file, origins=origins))
+
+
+def _oldest_opset(precision: str, for_tensorrt: bool) -> int:
+    if not for_tensorrt or precision == "float16":
+        return PER_CHANNEL_OPSET if precision == "int8" else STORAGE_OPSET
+    return BLOCKS_OPSET if precision == "int4-weights" else PER_CHANNEL_OPSET
 
 
 def _in_opset_from(file: OnnxFile, oldest: int) -> OnnxFile:
@@ -74,5 +99,5 @@ def _in_opset_from(file: OnnxFile, oldest: int) -> OnnxFile:
     except OpsetError as error:
         raise ModelError(
             f"This precision needs opset {oldest}, and the model can't be brought there, since {error}. "
-            f'Rebuild it first: model.convert("onnx", opset={PER_CHANNEL_OPSET}).'
+            f'Rebuild it first: model.convert("onnx", opset={max(oldest, PER_CHANNEL_OPSET)}).'
         ) from None

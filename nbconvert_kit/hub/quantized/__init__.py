@@ -1,0 +1,1 @@
+"""Finds and restates the quantization that an ONNX graph already has."""
