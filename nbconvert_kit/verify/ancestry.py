@@ -10,7 +10,10 @@ from nbconvert_kit.core.op_categories import family, kind
 from nbconvert_kit.core.outline import Node, Outline
 
 _HALF_TYPES = frozenset({"float16", "bfloat16", "fp16", "10", "16"})  # the numbers are ONNX's
-_WIDENS = frozenset({"dequantize", "dequantizelinear", "cast", "gather"})
+_WIDENS = frozenset(
+    {"dequantize", "dequantizelinear", "cast", "gather", "embeddinglookup", "gatherblockquantized"}
+)
+_CONVERTS = frozenset({"quantizelinear", "dequantizelinear"})
 _RANDOM = frozenset(
     {
         *("randomuniform", "randomuniformlike", "randomuniformint", "randomnormal", "randomnormallike"),
@@ -29,6 +32,8 @@ class Ancestry:
 
     def precision(self, tensor: str, *, count_storage: bool) -> str:
         """The coarsest arithmetic behind a tensor and, with `count_storage`, the coarsest weights."""
+        if count_storage and tensor in self._stored_in_four_bits:
+            return "int4"
         if tensor in self.quantized or (count_storage and tensor in self._stored_as_integers):
             return "int8"
         if tensor in self._computed_in_halves or (count_storage and tensor in self._stored_as_halves):
@@ -38,6 +43,10 @@ class Ancestry:
     def rounds_in_every_layer(self, tensor: str) -> bool:
         """True behind float16 or integer kernels; False where float32 arithmetic merely simulates int8."""
         return tensor in self._computed_in_halves or tensor in self._computed_in_integers
+
+    def has_fixed_steps(self, tensor: str) -> bool:
+        """Whether an ancestor is rounded to steps that the file states, and not to ones chosen as it runs."""
+        return tensor in self._on_fixed_steps
 
     @cached_property
     def input_dependent(self) -> set[str]:
@@ -66,15 +75,30 @@ class Ancestry:
         return self._after(_rounds_to_integers) | self._computed_in_integers
 
     @cached_property
+    def _on_fixed_steps(self) -> set[str]:
+        rounded = self._after(lambda node: _rounds_to_integers(node) and "dynamic" not in kind(node))
+        return rounded | descendants(self.outline, self._file.quantization)
+
+    @cached_property
     def _computed_in_integers(self) -> set[str]:
         readers = {
             id(node)
             for name in self._integer_weights
             for node in self.outline.consumers.get(name, ())
-            if kind(node) not in _WIDENS and not kind(node).startswith("constexpr")
+            if not _only_expands_weights(node)
         }
-        quantized_ends = [*self._file.quantization]
-        return self._after(lambda node: id(node) in readers) | descendants(self.outline, quantized_ends)
+        ends = [name for name in self._file.quantization if not self._is_converted(name)]
+        return self._after(lambda node: id(node) in readers) | descendants(self.outline, ends)
+
+    def _is_converted(self, port: str) -> bool:
+        """Whether an integer input or output meets no kernel but one that converts it."""
+        neighbours = [*self.outline.consumers.get(port, ()), self.outline.producers.get(port)]
+        return any(node and kind(node) in _CONVERTS for node in neighbours)
+
+    @cached_property
+    def _stored_in_four_bits(self) -> set[str]:
+        names = {name for name, dtype in self._matrices.items() if dtype in ("int4", "uint4")}
+        return self._after(lambda node: not names.isdisjoint(node.inputs) or _packs_four_bits(node))
 
     @cached_property
     def _stored_as_integers(self) -> set[str]:
@@ -100,13 +124,18 @@ class Ancestry:
     def _integer_weights(self) -> list[str]:
         def stands_for_reals(name: str) -> bool:
             readers = self.outline.consumers.get(name, ())
-            return any("quant" in kind(node) or family(node) in ("window", "product") for node in readers)
+            return any(map(self._takes_quantized, readers))
 
         return [
             name
             for name, dtype in self._matrices.items()
             if dtype in ("int8", "int4", "uint4") or (dtype == "uint8" and stands_for_reals(name))
         ]
+
+    def _takes_quantized(self, node: Node) -> bool:
+        if kind(node) == "cast":  # followed by the subtraction of a zero point
+            return any(kind(after) == "sub" for after in self.outline.consumers.get(node.outputs[0], ()))
+        return "quant" in kind(node) or family(node) in ("window", "product")
 
     def _after_reading(self, weights: Iterable[str]) -> set[str]:
         names = set(weights)
@@ -150,7 +179,17 @@ def _may_be_random(kind: str) -> bool:
 
 def _rounds_to_integers(node: Node) -> bool:
     name = kind(node)
-    return ("quant" in name and "dequant" not in name) or "qlinear" in name
+    return ("quant" in name and "dequant" not in name and name not in _WIDENS) or "qlinear" in name
+
+
+def _only_expands_weights(node: Node) -> bool:
+    if kind(node) == "matmulnbits":
+        return node.attributes.get("accuracy_level") != 4  # at which it quantizes its input
+    return kind(node) in _WIDENS or kind(node).startswith("constexpr")
+
+
+def _packs_four_bits(node: Node) -> bool:
+    return kind(node) in ("matmulnbits", "gatherblockquantized") and node.attributes.get("bits", 4) != 8
 
 
 def _casts_to_half(node: Node) -> bool:
