@@ -33,7 +33,8 @@ def shrink(source: OnnxFile, options: Options, samples: Sequence[Feeds]) -> Shru
     _validate(to, precision, len(samples), max_error)
     calibration = _for_calibration(samples, precision, max_error)
     if options.samples is None:
-        calibration = with_pixels(calibration)
+        # Generated samples can show an overflow, but say nothing about how a layer's inputs go together.
+        calibration = with_pixels(calibration) if precision == "float16" else []
     shapes = shapes_of(samples[0]) if samples else {}
     request = Request(precision, calibration, lambda: shapes, io=options.io, device=options.device)
     quantizer = registry.FORMATS[to].quantizer

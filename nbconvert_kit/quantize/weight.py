@@ -38,8 +38,12 @@ class Weight:
         return self.values.size >= FEWEST_WEIGHTS
 
     @property
+    def is_moderate(self) -> bool:
+        return is_moderate(self.range)
+
+    @property
     def suits_int8(self) -> bool:
-        return self.values.ndim > 1 and is_moderate(self.range)
+        return self.values.ndim > 1 and self.is_moderate
 
     def suits_int4(self, axis: int) -> bool:
         """Whether it is a matrix of whole blocks along `axis`, the one that its layer sums over."""
@@ -48,7 +52,7 @@ class Weight:
 
     def stored_bytes(self, level: Level, axis: int | None) -> int:
         """Bytes for each value under float arithmetic. `axis` is None unless it is a learned matrix."""
-        if level is Level.FLOAT32 or not self.is_large or not is_moderate(self.range):
+        if level is Level.FLOAT32 or not self.is_large or not self.is_moderate:
             return 4
         if level.weight_bytes <= 1 and axis is not None and self.suits_int8:
             return 1

@@ -1,0 +1,183 @@
+"""The one pass that turns samples into the numbers which a target's rewriter writes.
+
+It runs the float32 graph once, and then scales channels (`equalization`), takes ranges (`ranges`), rounds
+weights and corrects biases (`rounding`).
+"""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from nbconvert_kit.core import progress
+from nbconvert_kit.core.blobs import release
+from nbconvert_kit.core.quantization import Quantization, Range
+from nbconvert_kit.core.specs import Array
+from nbconvert_kit.core.translation import Request
+from nbconvert_kit.quantize import rounding
+from nbconvert_kit.quantize.channels import ChannelGroups
+from nbconvert_kit.quantize.choices import Choices, Operand, Rounded
+from nbconvert_kit.quantize.equalization import RescaledConstants, group_scales
+from nbconvert_kit.quantize.network import Lookup, Network, Product, Window
+from nbconvert_kit.quantize.plans import Level, Plan, is_moderate
+from nbconvert_kit.quantize.ranges import better_in_float, chosen_ranges
+from nbconvert_kit.quantize.rounding import RoundedLayer
+from nbconvert_kit.quantize.statistics import Moments, Patches, Peaks, Statistics
+from nbconvert_kit.quantize.weight import LARGEST_BIAS_STEPS
+
+INT8_EFFORT = 1024, 300
+INT4_EFFORT = 16384, 2048
+"""The rows that a layer's Moments are taken from, and the most inputs in one of their blocks."""
+
+
+class Calibration:
+    """Gives the Choices for any plan, and does each piece of work once for all of them."""
+
+    def __init__(
+        self, network: Network, request: Request, gather: Callable[[Statistics], Statistics], *, for_cpu: bool
+    ) -> None:
+        """`gather` runs the request's samples, and adds their tensors to the statistics.
+
+        `for_cpu` lets layers stay in float where a CPU gains nothing by int8.
+        """
+        self._network = network
+        self._request = request
+        self._gather = gather
+        self._in_float = better_in_float(network) if for_cpu and not request.io else set()
+        self._rows, self._widest = INT4_EFFORT if request.precision == "int4-weights" else INT8_EFFORT
+        self._scaled: dict[bool, _ScaledNetwork] = {}
+
+    def choices(self, plan: Plan) -> Choices:
+        rounds_activations = Level.INT8 in plan.values() or bool(self._request.io)
+        rounds_weights = any(level.weight_bytes <= 1 for level in plan.values())
+        if not self._request.calibration or not (rounds_activations or rounds_weights):
+            return Choices()
+        if rounds_activations not in self._scaled:
+            self._scaled[rounds_activations] = self._scaled_network(rounds_activations)
+        return self._scaled[rounds_activations].choices(plan)
+
+    def _scaled_network(self, rounds_activations: bool) -> "_ScaledNetwork":
+        network, statistics = self._network, self._statistics
+        scales = group_scales(network, self._groups, statistics.peaks, clips=rounds_activations)
+        constants = RescaledConstants(network, self._groups, scales)
+        ranges = {}
+        if rounds_activations:
+            peaks = {name: seen for name, seen in statistics.peaks.items() if name not in self._in_float}
+            ranges = chosen_ranges(network, peaks, constants.scales)
+        moments = {}
+        for product, patches in self._patches.items():
+            seen = statistics.moments[product.data][patches]
+            seen.flush()
+            if seen.rows and np.isfinite(seen.products).all():
+                moments[product] = seen
+        return _ScaledNetwork(network, constants, ranges, moments)
+
+    @cached_property
+    def _groups(self) -> ChannelGroups:
+        return ChannelGroups(self._network)
+
+    @cached_property
+    def _statistics(self) -> Statistics:
+        peaks = {}
+        if self._request.precision == "int8" or self._request.io:
+            peaks = {name: Peaks() for name in self._network.activations}
+        for name, channels in self._groups.of_tensor.items():
+            peaks[name] = Peaks(channels.axis, len(channels.groups))
+        rows_of_a_sample = math.ceil(self._rows / len(self._request.calibration))
+        moments: dict[str, dict[Patches, Moments]] = {}
+        for product, patches in self._patches.items():
+            moments.setdefault(product.data, {})[patches] = Moments(patches, rows_of_a_sample)
+        statistics = Statistics(peaks, moments)
+        progress.stage("calibrating", 0.4)
+        return self._gather(statistics) if statistics.tensors else statistics
+
+    @cached_property
+    def _patches(self) -> dict[Product, Patches]:
+        """For the layers whose weight is rounded by the samples."""
+        found = {}
+        for product in self._network.products:
+            weight = self._network.weight(product)
+            others = [user for user in self._network.users[weight] if user is not product]
+            is_own = all(isinstance(user, Lookup) for user in others)  # else one rounding must serve all
+            if product.window is None or not is_own or not weight.suits_int8:
+                continue
+            places, channels = math.prod(product.window.sizes), weight.values.shape[product.weight_axes[-1]]
+            widths = [width for width in range(1, self._widest // places + 1) if channels % width == 0]
+            if widths:
+                blocks = product.groups * channels // widths[-1]
+                found[product] = Patches(product.axis, product.window, blocks)
+        return found
+
+
+class _ScaledNetwork:
+    """The network with one set of scales for its channels."""
+
+    def __init__(
+        self,
+        network: Network,
+        constants: RescaledConstants,
+        ranges: Mapping[str, Range],
+        moments: Mapping[Product, Moments],
+    ) -> None:
+        self._network = network
+        self._constants = constants
+        self._ranges = ranges
+        self._moments = moments
+        self._layers: dict[tuple[Product, int], RoundedLayer] = {}
+
+    def choices(self, plan: Plan) -> Choices:
+        rounded: dict[Operand, Rounded] = {}
+        biases: dict[Operand, Array] = {}
+        for product in self._moments:
+            bits = self._bits(product, plan[product.name])
+            if bits is None:
+                continue
+            if (product, bits) not in self._layers:
+                self._layers[product, bits] = self._rounded(product, bits)
+            weight, shortfall = self._layers[product, bits]
+            rounded[product.weight] = weight
+            if product.bias:
+                biases[product.bias] = self._constants.value(product.bias) + shortfall
+            for user in self._network.users[self._network.weight(product)]:
+                if isinstance(user, Lookup) and product.weight_axes == (0, 1):  # a tied embedding
+                    rounded[Operand(user.name, 0)] = weight
+        values = ChainMap(biases, cast(MutableMapping[Operand, Array], self._constants))
+        return Choices(
+            self._ranges, values=values, rounded=rounded, rescaled=frozenset(self._constants.scales)
+        )
+
+    def _bits(self, product: Product, level: Level) -> int | None:
+        """None where the weight stays in float."""
+        weight = self._network.weight(product)
+        if (
+            level.weight_bytes < 1
+            and product.window == Window()
+            and weight.suits_int4(product.weight_axes[1])
+        ):
+            return 4
+        is_int8_kernel = level is Level.INT8 and self._is_measured(product)
+        return 8 if is_int8_kernel or (level.weight_bytes <= 1 and weight.is_large) else None
+
+    def _is_measured(self, product: Product) -> bool:
+        spans = [self._ranges.get(name) for name in (product.data, product.name)]
+        return all(span and is_moderate(span) for span in spans)
+
+    def _rounded(self, product: Product, bits: int) -> RoundedLayer:
+        weight = self._constants.value(product.weight)
+        inputs = rounding.Inputs.of(self._moments[product], self._constants.scales.get(product.data))
+        if bits == 4:
+            layer = rounding.in_int4(product, weight, inputs)
+        else:
+            layer = rounding.in_int8(product, weight, inputs, self._finest_scales(product))
+        release(self._network.weight(product).values)
+        return layer
+
+    def _finest_scales(self, product: Product) -> Array | float:
+        """The weight's steps must be coarse enough for the bias to fit in 32 bits."""
+        if not product.bias or not self._is_measured(product):
+            return 0.0
+        data_steps = Quantization.spanning(self._ranges[product.data])
+        return np.asarray(abs(self._constants.value(product.bias)) / data_steps.scale / LARGEST_BIAS_STEPS)

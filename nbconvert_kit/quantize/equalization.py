@@ -1,0 +1,112 @@
+"""Scales up the small channels of a tensor, so that its few large ones don't take all the steps."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from nbconvert_kit.core.specs import Array
+from nbconvert_kit.quantize.channels import FIXED, ChannelGroups
+from nbconvert_kit.quantize.choices import Operand
+from nbconvert_kit.quantize.network import Concatenation, Network, Product
+from nbconvert_kit.quantize.plans import FLOAT16_MAX
+from nbconvert_kit.quantize.statistics import Peaks
+
+STRENGTH = 0.8
+"""At 1 all channels end up alike, and the weights that read them take the whole of their differences."""
+FLOOR = 0.4
+"""No channel is trusted to stay below this share of its tensor's median one."""
+LARGEST_SCALE = 64
+
+
+def group_scales(
+    network: Network, groups: ChannelGroups, peaks: Mapping[str, Peaks], *, clips: bool
+) -> Array:
+    """For each group of channels, a scale of at least 1 with which no tensor's range grows.
+
+    A ReLU6 then cuts a scaled channel off earlier, which is harmless only if int8 `clips` it there anyway.
+    """
+    rooms = _rooms(network, {name: peaks[name] for name in groups.of_tensor})
+    capped = {operation.name for operation in network.operations if operation.is_capped}
+    shares = np.zeros(groups.count)
+    for name, channels in groups.of_tensor.items():
+        is_fixed = not rooms[name].max() <= FLOAT16_MAX or (name in capped and not clips)
+        share = 1 if is_fixed else _shares(peaks[name], rooms[name])
+        np.maximum.at(shares, channels.groups, share)
+    shares[FIXED] = 1
+    shares[shares == 0] = 1
+    return np.minimum(shares**-STRENGTH, LARGEST_SCALE).astype(np.float32)
+
+
+def _rooms(network: Network, peaks: Mapping[str, Peaks]) -> dict[str, Array]:
+    """How far each tensor's steps reach below zero and above. The parts of a concatenation take its steps."""
+    rooms = {name: seen.greatest.max(1, keepdims=True) for name, seen in peaks.items()}
+    for operation in reversed(network.operations):
+        if isinstance(operation, Concatenation) and operation.name in rooms:
+            for name in rooms.keys() & operation.inputs:
+                rooms[name] = np.maximum(rooms[name], rooms[operation.name])
+    for operation in network.operations:
+        if operation.is_capped and operation.name in rooms:
+            rooms[operation.name] = np.minimum(rooms[operation.name], 6)
+    return rooms
+
+
+def _shares(peaks: Peaks, room: Array) -> Array:
+    """How much of the room each channel may come to need, from 0 to 1.
+
+    One whose peak differs much from sample to sample responds to something rare, and new inputs will exceed
+    it, the more so the fewer places a sample has. The constants are empirical.
+    """
+    tiny = np.finfo(np.float32).tiny
+    spread = peaks.greatest.max(0) / np.maximum(peaks.typical.max(0), tiny)
+    usual_spread = 2 * max(peaks.places / 64, 1) ** 0.25
+    expected = peaks.greatest * np.maximum(spread / usual_spread, 1) ** 1.5
+    expected = np.maximum(expected, FLOOR * np.median(expected, 1, keepdims=True))
+    return np.asarray(np.minimum(expected / np.maximum(room, tiny), 1).max(0))
+
+
+class RescaledConstants(Mapping[Operand, Array]):
+    """The constants that change with the scales. A weight is computed whenever it is asked for, not held."""
+
+    def __init__(self, network: Network, groups: ChannelGroups, scales: Array) -> None:
+        self._network = network
+        self._operations = {operation.name: operation for operation in network.operations}
+        self.scales = {name: scales[channels.groups] for name, channels in groups.of_tensor.items()}
+        """Of each tensor's channels."""
+        self._held: dict[Operand, Array] = {}
+        self._products: dict[Operand, Product] = {}
+        for operand, channels, power in groups.adjustments:
+            shape = (-1, *[1] * (-channels.axis - 1))
+            self._held[operand] = self.value(operand) * scales[channels.groups].reshape(shape) ** power
+        for product in network.products:
+            if product.data in self.scales or product.name in self.scales:
+                self._products[product.weight] = product
+            if product.bias and product.name in self.scales:
+                self._held[product.bias] = self.value(product.bias) * self.scales[product.name]
+
+    def value(self, operand: Operand) -> Array:
+        """Of any constant, changed or not."""
+        return self[operand] if operand in self else self._original(operand)
+
+    def _original(self, operand: Operand) -> Array:
+        return self._network.constants[self._operations[operand.layer].inputs[operand.position]].values
+
+    def __getitem__(self, operand: Operand) -> Array:
+        if operand in self._held:
+            return self._held[operand]
+        product = self._products[operand]
+        weight = self._original(operand)
+        matrices = product.as_matrices(weight)
+        if product.data in self.scales:
+            matrices = matrices / self.scales[product.data].reshape(product.groups, 1, 1, -1)
+        if product.name in self.scales:
+            matrices = matrices * self.scales[product.name].reshape(product.groups, -1, 1, 1)
+        return product.as_stored(matrices, weight.shape)
+
+    def __contains__(self, operand: object) -> bool:
+        return operand in self._held or operand in self._products
+
+    def __iter__(self) -> Iterator[Operand]:
+        return iter([*self._held, *self._products])
+
+    def __len__(self) -> int:
+        return len(self._held) + len(self._products)
