@@ -5,39 +5,47 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-import numpy as np
-
 from nbconvert_kit.api.lineage import Descent, descent, examples_of, runner_of, runners_of
 from nbconvert_kit.api.model import Model, check_model
 from nbconvert_kit.api.recorded import Recorded, compare_with_recording
+from nbconvert_kit.api.samples import _layouts as layouts_of  # noqa: F401
+from nbconvert_kit.api.samples import samples_for
+from nbconvert_kit.api.scoring import Metric, Scorer
 from nbconvert_kit.api.signatures import compare_signatures
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.arguments import check_arguments
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.public_call import public_call
-from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.display.progress import shown
 from nbconvert_kit.formats import registry
-from nbconvert_kit.samples.given import Layout, Samples
 from nbconvert_kit.sources.given import is_stored
 from nbconvert_kit.sources.locate import format_of
 from nbconvert_kit.verify.check import Check
 from nbconvert_kit.verify.coverage import branches_of
 from nbconvert_kit.verify.observer import Terms
-from nbconvert_kit.verify.pairing import Pairing, UnpairedError, pair
+from nbconvert_kit.verify.pairing import UnpairedError, pair
 from nbconvert_kit.verify.result import Comparison
 
 
 @public_call()
 def compare(
-    reference: Model | Recorded, candidate: Model, samples: object = None, *, layers: bool = False
+    reference: Model | Recorded,
+    candidate: Model,
+    samples: object = None,
+    *,
+    layers: bool = False,
+    truth: object = None,
+    metric: Metric | None = None,
 ) -> Comparison:
     """Run two models, of any formats, on the same samples and judge the difference.
 
-    `samples` is one `{input name: array}`, an iterable of them, or a folder of images or of `.npy` or
-    `.npz` files. Left out, seeded inputs are generated. `layers=True` also matches the inner layers,
-    and looks for the first that differs. A reference from `nk.recorded` brings its own samples.
+    `samples` is one `{input name: array}`, an iterable of them, `nk.photos`, or a folder of images or of
+    `.npy` or `.npz` files. Left out, seeded inputs are generated. `layers=True` also matches the inner
+    layers, and looks for the first that differs. A reference from `nk.recorded` brings its own samples.
+
+    `truth` has the right answer for each sample, and `.scores` then each model's own score by `metric`:
+    "accuracy", "top5", "iou", "perplexity", "mae", "rmse", or a function of (truth, output).
     """
     check_arguments(compare, layers=layers)
     if isinstance(candidate, Recorded):
@@ -47,22 +55,35 @@ def compare(
     if isinstance(reference, Recorded):
         if samples is not None or layers:
             raise ModelError("A recording has only its own samples and outputs. Drop `samples` and `layers`.")
-        return _compare_recorded(reference, candidate)
+        check_model(candidate, "compare")
+        return _compare_recorded(
+            reference, candidate, Scorer(reference.outline, candidate.labels, truth, metric)
+        )
+    if truth is not None and samples is None:
+        raise ModelError("`truth` holds the right answers for your samples. Pass those as `samples=`.")
     reference, candidate = _as_model(reference, candidate), _as_model(candidate, reference)
+    scorer = Scorer(reference.file.outline, reference.labels or candidate.labels, truth, metric)
     with shown("Comparing"):
-        comparison = compare_outputs(reference, candidate, samples, Terms())
+        terms = Terms() if samples is None else Terms(on_sample=scorer.add)
+        comparison = _scored(compare_outputs(reference, candidate, samples, terms), scorer)
         if layers and comparison.evidence:
             return with_layers(comparison, comparison.evidence.pairing.origins)
         return comparison
 
 
-def _compare_recorded(recording: Recorded, candidate: Model) -> Comparison:
-    check_model(candidate, "compare")
+def _compare_recorded(recording: Recorded, candidate: Model, scorer: Scorer) -> Comparison:
     loaded = candidate.history[0].model
     origins = (descent(loaded, candidate) or Descent()).origins
     with shown("Comparing"):
-        comparison = compare_with_recording(recording, runner_of(candidate), origins, Terms())
-    return replace(comparison, reference=recording, candidate=candidate)
+        terms = Terms(on_sample=scorer.add)
+        comparison = compare_with_recording(recording, runner_of(candidate), origins, terms)
+    return replace(_scored(comparison, scorer), reference=recording, candidate=candidate)
+
+
+def _scored(comparison: Comparison, scorer: Scorer) -> Comparison:
+    if comparison.evidence is None:
+        return comparison
+    return replace(comparison, scores=scorer.scores(), changed=scorer.changes())
 
 
 def _as_model(source: object, other: object) -> Model:
@@ -78,7 +99,9 @@ def _as_model(source: object, other: object) -> Model:
 
 def compare_outputs(reference: Model, candidate: Model, samples: object, terms: Terms) -> Comparison:
     if len(reference.signatures) > 1 or len(candidate.signatures) > 1:
-        return compare_signatures(reference, candidate, samples, partial(compare_outputs, terms=terms))
+        return compare_signatures(
+            reference, candidate, samples, partial(_compare_signature, reference, terms)
+        )
     for model in (reference, candidate):
         registry.runtime(model.file).start()
     progress.stage("running both models", 0.05)
@@ -87,7 +110,7 @@ def compare_outputs(reference: Model, candidate: Model, samples: object, terms: 
     except UnpairedError as error:
         return replace(Comparison.not_made(f"{error}."), reference=reference, candidate=candidate)
 
-    given = None if samples is None else Samples(samples, layouts_of(pairing))
+    given = None if samples is None else samples_for(reference, samples, pairing)
     with Check([pairing.reference], [link.narrowed for link in pairing.inputs]) as check:
         if given is None:
             check.start_generated(examples=examples_of(reference))
@@ -97,6 +120,16 @@ def compare_outputs(reference: Model, candidate: Model, samples: object, terms: 
     notes = (*comparison.notes, *(given.notes if given else ()))
     comparison = replace(comparison, notes=notes, reference=reference, candidate=candidate)
     return _with_translated_ancestor(comparison, reference, candidate)
+
+
+def _compare_signature(
+    whole: Model, terms: Terms, reference: Model, candidate: Model, samples: object
+) -> Comparison:
+    """Only the default signature is scored."""
+    is_default = next(iter(whole.signatures)) in reference.signatures
+    return compare_outputs(
+        reference, candidate, samples, terms if is_default else replace(terms, on_sample=None)
+    )
 
 
 def _with_translated_ancestor(comparison: Comparison, reference: Model, candidate: Model) -> Comparison:
@@ -111,19 +144,3 @@ def with_layers(comparison: Comparison, origins: Mapping[str, Origin]) -> Compar
     from nbconvert_kit.explain.layers import compare_layers
 
     return compare_layers(comparison, origins)
-
-
-def layouts_of(pairing: Pairing) -> list[Layout]:
-    """Samples may be made for the reference or, failing that, in the candidate's names and layout."""
-
-    def to_reference(sample: Feeds) -> Feeds:
-        return {
-            link.reference.name: np.ascontiguousarray(link.backward(sample[link.candidate.name]))
-            for link in pairing.inputs
-        }
-
-    for_reference: Layout = [link.narrowed for link in pairing.inputs], dict
-    if all(not link.permutation and link.reference.name == link.candidate.name for link in pairing.inputs):
-        return [for_reference]
-    candidate_specs = [replace(link.candidate, dtype=link.reference.dtype) for link in pairing.inputs]
-    return [for_reference, (candidate_specs, to_reference)]

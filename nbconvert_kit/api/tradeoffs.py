@@ -1,4 +1,4 @@
-"""`nk.tradeoffs`: size, latency and error over targets and precisions."""
+"""`nk.tradeoffs`: size, latency, memory and error over targets and precisions."""
 
 from __future__ import annotations
 
@@ -6,30 +6,35 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor
 from dataclasses import dataclass, field, fields, replace
-from itertools import islice, product
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import product
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from nbconvert_kit.api.compare import compare
-from nbconvert_kit.api.convert import CALIBRATION_SAMPLES
+from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.api.model import Model, check_model
 from nbconvert_kit.api.patch import repair
+from nbconvert_kit.api.samples import samples_for
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.arguments import as_list, check_arguments, check_type
 from nbconvert_kit.core.errors import MismatchError, ModelError, attempt
+from nbconvert_kit.core.profiling import milliseconds
 from nbconvert_kit.core.public_call import public_call
 from nbconvert_kit.core.shown import Shown
-from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.core.text import byte_size, listed, table
 from nbconvert_kit.display.progress import shown
 from nbconvert_kit.formats import registry
-from nbconvert_kit.samples.given import Samples
+from nbconvert_kit.verify.verdict import decide, share
 from nbconvert_kit.workers.process import wait
 
 if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
 
-PRECISIONS = ("float32", "float16", "int8-weights", "int8")
+Budgets = float | Sequence[float | None] | None
+
+USUAL_PRECISIONS = ("float32", "float16", "int8-weights", "int8")
+PRECISIONS = (*USUAL_PRECISIONS, "int4-weights")
+CALIBRATED = ("int8", "int4-weights")
 FEWEST_TO_SPLIT = 4
 
 
@@ -40,7 +45,9 @@ class Row(NamedTuple):
     precision: str
     size: str
     latency: str
+    memory: str
     error: str
+    agreement: str
     verdict: str
     note: str
 
@@ -51,31 +58,63 @@ class Option:
 
     target: str
     precision: str
-    max_error: float | None
+    max_error: float | None = None
+    min_agreement: float | None = None
     size: int | None = None
     """In bytes."""
     latency: float | None = None
     """Seconds for one run on one thread of this machine; None where the real runtime is absent."""
+    peak_memory: int | None = None
+    """The bytes that opening and running it take, in LiteRT or onnxruntime."""
     error: float | None = None
+    agreement: float | None = None
+    """The share of classes, tokens or mask pixels that stay the same, on the user's samples."""
     verdict: str = "refused"
     note: str = ""
     model: Model | None = field(default=None, repr=False, compare=False)
 
     @property
+    def has_budget(self) -> bool:
+        return self.max_error is not None or self.min_agreement is not None
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """As keywords of `convert`."""
+        return {"precision": self.precision, "max_error": self.max_error, "min_agreement": self.min_agreement}
+
+    @property
     def label(self) -> str:
-        return self.precision + ("" if self.max_error is None else f" ≤ {self.max_error:g}")
+        words = [self.precision]
+        if self.max_error is not None:
+            words.append(f"≤ {self.max_error:g}")
+        if self.min_agreement is not None:
+            words.append(f"≥ {100 * self.min_agreement:g}%")
+        return " ".join(words)
 
     @property
     def row(self) -> Row:
-        size = latency = error = ""
-        if self.size is not None:
-            size = byte_size(self.size)
-        if self.latency is not None:
-            milliseconds = float(f"{self.latency * 1000:.3g}")
-            latency = f"{milliseconds:g} ms"
-        if self.error is not None:
-            error = f"{self.error:.1e}"
-        return Row(self.target, self.label, size, latency, error, self.verdict, self.note)
+        return Row(
+            self.target,
+            self.label,
+            size="" if self.size is None else byte_size(self.size),
+            latency="" if self.latency is None else milliseconds(self.latency),
+            memory="" if self.peak_memory is None else byte_size(self.peak_memory),
+            error="" if self.error is None else f"{self.error:.1e}",
+            agreement="" if self.agreement is None else share(self.agreement),
+            verdict=self.verdict,
+            note=self.note,
+        )
+
+    def is_within(self, max_error: float | None, min_agreement: float | None) -> bool:
+        """By the rules for a conversion with this budget."""
+        if self.model is None or self.model.comparison is None or self.error is None:
+            return False
+        if max_error is not None and self.error > max_error:
+            return False
+        if min_agreement is not None and (self.agreement is None or self.agreement < min_agreement):
+            return False
+        seen = replace(self.model.comparison.observations, max_error=max_error, min_agreement=min_agreement)
+        return decide(seen).verdict != "differs"
 
 
 class Tradeoffs(tuple[Option, ...], Shown):
@@ -83,18 +122,27 @@ class Tradeoffs(tuple[Option, ...], Shown):
 
     header = Row._fields
 
-    def best(self, max_error: float, by: str = "size") -> Model:
-        """The smallest model within the budget or, with `by="latency"`, the fastest."""
-        check_arguments(Tradeoffs.best, max_error=max_error, by=by)
-        if by not in ("size", "latency"):
-            raise ModelError(f"`by` is 'size' or 'latency', not {by!r}.")
+    def best(
+        self,
+        max_error: float | None = None,
+        by: Literal["size", "latency", "memory"] = "size",
+        *,
+        min_agreement: float | None = None,
+    ) -> Model:
+        """The smallest model within the budget, the fastest, or the one that needs the least memory."""
+        check_arguments(Tradeoffs.best, max_error=max_error, by=by, min_agreement=min_agreement)
         costs = {}
         for option in self:
-            cost = option.size if by == "size" else option.latency
-            if option.model and cost and option.error is not None and option.error <= max_error:
+            cost = {"size": option.size, "latency": option.latency, "memory": option.peak_memory}[by]
+            if option.model and cost and option.is_within(max_error, min_agreement):
                 costs[option.model] = cost
         if not costs:
-            raise ModelError(f"No model of this sweep has a measured {by} and an error within {max_error:g}.")
+            wanted = [f"a measured {by}"]
+            if max_error is not None:
+                wanted.append(f"an error within {max_error:g}")
+            if min_agreement is not None:
+                wanted.append(f"an agreement of {100 * min_agreement:g}%")
+            raise ModelError(f"No model of this sweep passes its check with {' and '.join(wanted)}.")
         return min(costs, key=costs.__getitem__)
 
     def to_pandas(self) -> pandas.DataFrame:
@@ -117,29 +165,32 @@ class Tradeoffs(tuple[Option, ...], Shown):
 def tradeoffs(
     model: Model,
     targets: str | Sequence[str] = ("tflite", "onnx"),
-    precisions: str | Sequence[str] = PRECISIONS,
+    precisions: str | Sequence[str] = USUAL_PRECISIONS,
     *,
     samples: object = None,
-    max_error: float | Sequence[float | None] | None = None,
+    max_error: Budgets = None,
+    min_agreement: Budgets = None,
     executor: Executor | None = None,
     **options: Any,
 ) -> Tradeoffs:
     """Convert to each target at each precision, and measure the results.
 
-    `max_error` may list several budgets, with None for no budget. Conversions run on `executor`;
-    latencies are then measured here, one at a time. Other options go to `convert`.
+    `max_error` and `min_agreement` may each list several budgets, with None for no budget. Conversions run
+    on `executor`; latencies and memory are then measured here, one at a time. Other options go to `convert`.
     """
     check_model(model, "tradeoffs")
-    check_arguments(tradeoffs, targets=targets, precisions=precisions, max_error=max_error)
+    check_arguments(tradeoffs, targets=targets, precisions=precisions)
     if executor is not None and not hasattr(executor, "submit"):
         raise ModelError("`executor` takes an Executor, such as concurrent.futures.ProcessPoolExecutor().")
-    wanted = _wanted(as_list(targets), as_list(precisions), as_list(max_error))
+    wanted = _wanted(as_list(targets), as_list(precisions), _budgets(max_error, min_agreement))
+    if samples is None and any(option.min_agreement is not None for option in wanted):
+        raise ModelError("`min_agreement` counts answers on real inputs, so it needs `samples=`.")
     with shown("Measuring trade-offs"):
         source = repair(model, may_change_results=False)
-        job = _Job(source, *_split(source, samples), options)
+        job = _Job(source, _read_once(source, samples, wanted, options), options)
         results = []
         for option in _converted(wanted, job, executor):
-            results.append(option)
+            results.append(_with_own_code(option, {**options, "samples": samples}))
             progress.stage(f"{len(results)} of {len(wanted)} converted", 0.8 * len(results) / len(wanted))
         progress.stage("timing", 0.8)
         return Tradeoffs(_timed(results))
@@ -150,35 +201,47 @@ class _Job:
     """What all conversions of a sweep share. It is pickled for an executor."""
 
     source: Model
-    calibration: list[Feeds] | None
-    held_out: list[Feeds] | None
+    samples: object
     options: Mapping[str, Any]
 
     def measure(self, option: Option) -> Option:
         failures: list[ModelError] = []
         with attempt(failures):
-            return _with_result(option, self._judged(self._converted(option)))
+            return _with_result(option, self._checked(option))
         verdict = "differs" if isinstance(failures[0], MismatchError) else "refused"
         return replace(option, verdict=verdict, note=" ".join(str(failures[0]).split()))
 
-    def _converted(self, option: Option) -> Model:
+    def _checked(self, option: Option) -> Model:
+        """Judged on all the samples. Calibration sees every other one; a budget holds some out itself."""
+        samples = self.samples
+        is_calibrated = option.precision in CALIBRATED and not option.has_budget
+        if not (is_calibrated and isinstance(samples, list) and len(samples) >= FEWEST_TO_SPLIT):
+            return self._converted(option, samples)
+        result = self._converted(option, samples[::2])
+        note = "The sweep calibrated on every other sample, to judge on some that calibration never saw."
+        result = replace(result, change=replace(result.change, notes=(*result.change.notes, note)))
+        assert result.comparison
+        on_half = result.comparison.observations
+        on_all = compare(self.source, result, samples)
+        seen = replace(
+            on_all.observations,
+            in_float32=on_half.in_float32,
+            further=on_half.further,
+            remarks=on_half.remarks,
+        )
+        return replace(
+            result, comparison=replace(on_all, observations=seen, further=result.comparison.further)
+        )
+
+    def _converted(self, option: Option, samples: object) -> Model:
         """A result that loses too much by rounding is kept. One that is wrong even in float32 is not."""
-        settings = {"precision": option.precision, "max_error": option.max_error, "samples": self.calibration}
+        settings = {**self.options, **option.settings, "samples": samples, "check": True}
         try:
-            return self.source.convert(option.target, **{**self.options, **settings, "check": True})
+            return self.source.convert(option.target, **settings)
         except MismatchError as error:
             if error.comparison.observations.in_float32 is None:
                 raise
             return error.model
-
-    def _judged(self, result: Model) -> Model:
-        """On samples that its calibration has not seen."""
-        if self.held_out is None:
-            return result
-        assert result.comparison
-        comparison = compare(self.source, result, self.held_out)
-        observations = replace(comparison.observations, in_float32=result.comparison.observations.in_float32)
-        return replace(result, comparison=replace(comparison, observations=observations))
 
 
 def _with_result(option: Option, result: Model) -> Option:
@@ -188,36 +251,54 @@ def _with_result(option: Option, result: Model) -> Option:
         option,
         size=result.file.size,
         error=result.comparison.error,
+        agreement=result.comparison.agreement,
         verdict=f"{check.verdict} (simulated)" if check.simulated else check.verdict,
         note="" if check.verdict == "agrees" else check.reason,
         model=None if result.comparison.broken else result,
     )
 
 
-def _wanted(targets: list[str], precisions: list[str], budgets: list[float | None]) -> list[Option]:
+def _with_own_code(option: Option, given: Mapping[str, object]) -> Option:
+    """The history names the samples as the user gave them, and not the list that they were read into."""
+    if option.model is None:
+        return option
+    change = replace(
+        option.model.change, code=Options.parse(option.target, {**given, **option.settings}).code
+    )
+    return replace(option, model=replace(option.model, change=change))
+
+
+def _budgets(max_error: Budgets, min_agreement: Budgets) -> list[tuple[float | None, float | None]]:
+    for name, given in (("max_error", max_error), ("min_agreement", min_agreement)):
+        for budget in as_list(given):
+            check_type(name, budget, float | None)
+    return list(product(as_list(max_error), as_list(min_agreement)))
+
+
+def _wanted(
+    targets: list[str], precisions: list[str], budgets: list[tuple[float | None, float | None]]
+) -> list[Option]:
     for target in targets:
         registry.writer(target)
     for precision in precisions:
         if precision not in PRECISIONS:
             raise ModelError(f"{precision!r} is no precision. Choose from {listed(map(repr, PRECISIONS))}.")
-    for budget in budgets:
-        check_type("max_error", budget, float | None)
     wanted = []
     for target, precision, budget in product(targets, precisions, budgets):
-        option = Option(target, precision, None if precision == "float32" else budget)
+        option = Option(target, precision) if precision == "float32" else Option(target, precision, *budget)
         if option not in wanted:
             wanted.append(option)
     return wanted
 
 
-def _split(source: Model, samples: object) -> tuple[list[Feeds] | None, list[Feeds] | None]:
-    """Samples to convert with, and others on which all results are judged."""
-    if samples is None:
-        return None, None
-    given = list(islice(Samples(samples, [(source.inputs, dict)]), 2 * CALIBRATION_SAMPLES))
-    if len(given) < FEWEST_TO_SPLIT:
-        return given, None
-    return given[::2], given[1::2]
+def _read_once(
+    source: Model, samples: object, wanted: Sequence[Option], options: Mapping[str, object]
+) -> object:
+    """As a list, which every conversion can go through. Those by signature are left to `convert`."""
+    if samples is None or len(source.signatures) > 1:
+        return samples
+    calibrates = any(option.has_budget or option.precision in CALIBRATED for option in wanted)
+    return list(samples_for(source, samples, calibrates=calibrates, images=options.get("images")))
 
 
 def _converted(wanted: Sequence[Option], job: _Job, executor: Executor | None) -> Iterator[Option]:
@@ -245,4 +326,10 @@ def _timed(options: Sequence[Option]) -> Iterator[Option]:
             yield option
             continue
         sample = sample or evidence.sample
-        yield replace(option, latency=registry.runtime(model.file).latency(evidence.pairing.feeds(sample)))
+        feeds = evidence.pairing.feeds(sample)
+        profiler = registry.FORMATS[model.format].profiler
+        yield replace(
+            option,
+            latency=registry.runtime(model.file).latency(feeds),
+            peak_memory=profiler.peak_memory(model.file, feeds) if profiler else None,
+        )

@@ -18,3 +18,9 @@ class Kernel:
 class Timings:
     kernels: tuple[Kernel, ...]
     notes: tuple[str, ...] = ()
+
+
+def milliseconds(seconds: float) -> str:
+    """For example "14.2 ms"."""
+    rounded = float(f"{seconds * 1000:.3g}")
+    return f"{rounded:g} ms"

@@ -22,10 +22,11 @@ def plot(options: Sequence[Option]) -> Figure:
     if not options:
         raise ModelError("There is nothing to plot, because no conversion succeeded. The table says why.")
     figure = Plot(height=1.0 + 0.27 * len(options))
-    sizes, latencies, errors = figure.subplots(1, 3, sharey=True)
+    sizes, latencies, memories, errors = figure.subplots(1, 4, sharey=True, width_ratios=[2, 2, 2, 3])
     colours = [BLUE if option.verdict.startswith("agrees") else VERMILION for option in options]
     _draw_bars(sizes, [(option.size, option.row.size) for option in options], colours)
     _draw_bars(latencies, [(option.latency, option.row.latency) for option in options], colours)
+    _draw_bars(memories, [(option.peak_memory, option.row.memory) for option in options], colours)
     _draw_errors(errors, options, colours)
     for row in range(1, len(options)):
         if options[row].target != options[row - 1].target:
@@ -35,6 +36,7 @@ def plot(options: Sequence[Option]) -> Figure:
     sizes.set_yticks(range(len(options)), names)
     label(sizes, "Size")
     label(latencies, "Latency, one thread")
+    label(memories, "Peak memory")
     label(errors, "Error", "largest difference / largest value")
     return figure
 
@@ -44,7 +46,7 @@ def _draw_bars(axes: Axes, amounts: Sequence[tuple[float | None, str]], colours:
     lengths = [amount or 0 for amount, _ in amounts]
     bars = axes.barh(range(len(amounts)), lengths, 0.6, color=colours)
     axes.bar_label(bars, [text or "not measured" for _, text in amounts], padding=3, fontsize=8)
-    axes.set(xticks=[], xlim=(0, 1.35 * (max(lengths) or 1)))
+    axes.set(xticks=[], xlim=(0, 1.6 * (max(lengths) or 1)))
     axes.spines["bottom"].set_visible(False)
 
 

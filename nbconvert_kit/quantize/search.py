@@ -18,6 +18,8 @@ from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, feeds_for
 
 Trial = Callable[[Sequence[Feeds]], list[Results]]
 """Runs the model at one plan, as the check will."""
+Criterion = Callable[[Sequence[Feeds], Sequence[Results], Sequence[Results]], bool]
+"""Whether a trial's results on the samples will pass the check, given those of the float32 conversion."""
 
 MARGIN = 0.99
 """Trials are held against the float32 conversion, which differs a little from the source."""
@@ -49,12 +51,14 @@ class Search:
         shrinker: Shrinker,
         runtime_for: Callable[[ModelFile], Runtime],
         samples: Sequence[Feeds],
-        budget: float,
+        max_error: float | None,
+        is_met: Criterion = lambda samples, expected, actual: True,
     ) -> None:
         self._shrinker = shrinker
         self._runtime_for = runtime_for
         self._samples = samples
-        self._budget = budget * MARGIN
+        self._is_met = is_met
+        self._max_error = UNMEASURABLE_ERROR if max_error is None else max_error * MARGIN
         self._trials = 0
         self._reference = self._trial(_at(Level.FLOAT32, shrinker.layers))(samples)
         self._peaks = _peaks(self._reference)
@@ -89,20 +93,24 @@ class Search:
 
     def _holds(self, plan: Plan) -> bool:
         trial = self._trial(plan)
-        if max(self._errors(trial, self._tried_first)) > self._budget:
-            return False
-        others = [index for index in range(len(self._samples)) if index not in self._tried_first]
-        if not others:
-            return True
-        error, worst = max(zip(self._errors(trial, others), others, strict=True))
-        if error > self._budget:
-            self._tried_first.append(worst)  # it is likely to fail the next plan too
-        return error <= self._budget
-
-    def _errors(self, trial: Trial, indices: Sequence[int]) -> list[float]:
-        results = trial([self._samples[index] for index in indices])
-        pairs = zip(indices, results, strict=True)
-        return [_error(self._reference[index], result, self._peaks) for index, result in pairs]
+        first = list(self._tried_first)
+        others = [index for index in range(len(self._samples)) if index not in first]
+        results = list(self._reference)  # a sample that has not run yet counts as exact
+        for indices in filter(None, (first, others)):
+            errors = {}
+            for index, result in zip(
+                indices, trial([self._samples[index] for index in indices]), strict=True
+            ):
+                results[index] = result
+                errors[index] = _error(self._reference[index], result, self._peaks)
+            worst = max(errors, key=errors.__getitem__)
+            if errors[worst] > self._max_error:
+                if indices is others:
+                    self._tried_first.append(worst)  # it is likely to fail the next plan too
+                return False
+            if not self._is_met(self._samples, self._reference, results):
+                return False
+        return True
 
     def _lowered(self, plan: Plan, layers: Sequence[Layer], higher: Level, lower: Level) -> Plan:
         """`plan` holds the budget, and so does the result."""
@@ -112,7 +120,9 @@ class Search:
         plan = {**plan, **_at(lower, unaffected)}
         if not affected:
             return plan
-        groups = self._ranked(plan, affected, lower, saves_bytes=lower.weight_bytes < higher.weight_bytes)
+        groups, harmful = self._ranked(
+            plan, affected, lower, saves_bytes=lower.weight_bytes < higher.weight_bytes
+        )
 
         def keeping(kept: Sequence[_Group]) -> Plan:
             lowered = dict(plan)
@@ -124,7 +134,7 @@ class Search:
         fewest = bisect_left(range(len(groups)), True, key=lambda count: self._holds(keeping(groups[:count])))
         kept = groups[:fewest]
         # The last one kept may have made room for those before it.
-        mild = [group for group in kept[:-1] if group.error < self._budget]
+        mild = [group for group in kept[:-1] if group.error < harmful]
         for group in sorted(mild, key=lambda group: -group.cost)[:MOST_RETRIES]:
             others = [other for other in kept if other is not group]
             if self._holds(keeping(others)):
@@ -133,8 +143,11 @@ class Search:
 
     def _ranked(
         self, plan: Plan, layers: Sequence[Layer], lower: Level, *, saves_bytes: bool
-    ) -> list[_Group]:
-        """Halve the groups that matter, and put first those that remove the most error for their cost."""
+    ) -> tuple[list[_Group], float]:
+        """Halve the groups that matter, and put first those that remove the most error for their cost.
+
+        Also gives the error that is too much: `max_error`, or at most what all the layers make together.
+        """
         samples = self._samples[:PROBE_SAMPLES]
         before = self._trial(plan)(samples)
         peaks = _peaks(before)
@@ -147,10 +160,12 @@ class Search:
             cost = sum(costs[layer.name] + overhead for layer in part)
             return _Group(part, min(error, UNMEASURABLE_ERROR), cost)
 
-        def is_worth_halving(group: _Group) -> bool:
-            return len(group.layers) > 1 and not group.is_indivisible and group.error > self._budget / 8
-
         groups = [measured(layers)]
+        harmful = min(self._max_error, groups[0].error)
+
+        def is_worth_halving(group: _Group) -> bool:
+            return len(group.layers) > 1 and not group.is_indivisible and group.error > harmful / 8
+
         for _ in range(MOST_SPLITS):
             worst = max(
                 filter(is_worth_halving, groups), key=lambda group: group.error**2 * group.cost, default=None
@@ -162,7 +177,7 @@ class Search:
                 worst.is_indivisible = True
             else:
                 groups = [group for group in groups if group is not worst] + halves
-        return sorted(groups, key=lambda group: -(group.error**2) / group.cost)
+        return sorted(groups, key=lambda group: -(group.error**2) / group.cost), harmful
 
 
 def _at(level: Level, layers: Iterable[Layer]) -> dict[str, Level]:

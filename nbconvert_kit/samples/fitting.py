@@ -9,6 +9,7 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.names import spelling
 from nbconvert_kit.core.specs import Array, Feeds, Size, TensorSpec, as_array
 from nbconvert_kit.core.text import counted, listed
+from nbconvert_kit.samples.stacks import Batch
 
 
 class SampleError(ModelError):
@@ -38,12 +39,30 @@ def fit_batch(specs: Sequence[TensorSpec], sample: object) -> Iterator[Feeds]:
     counts = {len(parts) for parts in pieces.values()} - {1}
     if len(counts) > 1:
         raise SampleError(f"The inputs hold different numbers of samples: {listed(sorted(counts))}.")
+    rows, size = _rows_and_batch_size(specs, arrays)
     for index in range(max(counts, default=1)):
         feeds = {}
         for spec in specs:
             parts = pieces[spec.name]
             feeds[spec.name] = _shaped(spec, parts[index] if len(parts) > 1 else parts[0])
-        yield feeds
+        yield Batch(feeds, min(size, rows - index * size), size) if size > 1 else feeds
+
+
+def _rows_and_batch_size(specs: Sequence[TensorSpec], arrays: Feeds) -> tuple[int, int]:
+    """Of a stack that is cut into batches of a fixed size; 1 and 1 if there is none."""
+    for spec in specs:
+        size = _batch_size_for(spec, arrays[spec.name])
+        if size:
+            return len(arrays[spec.name]), size
+    return 1, 1
+
+
+def _batch_size_for(spec: TensorSpec, array: Array) -> int:
+    """0 unless the array fits the input in all but its number of rows."""
+    if not spec.shape or not array.size or not array.ndim or matches(spec.shape, array.shape):
+        return 0
+    size = spec.shape[0]
+    return size if isinstance(size, int) and matches(spec.shape[1:], array.shape[1:]) else 0
 
 
 def matches(declared: tuple[Size, ...] | None, shape: tuple[Size, ...] | None) -> bool:
@@ -112,8 +131,8 @@ def _unstacked(spec: TensorSpec, array: Array) -> Sequence[Array]:
         return [array]
     if array.ndim and matches(spec.shape, array.shape[1:]):
         return list(array)
-    batch = spec.shape[0]
-    if isinstance(batch, int) and batch > 0 and array.ndim and matches(spec.shape[1:], array.shape[1:]):
+    batch = _batch_size_for(spec, array)
+    if batch > 0:
         limits.check_filled(spec.name, (batch, *array.shape[1:]))
         starts = range(0, len(array), batch)  # the last batch is filled up from the start
         return [array.take(range(start, start + batch), 0, mode="wrap") for start in starts]

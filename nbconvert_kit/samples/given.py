@@ -1,7 +1,6 @@
 """Reads samples as users have them: arrays, iterables, datasets, files and folders."""
 
 import inspect
-import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
@@ -12,10 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from nbconvert_kit.core import urls
 from nbconvert_kit.core.specs import Feeds, TensorSpec
-from nbconvert_kit.core.text import counted, listed, printable
+from nbconvert_kit.core.text import listed, printable
 from nbconvert_kit.samples.fitting import SampleError, fit_batch
+from nbconvert_kit.samples.folders import ARRAY_FILES, PHOTO_FILES, files_in, local_path
+from nbconvert_kit.samples.photos import Photos
+from nbconvert_kit.samples.preparation import Settings, prepare, refuse_a_guess
+from nbconvert_kit.samples.scaling import Statement
+from nbconvert_kit.samples.stacks import Batch, Stacking, with_values
 
 STREAM_LIMIT = 1000
 """Items taken from an iterable of unknown length, which may be endless."""
@@ -23,17 +26,23 @@ STREAM_LIMIT = 1000
 Layout = tuple[Sequence[TensorSpec], Callable[[Feeds], Feeds]]
 """Inputs that a sample may be meant for, and how such a sample becomes one for the reference."""
 
-_ARRAY_FILES = (".npy", ".npz")
-_PHOTO_FILES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".pjpeg", ".jp2", ".png", ".webp", ".avif", ".gif"),
-    *(".tif", ".tiff", ".bmp", ".tga", ".pbm", ".pgm", ".ppm", ".pnm"),
-)
-
 
 class Samples:
     """Yields feeds for the reference, one at a time. `notes` fills up with what was assumed."""
 
-    def __init__(self, source: object, layouts: Sequence[Layout]) -> None:
+    def __init__(
+        self,
+        source: object,
+        layouts: Sequence[Layout],
+        stacking: Stacking | None = None,
+        statement: Statement | None = None,
+        *,
+        may_guess: bool = True,
+    ) -> None:
+        """`may_guess` allows photos for a float input of which nobody says how it is scaled."""
+        self._stacking = stacking
+        self._statement = statement or Statement()
+        self._may_guess = may_guess
         self._source = source
         self._layouts = layouts
         self._inputs = layouts[0][0]
@@ -41,42 +50,52 @@ class Samples:
 
     def __iter__(self) -> Iterator[Feeds]:
         is_empty = True
+        is_listed = isinstance(self._source, list | tuple)
         for label, item in self._items():
             is_empty = False
             try:
-                yield from self._fitted(item)
+                for feeds in self._fitted(item):
+                    yield from self._stacking.calls(feeds, is_listed=is_listed) if self._stacking else [feeds]
             except SampleError as error:
                 raise SampleError(f"{label}: {error}" if label else str(error)) from None
         if is_empty:
             raise SampleError("`samples` is empty. If it is a generator, it may have been used up already.")
 
-    def _fitted(self, item: object) -> Iterator[Feeds]:
+    def _fitted(self, item: object) -> list[Feeds]:
         failures = []
         for specs, to_reference in self._layouts:
             try:
-                fitted = [_copied(feeds) for feeds in fit_batch(specs, item)]
+                fitted = list(fit_batch(specs, item))
             except SampleError as error:
                 failures.append(error)
                 continue
             if isinstance(item, Mapping) and len(item) > len(specs):
                 used = listed(repr(spec.name) for spec in specs)
                 self.notes[f"Of each sample, only {used} was used."] = None
-            return map(to_reference, fitted)
+            if isinstance(item, Batch) and len(fitted) == 1 and not isinstance(fitted[0], Batch):
+                fitted = [with_values(item, fitted[0])]  # it has been read once before, as in a sweep
+            return [with_values(feeds, to_reference(_copied(feeds))) for feeds in fitted]
         raise failures[0]
 
     def _items(self) -> Iterator[tuple[str, object]]:
         source = self._source
         if callable(source) and not isinstance(source, Iterable):
             source = _called(source)
-        if isinstance(source, str | PathLike):
-            for file in self._files(_local(source)):
+        if isinstance(source, Photos):
+            self.notes |= dict.fromkeys(source.notes)
+            for file in source.files:
+                yield printable(file.name), self._read_photo(file, source.settings)
+        elif isinstance(source, str | PathLike):
+            files, notes = files_in(local_path(source), ARRAY_FILES + PHOTO_FILES)
+            self.notes |= dict.fromkeys(notes)
+            for file in files:
                 yield printable(file.name), self._read(file)
         elif isinstance(source, Mapping) or hasattr(source, "__array__") or self._is_one_tuple(source):
             yield "", source
         elif _is_collection(source):
             for index, item in enumerate(self._limited(source)):
                 if isinstance(item, str | PathLike):
-                    item = self._read(_local(item))
+                    item = self._read(local_path(item))
                 yield f"Sample {index}", item
         else:
             raise SampleError(
@@ -99,32 +118,16 @@ class Samples:
         if length is None and next(items, None) is not None:
             self.notes[f"Only the first {STREAM_LIMIT:,} items of `samples` were used."] = None
 
-    def _files(self, path: Path) -> list[Path]:
-        if os.path.isfile(path):
-            return [path]
-        if not os.path.isdir(path):
-            raise SampleError(f"There is no file or folder {str(path)!r} to take samples from.")
-        usable, others = [], []
-        for file in sorted(_files_below(path, set())):
-            if file.suffix.lower() in _ARRAY_FILES + _PHOTO_FILES:
-                usable.append(file)
-            else:
-                others.append(file.suffix or "no suffix")
-        kinds = printable(listed(dict.fromkeys(others)))
-        if not usable:
-            rest = f", only others ({kinds})" if others else ""
-            raise SampleError(f"{str(path)!r} holds no images and no .npy or .npz files{rest}.")
-        if others:
-            self.notes[f"Passed over in `samples`: {counted(len(others), 'other file')} ({kinds})."] = None
-        return usable
+    def _read_photo(self, file: Path, settings: Settings) -> object:
+        sample, note = prepare(file, self._inputs, settings, self._statement)
+        self.notes[note] = None
+        return sample
 
     def _read(self, file: Path) -> object:
-        if file.suffix.lower() not in _ARRAY_FILES:
-            from nbconvert_kit.samples.photos import read_photo
-
-            array, note = read_photo(file, self._inputs)
-            self.notes[note] = None
-            return array
+        if file.suffix.lower() not in ARRAY_FILES:
+            if not self._may_guess:
+                refuse_a_guess(self._inputs, self._statement, self._source)
+            return self._read_photo(file, Settings())
         try:
             content = np.load(file, allow_pickle=False)
             if isinstance(content, np.ndarray):
@@ -158,25 +161,3 @@ def _copied(feeds: Feeds) -> Feeds:
 def _is_collection(source: object) -> bool:
     """A torch Dataset can be indexed, but has no iterator."""
     return not isinstance(source, bytes) and (isinstance(source, Iterable) or hasattr(source, "__getitem__"))
-
-
-def _local(path: str | PathLike[str]) -> Path:
-    text = os.fsdecode(path)
-    public = urls.without_secrets(text)
-    if urls.is_url(text) or public != text:
-        raise SampleError(f"Samples are read from the disk. Download {public} first, and give its path.")
-    return Path(os.path.expanduser(text))
-
-
-def _files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Through linked folders too, but through each only once. Hidden files are left out."""
-    if folder.resolve() in seen:
-        return
-    seen.add(folder.resolve())
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith((".", "__MACOSX")):
-            continue
-        if entry.is_dir():
-            yield from _files_below(entry, seen)
-        else:
-            yield entry

@@ -1,110 +1,133 @@
-"""Turns a photo into the array that an image model takes."""
+"""`nk.photos`: image files as samples, prepared as in production."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from nbconvert_kit.core import limits
-from nbconvert_kit.core.specs import Array, TensorSpec
-from nbconvert_kit.core.text import listed
-from nbconvert_kit.samples.fitting import SampleError
+from nbconvert_kit.core.arguments import as_list, check_arguments, check_type
+from nbconvert_kit.core.code import keyword, reference
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.public_call import public_call
+from nbconvert_kit.core.specs import Array
+from nbconvert_kit.core.text import counted, listed
+from nbconvert_kit.samples.folders import PHOTO_FILES, files_in, local_path
+from nbconvert_kit.samples.photo_files import Sides
+from nbconvert_kit.samples.preparation import COLOR_CHANNELS, FREE_SIDE, Settings, colored_pixels
+from nbconvert_kit.samples.scaling import UNIT_RANGE, WHITE, Scaling
 
-FREE_SIDE = 256
-"""The height or width to use where the model leaves it free."""
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_COLOR_NAMES = {1: "grey", 3: "RGB", 4: "RGBA"}
-_WHITE = 255
-_WHITE_IN_16_BITS = 65535
-
-
-@dataclass(frozen=True)
-class _Geometry:
-    channels: int
-    height: int
-    width: int
-    channel_axis: int | None
-    """Among the last three axes; None for grey pictures that have none."""
+Location = str | PathLike[str]
+PerChannel = float | Sequence[float]
 
 
-def read_photo(file: Path, specs: Sequence[TensorSpec]) -> tuple[Array, str]:
-    """The array, and a sentence that says how it was made."""
-    if len(specs) != 1:
-        raise SampleError(
-            f"Photos can feed only a model with one input; this has {listed(specs)}. Use .npz files."
+@dataclass(frozen=True, repr=False)
+class Photos:
+    """Image files, which are read when a model needs them, in that model's layout."""
+
+    files: tuple[Path, ...]
+    """In the order of the samples."""
+    settings: Settings
+    code: str
+    """The call that made them."""
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __iter__(self) -> Iterator[Array]:
+        """With no model to go by, each is float32[height, width, channels]."""
+        settings = self.settings
+        framing = settings.framing((FREE_SIDE, FREE_SIDE)) if settings.size or settings.crop else None
+        for file in self.files:
+            pixels = colored_pixels(file, settings.color or "rgb", framing)
+            yield (settings.scaling or UNIT_RANGE).apply(pixels)
+
+    def __repr__(self) -> str:
+        return f"{counted(len(self), 'photo')}: {self.code}"
+
+
+@public_call()
+def photos(
+    folder: Location | Iterable[Location],
+    *,
+    size: int | Sequence[int] | None = None,
+    crop: bool | int | Sequence[int] | None = None,
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
+    scale: PerChannel | None = None,
+    color: str | None = None,
+) -> Photos:
+    """The photos in a folder, or in a list of files, as `samples=` for any model with an image input.
+
+    Each is resized to `size`: one number or (height, width), and by default the model's own. With
+    `crop=224`, the shorter side is resized to `size` and the centre is cut out; `crop=True` fills `size`
+    without stretching. Values are `(pixel * scale - mean) / std`, where `scale` is 1 / 255 by default.
+    With none of the three, they are as the model states. `color` is "rgb", "bgr" or "gray".
+    """
+    given = {"size": size, "crop": crop, "mean": mean, "std": std, "scale": scale, "color": color}
+    check_arguments(photos, folder=folder, **given)
+    settings = Settings(*_framing(size, crop), _scaling(scale, mean, std), _color(color))
+    files, notes = [], []
+    for location in as_list(folder):
+        check_type("folder", location, str | PathLike)
+        found, passed_over = files_in(local_path(location), PHOTO_FILES)
+        files += found
+        notes += passed_over
+    if not files:
+        raise ModelError("`folder` is an empty list. Give a folder, or the paths of some photos.")
+    keywords = [keyword(name, value) for name, value in given.items() if value is not None]
+    code = f"nk.photos({', '.join([reference(folder, 'files'), *keywords])})"
+    return Photos(tuple(files), settings, code, tuple(notes))
+
+
+def _framing(size: object, crop: object) -> tuple[Sides | int | None, Sides | bool]:
+    resized = None if size is None else _sides("size", size)
+    cut = bool(crop) if crop is None or isinstance(crop, bool | np.bool_) else _sides("crop", crop)
+    if resized and isinstance(cut, tuple) and (cut[0] > resized[0] or cut[1] > resized[1]):
+        raise ModelError(f"`crop` is cut from the resized photo, so {crop} is too large for `size={size}`.")
+    return int(size) if isinstance(size, Integral) else resized, cut
+
+
+def _sides(name: str, given: object) -> Sides:
+    sides = as_list(given)
+    whole = [int(side) for side in sides if isinstance(side, Integral)]
+    if len(sides) not in (1, 2) or len(whole) < len(sides) or min(whole) < 1:
+        raise ModelError(f"`{name}` is a number of pixels, or (height, width), not {given!r}.")
+    return whole[0], whole[-1]
+
+
+def _scaling(scale: object, mean: object, std: object) -> Scaling | None:
+    if scale is None and mean is None and std is None:
+        return None
+    scaling = Scaling(_numbers("scale", scale, 1 / WHITE), _numbers("mean", mean, 0), _numbers("std", std, 1))
+    if not all(scaling.scale) or not all(scaling.std):
+        raise ModelError("`scale` and `std` can't be 0: values are (pixel * scale - mean) / std.")
+    if scale is None and max(*scaling.mean, *scaling.std) > 1:
+        raise ModelError(
+            "`mean` or `std` is above 1, and pixels are first scaled to run from 0 to 1. "
+            "If these are for pixels from 0 to 255, add `scale=1`."
         )
-    [spec] = specs
-    geometry = _geometry(spec)
-    limits.check_filled(spec.name, (geometry.channels, geometry.height, geometry.width))
-    pixels = _pixels(file, geometry)
-    if geometry.channel_axis is None:
-        pixels = pixels[..., 0]
-    else:
-        pixels = np.moveaxis(pixels, -1, geometry.channel_axis)
-    dtype = spec.dtype or np.dtype("float32")
-    if dtype.kind == "f":
-        array, span = pixels / np.float32(_WHITE), "0 to 1"
-    elif dtype == np.int8:
-        array, span = np.rint(pixels) - 128, "-128 to 127"
-    else:
-        array, span = np.rint(pixels), "0 to 255"
-    note = (
-        f"Photos were resized to {geometry.height} × {geometry.width} and fed as "
-        f"{_COLOR_NAMES[geometry.channels]} from {span}. "
-        "If the model expects other preprocessing, pass arrays."
-    )
-    has_batch = spec.shape is None or len(spec.shape) > array.ndim
-    return np.asarray(array[None] if has_batch else array, dtype), note
+    return scaling
 
 
-def _geometry(spec: TensorSpec) -> _Geometry:
-    shape = (None, None, None, 3) if spec.shape is None else spec.shape
-    sizes = [size if isinstance(size, int) else None for size in shape]
-    if len(sizes) not in (3, 4):
-        raise SampleError(f"Photos can't feed {spec}, which is no image. Pass arrays, or .npy files.")
-    first, middle, last = sizes[-3:]
-    if last in _MODES and not (first in _MODES and last == middle):
-        return _Geometry(last, first or FREE_SIDE, middle or FREE_SIDE, -1)
-    if first in _MODES or (first is None and len(sizes) == 4):
-        return _Geometry(first or 3, middle or FREE_SIDE, last or FREE_SIDE, 0)
-    if len(sizes) == 3:
-        return _Geometry(1, middle or FREE_SIDE, last or FREE_SIDE, None)
-    raise SampleError(f"Photos can't feed {spec}, which has no axis of 1, 3 or 4 channels. Pass arrays.")
-
-
-def _pixels(file: Path, geometry: _Geometry) -> Array:
-    """Floats from 0 to 255, as [height, width, channel]."""
+def _numbers(name: str, given: object, default: float) -> tuple[float, ...]:
+    problem = ModelError(f"`{name}` is one finite number, or one for each channel, not {given!r}.")
     try:
-        with Image.open(file) as opened:
-            white = _white_of(opened, file)
-            photo = ImageOps.exif_transpose(opened)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise SampleError(f"{file} can't be read as an image: {error}") from error
-    size = (geometry.width, geometry.height)
-    if white != _WHITE:  # Pillow's own conversion would clip these values, and not scale them
-        deep = Image.fromarray(np.asarray(photo, np.float32)).resize(size, Image.Resampling.BILINEAR)
-        grey = np.asarray(deep) * np.float32(_WHITE / white)
-        opaque = np.full_like(grey, _WHITE)
-        return np.stack([grey, grey, grey, opaque][: geometry.channels], axis=-1)
-    mode = _MODES[geometry.channels]
-    if photo.has_transparency_data and mode != "RGBA":
-        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
-    resized = photo.convert(mode).resize(size, Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(resized, np.float32))
+        numbers = np.asarray(default if given is None else given, np.float64).ravel()
+    except (TypeError, ValueError):
+        raise problem from None
+    if numbers.size not in COLOR_CHANNELS.values() or not np.isfinite(numbers).all():
+        raise problem
+    return tuple(numbers.tolist())
 
 
-def _white_of(photo: Image.Image, file: Path) -> int:
-    """The value that stands for white. Measurements, such as depths or densities, have none."""
-    if photo.mode.startswith("I;16") or (photo.mode == "I" and photo.format != "TIFF"):
-        return _WHITE_IN_16_BITS
-    if photo.mode not in ("F", "I"):
-        return _WHITE
-    values = np.asarray(photo)
-    if photo.mode == "F" and 0 <= values.min() <= values.max() <= 1:
-        return 1
-    raise SampleError(
-        f"{file} holds {values.dtype} values from {values.min():g} to {values.max():g}, and only you know "
-        "how the model wants them scaled. Pass them as arrays, or as .npy files."
-    )
+def _color(given: str | None) -> str | None:
+    if given is None:
+        return None
+    color = given.lower().replace("grey", "gray").removesuffix("scale")
+    if color not in COLOR_CHANNELS:
+        raise ModelError(f"`color` is one of {listed(map(repr, COLOR_CHANNELS))}, not {given!r}.")
+    return color

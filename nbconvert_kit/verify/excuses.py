@@ -49,6 +49,13 @@ class Question:
     rounds_in_every_layer: bool
     is_edge: bool
 
+    def other_result(self, result: Array) -> Array | None:
+        """Another result of the reference as numbers; None if it has another shape. NaN counts as no move."""
+        value = numbers(result)
+        if value.shape != self.expected.shape:
+            return None
+        return np.where(np.isfinite(value), value, self.expected)
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -103,7 +110,7 @@ def is_size_unstable(
 
 
 def _has_jumped(question: Question, other: Array) -> bool:
-    value = _comparable(question, other)
+    value = question.other_result(other)
     jump = 0 if question.is_exact else JUMP * peak(question.expected)
     return value is None or peak(value - question.expected) > jump
 
@@ -112,18 +119,11 @@ def _given_by_any(question: Question, others: Sequence[Array]) -> Array:
     """Where one of the reference's other results has the candidate's value."""
     found = np.zeros(question.expected.shape, bool)
     for other in others:
-        value = _comparable(question, other)
+        value = question.other_result(other)
         if value is not None:
             allowed = 0 if question.is_exact else np.maximum(question.allowed, tolerances.allowance(value))
             found |= np.abs(question.actual - value) <= allowed
     return found
-
-
-def _comparable(question: Question, other: Array) -> Array | None:
-    value = numbers(other)
-    if value.shape != question.expected.shape:
-        return None
-    return np.where(np.isfinite(value), value, question.expected)
 
 
 class _Movement:
@@ -137,7 +137,7 @@ class _Movement:
         self._noise = np.zeros(question.expected.shape)
         self._flipped = 0
         for witness in witnesses:
-            value = _comparable(question, witness.value)
+            value = question.other_result(witness.value)
             if value is None:
                 continue
             move = np.abs(value - question.expected)
@@ -184,7 +184,7 @@ def _examine_quantized(question: Question, witnesses: Witnesses, seen: list[Witn
     error, limit = _rms_error(question, question.actual), tolerances.RMS[question.arithmetic]
     noise = 0.0
     for others in _other_roundings(question, witnesses, seen):
-        values = [_comparable(question, other) for other in others]
+        values = [question.other_result(other) for other in others]
         noise = max([noise, *(_rms_error(question, value) for value in values if value is not None)])
         if error <= min(RMS_NOISE_FACTOR * noise, limit):
             return Answer(np.zeros_like(wrong), QUANTIZED)

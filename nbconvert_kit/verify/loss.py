@@ -14,8 +14,8 @@ GAP = 8
 NEGLIGIBLE = 0.01
 """Channels that stay below this may round to nothing."""
 MAX_CHANNELS = 4096
-NEAR_TIE = 0.05
-"""Of the span of a row's scores."""
+FEW_CHANNELS = 16
+"""So few are each a quantity of their own, such as a coordinate, a size or a score."""
 COLLAPSE_COSINE = 0.2
 
 
@@ -34,12 +34,8 @@ class Loss:
         self._spread = 0.0
         """The sum of squares about the mean."""
         self._difference = 0.0
-        self.rows = 0
-        self.changed_classes = 0
 
     def add(self, expected: Array, actual: Array) -> None:
-        if is_list_of_scores(expected):
-            self._add_classes(expected, actual)
         if not self._is_softmax:  # probabilities are of one kind, however far apart
             self._add_channels(expected.astype(np.float64), actual)
             self._add_spread(expected.astype(np.float64), actual)
@@ -52,13 +48,6 @@ class Loss:
         self._mean += shift * expected.size / count
         self._count = count
         self._difference += energy(actual - expected)
-
-    def _add_classes(self, expected: Array, actual: Array) -> None:
-        chosen = np.take_along_axis(expected, actual.argmax(-1)[..., None], -1)[..., 0]
-        # An output that may be an embedding or a regression has to be clearly off.
-        margin = NEAR_TIE * np.ptp(expected, -1) * (1 if self._is_softmax else 2)
-        self.rows += chosen.size
-        self.changed_classes += int((expected.max(-1) - chosen > margin).sum())
 
     def _add_channels(self, expected: Array, actual: Array) -> None:
         for axis, size in enumerate(expected.shape):
@@ -79,7 +68,8 @@ class Loss:
     def small_values_error(self) -> float:
         """The worst RMS error of what large values would drown out.
 
-        That is a group of channels that a gap in size sets apart, or a small signal on a large offset.
+        That is a group of channels that a gap in size sets apart, one small channel among a few,
+        or a small signal on a large offset.
         """
         has_offset = self._count >= THICK_SLICE and 0 < GAP**2 * self._spread < self._count * self._mean**2
         worst = math.sqrt(self._difference / self._spread) if has_offset and abs(self._mean) > GAP else 0.0
@@ -87,7 +77,10 @@ class Loss:
             order = np.argsort(-peaks)
             descending = peaks[order]
             gaps = np.flatnonzero(descending[:-1] > GAP * descending[1:]) + 1
-            for group in np.split(order, gaps)[1:]:
+            groups = np.split(order, gaps)[1:]
+            if len(peaks) <= FEW_CHANNELS:
+                groups += list(np.argwhere(GAP * peaks < descending[0]))
+            for group in groups:
                 if peaks[group[0]] > NEGLIGIBLE and descending[0] > GAP:  # scores alone are of one kind
                     worst = max(worst, math.sqrt(ratio(differences[group].sum(), energies[group].sum())))
         return worst

@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nbconvert_kit.core.metrics import Tally, finite_parts, numbers, peak, ratio
-from nbconvert_kit.core.specs import Array
+from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.core.text import counted
+from nbconvert_kit.samples.stacks import without_filling
 from nbconvert_kit.verify import excuses, tolerances
+from nbconvert_kit.verify.answers import LastStep, Task, task_of, with_more
 from nbconvert_kit.verify.loss import Loss, collapse, is_list_of_scores
-from nbconvert_kit.verify.observations import Deviation, Measurement
+from nbconvert_kit.verify.observations import Answers, Deviation, Measurement
 from nbconvert_kit.verify.verdict import percent
 from nbconvert_kit.verify.witnesses import Witnesses
 
@@ -33,7 +35,7 @@ class Traits:
     is_random: bool = False
     may_be_random: bool = False
     is_squashed: bool = False
-    is_softmax: bool = False
+    last_step: LastStep = "other"
 
     @property
     def is_coarse(self) -> bool:
@@ -45,6 +47,7 @@ class Traits:
 class Occasion:
     """One sample, and the further runs that can be made on it."""
 
+    sample: Feeds
     witnesses: Witnesses
     replays: Callable[[str], list[Array]]
     edge: bool = False
@@ -73,6 +76,8 @@ class Meter(ABC):
         """Both models' results on the first sample."""
         self._reference_move = 0.0
         self._candidate_move = 0.0
+        self._task: Task | None = None
+        self._has_looked_for_task = False
 
     def add(self, expected: Array, actual: Array, occasion: Occasion) -> Outcome | None:
         """None if the sample shows nothing, either way."""
@@ -97,7 +102,20 @@ class Meter(ABC):
             if defect:
                 return self._add_defect(defect, occasion)
             self._note(has_nan=True)
+        if not occasion.label:
+            self._count_answers(expected, actual, dtype, occasion.sample)
         return self._add_finite(expected, actual, dtype, occasion)
+
+    def _count_answers(self, expected: Array, actual: Array, dtype: np.dtype, sample: Feeds) -> None:
+        if not expected.size or (_holds_labels(dtype) and self.traits.last_step != "argmax"):
+            return
+        if not self._has_looked_for_task:
+            self._task = task_of(self.name, self.traits.last_step, expected, sample)
+            self._has_looked_for_task = True
+        if self._task:
+            counts = self._found.answers or Answers(self._task.unit)
+            expected, actual = without_filling(sample, expected), without_filling(sample, actual)
+            self._note(answers=with_more(counts, self._task, expected, actual))
 
     @abstractmethod
     def _add_finite(
@@ -175,7 +193,7 @@ class Meter(ABC):
 
 
 def meter_for(name: str, traits: Traits) -> Meter:
-    return _ValueMeter(name, traits) if traits.precision == "float32" else _LossMeter(name, traits)
+    return _ValueMeter(name, traits) if traits.precision == "float32" else LossMeter(name, traits)
 
 
 class _ValueMeter(Meter):
@@ -260,7 +278,7 @@ class _ValueMeter(Meter):
     @property
     def _is_approximated(self) -> bool:
         """A softmax keeps the digits of its smallest values, whatever comes before it."""
-        return self.traits.is_squashed and not self.traits.is_softmax
+        return self.traits.is_squashed and self.traits.last_step != "softmax"
 
     def _unexcused(self, question: excuses.Question, difference: Array, occasion: Occasion) -> Array | None:
         """The values that are wrong; None if the reference's own rounding leaves that open on an edge."""
@@ -318,14 +336,24 @@ class _ValueMeter(Meter):
         return notes
 
 
-class _LossMeter(Meter):
+class LossMeter(Meter):
     """For a lower precision, where single values say little."""
 
     def __init__(self, name: str, traits: Traits) -> None:
         super().__init__(name, traits)
-        self._loss = Loss(traits.is_softmax)
+        self._loss = Loss(is_softmax=traits.last_step == "softmax")
+
+    def add_trial_result(self, expected: Array, actual: Array, sample: Feeds) -> None:
+        """For a search, which has ruled out other shapes and NaN already."""
+        dtype = expected.dtype
+        expected, actual = _comparable(expected, actual)
+        self._count_answers(expected, actual, dtype, sample)
+        self._add_to_loss(expected, actual, dtype)
 
     def _add_finite(self, expected: Array, actual: Array, dtype: np.dtype, occasion: Occasion) -> Outcome:
+        return self._add_to_loss(expected, actual, dtype)
+
+    def _add_to_loss(self, expected: Array, actual: Array, dtype: np.dtype) -> Outcome:
         expected, actual = tolerances.without_masks(expected, actual)
         if _holds_labels(dtype):
             self._count_integers(expected.size, int((expected != actual).sum()))
@@ -343,8 +371,7 @@ class _LossMeter(Meter):
             found,
             defect=collapse(self.tally, self._first, (self._reference_move, self._candidate_move)),
             small_values_error=self._loss.small_values_error,
-            rows=self._loss.rows,
-            changed_classes=self._loss.changed_classes,
+            is_list=is_list_of_scores(self._first[0]),
         )
 
 

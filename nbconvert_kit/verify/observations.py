@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
+
+Unit = Literal["class", "token", "pixel"]
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,23 @@ class Deviation:
     allowed: float
     error: float
     """The difference over the largest magnitude of its tensor, on that sample."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    """How many classes, tokens or pixels of a mask were compared, and how many of them changed."""
+
+    unit: Unit
+    count: int = 0
+    changed: int = 0
+    clearly_changed: int = 0
+    """Without the near-ties, where the reference all but gave the candidate's answer itself."""
+    foreground: int = 0
+    """The pixels that one of the models doesn't give its mask's commonest class."""
+
+    @property
+    def agreement(self) -> float:
+        return (self.count - self.changed) / self.count
 
 
 @dataclass(frozen=True)
@@ -42,10 +62,9 @@ class Measurement:
     rms_error: float = 0.0
     small_values_error: float = 0.0
     """The RMS error of the channels that are far smaller than the others, such as scores beside boxes."""
-    rows: int = 0
-    """For a list of scores, how many lists were compared."""
-    changed_classes: int = 0
-    """The rows whose best class is another one, near-ties aside."""
+    is_list: bool = False
+    """Whether each sample gives one list of numbers, in which every single value counts."""
+    answers: Answers | None = None
 
     is_random: bool = False
     is_unstable: bool = False

@@ -1,6 +1,6 @@
 """Runs the candidate on what the reference ran on, and writes down what it sees. It judges nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
@@ -8,8 +8,10 @@ from nbconvert_kit.core.errors import ModelError, UnavailableError, attempt
 from nbconvert_kit.core.op_categories import coarsest
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.formats import registry
+from nbconvert_kit.samples.stacks import count_samples
 from nbconvert_kit.verify import batching, tolerances
 from nbconvert_kit.verify.ancestry import Ancestry
+from nbconvert_kit.verify.answers import last_step_of
 from nbconvert_kit.verify.feeders import Feeders
 from nbconvert_kit.verify.measuring import Meter, Occasion, Traits, meter_for
 from nbconvert_kit.verify.observations import Measurement, Observations
@@ -35,6 +37,10 @@ class Terms:
     """The result computes a quantized source in other kernels, or without its rounding."""
     is_edit: bool = False
     """An edit adds no rounding. Its result runs as it is written, since it may still have faults of form."""
+    judges_task: bool = True
+    """False for a further check on a few of the samples, which are too few for a share of answers."""
+    on_sample: Callable[[Feeds, Mapping[str, tuple[Array, Array]]], None] | None = None
+    """Gets each of the ordinary samples in turn, with both models' values for every output."""
 
 
 class Observer:
@@ -68,7 +74,7 @@ class Observer:
 
     def _traits(self, link: Link) -> Traits:
         name = link.reference.name
-        traits = self._own_traits(name, self._feeders.tails[name].ends_in_softmax)
+        traits = replace(self._own_traits(name), last_step=last_step_of(self._ancestry.outline, name))
         precision = coarsest(self._terms.precision)
         # Rounded weights convert exactly, and the result gets no say in how it is judged.
         if self.pairing.is_conversion or self._terms.is_edit:
@@ -94,7 +100,7 @@ class Observer:
             replace(traits, precision="int8") if candidate_rounds or traits.arithmetic == "int8" else traits
         )
 
-    def _own_traits(self, name: str, is_softmax: bool = False) -> Traits:
+    def _own_traits(self, name: str) -> Traits:
         ancestry = self._ancestry
         return Traits(
             arithmetic=ancestry.precision(name, count_storage=False),
@@ -102,7 +108,6 @@ class Observer:
             is_random=name in ancestry.random,
             may_be_random=name in ancestry.maybe_random,
             is_squashed=name in ancestry.squashed,
-            is_softmax=is_softmax,
         )
 
     def add(self, trials: Sequence[Trial]) -> list[Feeds]:
@@ -112,9 +117,8 @@ class Observer:
         is_first = not self.samples
         calls = [self.pairing.feeds(trial.sample) for trial in trials]
         has_run = all(id(trial.sample) in self._ran_ahead for trial in trials)
-        is_freed = self.pairing.is_conversion and batching.has_freed_batch(self.pairing)
-        is_batched = is_first and is_freed and not has_run
-        paired = batching.in_batches_of_two(calls[0]) if is_batched else []
+        batched = self._batched_inputs(trials[0].sample) if is_first and not has_run else []
+        paired = batching.in_batches_of_two(calls[0], batched) if batched else []
         occasions = [trial.edge for trial in trials] + [_IN_A_BATCH] * len(paired)
         if has_run:
             results = [self._ran_ahead.pop(id(trial.sample)).results for trial in trials]
@@ -129,12 +133,13 @@ class Observer:
         for trial, actual in zip(trials, results, strict=False):
             if self._add_trial(trial, actual):
                 compared.append(trial.sample)
-        self.samples += len(trials)
+        self.samples += count_samples(trial.sample for trial in trials)
         self._edges += sum(bool(trial.edge) for trial in trials)
-        if is_batched:
+        if batched:
             for actual in batching.own_rows(results[len(trials) :]):
                 self._add_trial(trials[0], actual, _IN_A_BATCH)
-            self._notes["The freed batch size was checked at 1 and at 2."] = None
+            freed = "freed " if batching.has_freed_batch(self.pairing) else ""
+            self._notes[f"The {freed}batch size was checked at 1 and at 2."] = None
         if is_first:
             ordinary = [trial for trial in trials if not trial.edge][:FEEDER_SAMPLES]
             # Where ties or a saturated output left an edge sample open, its feeders can still tell.
@@ -142,6 +147,11 @@ class Observer:
             open_edges = [trial for trial in edges if all(trial.sample is not other for other in compared)]
             self._add_feeders(ordinary + (edges if self._is_quick else open_edges))
         return compared
+
+    def _batched_inputs(self, sample: Feeds) -> list[str]:
+        # A lower precision may round a row otherwise beside a made-up one, and has been checked in float32.
+        stacked = batching.stacked_inputs(self.pairing, sample) if self.takes_edges else []
+        return batching.freed_inputs(self.pairing) or stacked
 
     def _settle(self, reference: Results, candidate: Results) -> None:
         settled = self.pairing.settled(reference, candidate)
@@ -169,10 +179,12 @@ class Observer:
     def _add_trial(self, trial: Trial, actual: Results, label: str = "") -> bool:
         witnesses = Witnesses(self.pairing.reference, trial.sample, decode=self.pairing.decoded)
         replays = cache(partial(self._feeders.replays, trial.sample))
-        occasion = Occasion(witnesses, replays, bool(trial.edge), trial.edge or label)
+        occasion = Occasion(trial.sample, witnesses, replays, bool(trial.edge), trial.edge or label)
         links = self.pairing.outputs
         pairs = {link.reference.name: self.pairing.values(link, trial.results, actual) for link in links}
         outcomes = {name: self._meters[name].add(*pair, occasion) for name, pair in pairs.items()}
+        if self._terms.on_sample and self._terms.judges_task and not occasion.label:
+            self._terms.on_sample(trial.sample, pairs)
         is_wrong, error = max(filter(None, outcomes.values()), default=(False, 0.0))
         # Plots and layers are most telling on an ordinary sample.
         badness = is_wrong, not occasion.label, error
@@ -192,7 +204,7 @@ class Observer:
         values = self._feeders.values([trial.sample for trial in trials], list(dict.fromkeys(names)))
         for trial, pairs in zip(trials, values, strict=False):
             witnesses = Witnesses(self._feeders.reference, trial.sample, list(pairs))
-            occasion = Occasion(witnesses, lambda name: [], bool(trial.edge), trial.edge)
+            occasion = Occasion(trial.sample, witnesses, lambda name: [], bool(trial.edge), trial.edge)
             for name, pair in pairs.items():
                 if name not in self._feeder_meters:
                     self._feeder_meters[name] = meter_for(name, self._own_traits(name))
@@ -247,6 +259,7 @@ class Observer:
         return replace(
             own,
             has_moved=own.has_moved or any(feeder.has_moved for feeder in feeders),
+            answers=own.answers if self._terms.judges_task else None,
             is_exercised=self._is_exercised(name),
             missed_branches=tuple(missed_branches),
             feeders=tuple(feeders),
@@ -272,7 +285,7 @@ class Observer:
             added_samples=added,
             are_samples_generated=are_samples_generated,
             max_error=self._terms.max_error,
-            min_agreement=self._terms.min_agreement,
+            min_agreement=self._terms.min_agreement if self._terms.judges_task else None,
         )
         figures = tuple(_figures(link, meters[link.reference.name]) for link in self.pairing.outputs)
         ranks = {name: meter.tally.ranks for name, meter in meters.items() if meter.tally.ranks.any()}
@@ -298,6 +311,4 @@ class Observer:
 
 
 def _figures(link: Link, meter: Meter) -> Figures:
-    return Figures(
-        link.candidate.name, meter.shape, meter.tally.max_difference, meter.tally.cosine, meter.tally.top1
-    )
+    return Figures(link.candidate.name, meter.shape, meter.tally.max_difference, meter.tally.cosine)

@@ -15,6 +15,7 @@ from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.samples.fitting import matches
 from nbconvert_kit.samples.sizes import Shapes
+from nbconvert_kit.samples.stacks import with_values
 from nbconvert_kit.verify.alignment import Alignment, alignments, channel_moves
 from nbconvert_kit.verify.runner import Runner
 
@@ -84,7 +85,8 @@ class Pairing:
 
     def feeds(self, sample: Feeds) -> Feeds:
         """The candidate's version of a sample for the reference."""
-        return {link.candidate.name: self._fed(link, sample[link.reference.name]) for link in self.inputs}
+        feeds = {link.candidate.name: self._fed(link, sample[link.reference.name]) for link in self.inputs}
+        return with_values(sample, feeds)
 
     def _fed(self, link: Link, value: Array) -> Array:
         value, dtype = link.forward(value), link.candidate.dtype
@@ -109,7 +111,7 @@ class Pairing:
                 value = sample[link.reference.name]
                 real = link.backward(self._fed(link, value) * scale + bias)
                 nearest[link.reference.name] = np.ascontiguousarray(real, value.dtype)
-        return nearest
+        return with_values(sample, nearest)
 
     def accepts(self, shapes: Shapes) -> bool:
         """Whether the limits that both files state allow these shapes of the reference's inputs."""

@@ -13,13 +13,14 @@ from nbconvert_kit.core.public_call import public_call
 from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.core.text import counted
-from nbconvert_kit.verify.observations import Observations
-from nbconvert_kit.verify.verdict import Decision, Verdict, decide, percent
+from nbconvert_kit.verify.observations import Measurement, Observations
+from nbconvert_kit.verify.verdict import Decision, Verdict, decide, percent, share
 
 if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
 
+    from nbconvert_kit.api.scoring import Changes, Scores
     from nbconvert_kit.verify.alignment import Alignment
     from nbconvert_kit.verify.pairing import Pairing
 
@@ -34,7 +35,6 @@ class Figures:
     shape: tuple[int, ...]
     max_difference: float
     cosine: float
-    top1: float | None
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,23 @@ class Output:
     candidate_name: str
     shape: tuple[int, ...]
     error: float
-    """The largest difference over the reference's largest magnitude."""
+    """The largest difference over the reference's largest magnitude; in float32, within the worst sample."""
     rms_error: float
     """The root mean square of the difference over that of the reference."""
     max_difference: float
     cosine: float
     top1: float | None
-    """The share of rows whose largest value is in the same place; None if the output is no list of scores."""
+    """The share of classes, tokens or mask pixels that are the same; None if the output gives none, and at a
+    lower precision on generated samples."""
     problem: str = ""
     """How it differs; empty if it doesn't."""
     broken: bool = False
     """True for NaN, another shape or a collapse, which no precision excuses."""
     verdict: Verdict = "agrees"
+
+    @property
+    def top1_text(self) -> str:
+        return "" if self.top1 is None else share(self.top1)
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,11 @@ class Evidence:
     alignments: Mapping[str, Alignment | None] = field(default_factory=dict)
 
 
+def _reported_error(measured: Measurement) -> float:
+    """Float32 is judged sample by sample, so its error is that of the worst sample."""
+    return max(measured.error, measured.sample_error, measured.deviation.error if measured.deviation else 0)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Shown):
     """The result of `nk.compare`, and of the check inside `convert`."""
@@ -136,6 +146,10 @@ class Comparison(Shown):
     evidence: Evidence | None = None
     further: Mapping[str, Comparison] = field(default_factory=dict)
     """The checks of other signatures, of several steps or on a device, which count in the verdict."""
+    scores: Scores | None = None
+    """From `nk.compare(truth=)`: each model's own score. It has no part in the verdict."""
+    changed: Changes | None = None
+    """From `nk.compare` on your samples: those whose answer changed."""
 
     @classmethod
     def not_made(cls, reason: str) -> Comparison:
@@ -169,9 +183,11 @@ class Comparison(Shown):
         found = []
         for measured, figures in zip(self.observations.outputs, self.figures, strict=True):
             ruling = self._decision.outputs[measured.name]
+            says_nothing = self.observations.are_samples_generated and measured.precision != "float32"
             output = Output(
+                top1=None if says_nothing or not measured.answers else measured.answers.agreement,
                 name=measured.name,
-                error=measured.error,
+                error=_reported_error(measured),
                 rms_error=measured.rms_error,
                 problem=ruling.reason if ruling.verdict == "differs" else "",
                 broken=bool(measured.defect),
@@ -187,6 +203,13 @@ class Comparison(Shown):
         errors = [output.error for output in self.outputs]
         errors += [check.error for check in self.further.values() if check.error is not None]
         return max(errors, default=None)
+
+    @property
+    def agreement(self) -> float | None:
+        """The smallest `top1` of any output; None without real samples, or if no output gives an answer."""
+        if self.observations.are_samples_generated:
+            return None
+        return min((output.top1 for output in self.outputs if output.top1 is not None), default=None)
 
     @property
     def worst_output(self) -> Output:
@@ -213,6 +236,10 @@ class Comparison(Shown):
 
     def __repr__(self) -> str:
         lines = [self.headline]
+        if self.scores:
+            lines.append(repr(self.scores))
+        if self.changed:
+            lines.append(repr(self.changed))
         if self.layer_count:
             lines.append(self.layers_line)
         if self.first_divergence:

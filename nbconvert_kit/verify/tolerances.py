@@ -27,7 +27,16 @@ UNCALIBRATED_RMS = {"float16": 0.0, "int8": 0.6, "int4": 0.7}
 """An int8 model is calibrated for real inputs, and may be this far off on generated ones."""
 SCORE_ERROR = {"float16": 0.1, "int8": np.inf, "int4": np.inf}
 """For one value in a list of scores, where two swapped classes are lost in the RMS."""
-CHANGED_CLASSES = 0.05
+CHANGED_ANSWERS = 0.05
+"""The share of classes, tokens or mask pixels that may change, near-ties aside."""
+CHANGED_FOREGROUND = 0.2
+"""The same among the pixels of a mask that are not background, which may be very few of all."""
+CHANGED_WITH_TIES = 0.15
+"""Where this share changes with the near-ties counted, the samples are too close to call."""
+NEAR_TIE = 0.25
+"""Between two logits. The runner-up then has about 80% of the best class's probability."""
+NEAR_TIE_OF_SPREAD = 0.03, 0.1
+"""The least and the most that it is of the way from the median to the best, for scores of another scale."""
 
 MASK = -9e3
 """Attention masks are -1e4 or lower."""
@@ -77,6 +86,15 @@ def _usual_magnitudes(expected: Array) -> tuple[float, float]:
     if not distinct.size:
         return 0.0, 0.0
     return float(distinct[distinct.size // 10]), float(distinct[(distinct.size - 1) // 2])
+
+
+def near_tie(logits: Array) -> Array:
+    """For each list of logits, how far below the best a class may be and still nearly tie with it."""
+    if logits.shape[-1] == 2:  # their spread would be the very gap that is to be judged
+        return np.asarray(NEAR_TIE)
+    spread = logits.max(-1) - np.median(np.where(logits > MASK, logits, logits.max(-1, keepdims=True)), -1)
+    least, most = NEAR_TIE_OF_SPREAD
+    return np.clip(NEAR_TIE, least * spread, most * spread)
 
 
 def without_masks(expected: Array, actual: Array) -> tuple[Array, Array]:

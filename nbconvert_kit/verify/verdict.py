@@ -11,7 +11,7 @@ import numpy as np
 
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.verify import tolerances
-from nbconvert_kit.verify.observations import Deviation, Measurement, Observations
+from nbconvert_kit.verify.observations import Answers, Deviation, Measurement, Observations
 
 Verdict = Literal["agrees", "differs", "unchecked"]
 WORST_FIRST: tuple[Verdict, ...] = ("differs", "unchecked", "agrees")
@@ -68,10 +68,7 @@ def _decide_alone(seen: Observations) -> Decision:
     if not any(output.has_moved for output in seen.outputs):
         return Decision("unchecked", "the outputs don't depend on the input, so they prove nothing.", rulings)
 
-    name = max(rulings, key=lambda name: rulings[name].closeness)
-    figures = f"{name!r} {rulings[name].reason}, on {counted(seen.samples, 'sample')}"
-    if seen.added_samples:
-        figures += f" of yours and {seen.added_samples} generated"
+    figures = _headline(rulings, seen)
     gap = _left_unexamined(seen)
     if gap:
         return Decision("unchecked", f"{gap} Apart from that, {figures}.", rulings)
@@ -79,7 +76,21 @@ def _decide_alone(seen: Observations) -> Decision:
         exact = decide(seen.in_float32)
         if exact.verdict != "agrees":
             return Decision(exact.verdict, f"before its precision was lowered, {exact.reason}", rulings)
+    if seen.are_samples_generated and any(output.precision != "float32" for output in seen.outputs):
+        figures += ". Generated samples say nothing about the task: to judge that, pass real `samples=`"
     return Decision("agrees", f"{figures}.", rulings)
+
+
+def _headline(rulings: dict[str, Ruling], seen: Observations) -> str:
+    """The figures of the output that is closest to its limit. One that answers the task goes first."""
+    answering = [output for output in seen.outputs if _answers(output, seen)]
+    output = max(answering or seen.outputs, key=lambda output: rulings[output.name].closeness)
+    figures = f"{output.name!r} {rulings[output.name].reason}"
+    if not _has_a_class_for_each_sample(_answers(output, seen), seen) or seen.added_samples:
+        figures += f", on {counted(seen.samples, 'sample')}"
+    if seen.added_samples:
+        figures += f" of yours and {seen.added_samples} generated"
+    return figures
 
 
 def _left_unexamined(seen: Observations) -> str:
@@ -96,6 +107,8 @@ def _left_unexamined(seen: Observations) -> str:
             f"the candidate has no signature {_names(seen.other_signatures)}. "
             "Check the others by themselves, as `model.signatures[name]`."
         )
+    if seen.min_agreement is not None and not any(_answers(output, seen) for output in seen.outputs):
+        return "`min_agreement` found no class, token or mask to count on real samples."
     if seen.state:
         return f"the model keeps state ({_names(seen.state)}), and only its first step was run."
     return ""
@@ -107,12 +120,10 @@ def _rule_on_output(output: Measurement, seen: Observations) -> Ruling:
     if output.is_random:
         return Ruling("unchecked", "depends on random numbers, so no two runs can be compared")
 
-    if seen.max_error is not None:
-        ruling = _rule_by_budget(output, seen.max_error)
-    elif output.precision == "float32":
+    if output.precision == "float32":
         ruling = _rule_by_each_value(output)
     else:
-        ruling = _rule_by_loss(output, seen.are_samples_generated)
+        ruling = rule_on_lower_precision(output, seen)
     if ruling.verdict != "agrees":
         return ruling
 
@@ -176,8 +187,80 @@ def _described(deviation: Deviation) -> str:
     )
 
 
-def _rule_by_loss(output: Measurement, are_samples_generated: bool) -> Ruling:
-    """A lower precision: the loss as a whole, in the small values by themselves, and in the chosen class."""
+def rule_on_lower_precision(output: Measurement, seen: Observations) -> Ruling:
+    """The task's answers, and then the values. A budget takes the place of the limits that it names."""
+    answers = _answers(output, seen)
+    if answers is None:
+        return _rule_by_values(output, seen)
+    by_answers = _rule_by_answers(answers, seen)
+    if by_answers.verdict == "differs" or (seen.min_agreement is not None and seen.max_error is None):
+        return by_answers
+    by_values = _rule_by_values(output, seen)
+    if by_values.verdict == "differs":
+        return Ruling("differs", f"{_same_answers(answers, seen)}, but {by_values.reason}")
+    if by_answers.verdict == "unchecked":
+        return by_answers
+    closeness = max(by_answers.closeness, by_values.closeness)
+    return Ruling("agrees", f"{by_answers.reason}, and {by_values.reason}", closeness)
+
+
+def _answers(output: Measurement, seen: Observations) -> Answers | None:
+    """They count at a lower precision, and only on real samples."""
+    return None if output.precision == "float32" or seen.are_samples_generated else output.answers
+
+
+def _rule_by_answers(answers: Answers, seen: Observations) -> Ruling:
+    same = _same_answers(answers, seen)
+    if seen.min_agreement is not None:
+        budget = f"`min_agreement` of {100 * seen.min_agreement:g}%"
+        if answers.agreement < seen.min_agreement:
+            return Ruling("differs", f"{same}, below {budget}")
+        return Ruling("agrees", f"{same}, within {budget}", seen.min_agreement / answers.agreement)
+
+    limit = tolerances.CHANGED_ANSWERS
+    clear_share = answers.clearly_changed / answers.count
+    if clear_share > limit:
+        return Ruling(
+            "differs", f"{same}: near-ties aside, {percent(clear_share)} changed, limit {percent(limit)}"
+        )
+    if answers.foreground and answers.clearly_changed > tolerances.CHANGED_FOREGROUND * answers.foreground:
+        changed = f"{percent(answers.clearly_changed / answers.foreground)} of the foreground changed"
+        return Ruling("differs", f"{same}, but {changed}, limit {percent(tolerances.CHANGED_FOREGROUND)}")
+    near_ties = answers.changed - answers.clearly_changed
+    if near_ties > 1 and answers.changed >= tolerances.CHANGED_WITH_TIES * answers.count:
+        advice = "pass `samples=` that the model is surer of, or set `min_agreement=`"
+        return Ruling("unchecked", f"{same}, with too many near-ties to tell; {advice}")
+    if answers.changed > limit * answers.count:
+        same += f" ({counted(near_ties, 'near-tie')} changed)"
+    return Ruling("agrees", same, clear_share / limit)
+
+
+def _same_answers(answers: Answers, seen: Observations) -> str:
+    part = f"{answers.count - answers.changed:,} of {answers.count:,}"
+    if answers.unit == "pixel":
+        return f"gives the same mask on {part} pixels"
+    if answers.unit == "token":
+        return f"gives the same token at {part} positions"
+    noun = "samples" if _has_a_class_for_each_sample(answers, seen) else "rows"
+    return f"gives the same class on {part} {noun}"
+
+
+def _has_a_class_for_each_sample(answers: Answers | None, seen: Observations) -> bool:
+    return answers is not None and answers.unit == "class" and answers.count == seen.samples
+
+
+def _rule_by_values(output: Measurement, seen: Observations) -> Ruling:
+    """Neither an RMS nor a largest difference sees small values beside large ones, so those come first."""
+    limit = tolerances.SMALL_VALUES_RMS[output.precision]
+    if output.small_values_error > limit:
+        error = percent(output.small_values_error)
+        return Ruling("differs", f"has an RMS error of {error} in its small values, limit {percent(limit)}")
+    if seen.max_error is not None:
+        return _rule_by_max_error(output, seen.max_error)
+    return _rule_by_loss(output, seen)
+
+
+def _rule_by_loss(output: Measurement, seen: Observations) -> Ruling:
     limit = tolerances.RMS[output.precision]
     if output.integers:
         loss = output.changed_integers / output.integers
@@ -187,43 +270,36 @@ def _rule_by_loss(output: Measurement, are_samples_generated: bool) -> Ruling:
         reason = f"has an RMS error of {percent(loss)} of its own RMS"
     reason += f", limit {percent(limit)} for {output.precision}"
 
-    small_limit = tolerances.SMALL_VALUES_RMS[output.precision]
-    if output.small_values_error > small_limit:
-        error = percent(output.small_values_error)
-        return Ruling(
-            "differs", f"has an RMS error of {error} in its small values, limit {percent(small_limit)}"
-        )
-    if loss > limit and are_samples_generated and loss < tolerances.UNCALIBRATED_RMS[output.precision]:
+    if loss > limit and seen.are_samples_generated and loss < tolerances.UNCALIBRATED_RMS[output.precision]:
         return Ruling("unchecked", f"{reason}, but generated samples prove little here; pass real `samples=`")
     if loss > limit:
         return Ruling("differs", reason)
     score_limit = tolerances.SCORE_ERROR[output.precision]
-    if output.rows and output.error > score_limit:
+    if output.is_list and output.error > score_limit:
         return Ruling(
             "differs",
             f"differs by {percent(output.error)} of its largest value, limit {percent(score_limit)}",
         )
-    if not are_samples_generated and output.changed_classes > tolerances.CHANGED_CLASSES * output.rows:
-        count = f"{output.changed_classes:,} of {counted(output.rows, 'row')}"
-        return Ruling(
-            "differs", f"picks another class in {count}, limit {percent(tolerances.CHANGED_CLASSES)}"
-        )
     return Ruling("agrees", reason, loss / limit)
 
 
-def _rule_by_budget(output: Measurement, budget: float) -> Ruling:
-    """The user's budget takes the place of the precision's own limits."""
+def _rule_by_max_error(output: Measurement, budget: float) -> Ruling:
     figure = f"is off by at most {percent(output.error)} of its largest value"
     if output.error > budget:
         return Ruling("differs", f"{figure}, over `max_error` of {percent(budget)}")
     return Ruling("agrees", f"{figure}, within `max_error` of {percent(budget)}", output.error / budget)
 
 
-def percent(share: float) -> str:
+def percent(fraction: float) -> str:
     """Two digits that count, and no exponent."""
-    if not math.isfinite(share) or share >= 1:
-        return f"{100 * share:,.0f}%"
-    return np.format_float_positional(100 * share, precision=2, fractional=False, trim="-") + "%"
+    if not math.isfinite(fraction) or fraction >= 1:
+        return f"{100 * fraction:,.0f}%"
+    return np.format_float_positional(100 * fraction, precision=2, fractional=False, trim="-") + "%"
+
+
+def share(agreement: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{math.floor(round(1000 * agreement, 6)) / 10:g}%"
 
 
 def _sentence(phrases: list[str]) -> str:

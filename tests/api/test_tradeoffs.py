@@ -50,3 +50,14 @@ def test_an_unchecked_source_gives_unchecked_options(model):
 def test_a_wrong_type_is_named(model, options):
     with pytest.raises(nk.ModelError, match=f"`{next(iter(options))}` takes"):
         nk.tradeoffs(model, **options)
+
+
+def test_a_budget_holds_on_all_the_samples(model):
+    samples = normal(60, 64) * np.float32([30] + [1] * 63)
+    sweep = nk.tradeoffs(model, "onnx", "int8", samples=samples, min_agreement=[None, 1])
+    expected = (samples @ WEIGHTS).argmax(1)
+    for option in sweep:
+        answers = [option.model.run(sample)["y"].argmax() for sample in samples]
+        assert option.agreement == np.mean(answers == expected)
+    assert sweep[0].agreement < sweep[1].agreement == 1
+    assert sweep.best(min_agreement=1) is sweep[1].model

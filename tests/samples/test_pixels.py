@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nbconvert_kit.quantize.pixels import with_pixels
+from nbconvert_kit.samples.pixels import with_pixels
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 16, 16), (2, 16, 16, 1), (16, 16, 3)])

@@ -1,0 +1,77 @@
+"""The samples whose answer changed, as pictures."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.specs import Array, Feeds
+from nbconvert_kit.display.plots_style import Plot, shortened
+from nbconvert_kit.samples.pixels import channel_axis
+from nbconvert_kit.verify.verdict import percent
+
+if TYPE_CHECKING:
+    from nbconvert_kit.api.scoring import Changes, KeptSample
+
+COLUMNS = 6
+MASKS = 4
+
+
+def plot(changes: Changes) -> Figure:
+    if not changes:
+        raise ModelError("There is nothing to plot, because the answer changed on no sample.")
+    if changes.unit == "pixel":
+        return _masks(changes.kept[:MASKS])
+    columns = min(len(changes.kept), COLUMNS)
+    rows = math.ceil(len(changes.kept) / columns)
+    figure = Plot(1.5 * max(columns, 2), 2.1 * rows)
+    for position, kept in enumerate(changes.kept, start=1):
+        change = kept.change
+        lines = [f"#{change.index}"]
+        for role in ("truth", "reference", "candidate"):
+            if getattr(change, role) is not None:
+                lines.append(f"{role}: {shortened(str(getattr(change, role)).partition(',')[0], 14)}")
+        _draw(figure.add_subplot(rows, columns, position), _picture(kept.feeds), "\n".join(lines))
+    return figure
+
+
+def _masks(samples: Sequence[KeptSample]) -> Figure:
+    figure = Plot(height=2.3 * len(samples))
+    for panels, kept in zip(figure.subplots(len(samples), 4, squeeze=False), samples, strict=True):
+        expected, actual = (_middle_plane(mask) for mask in kept.answers)
+        _draw(panels[0], _picture(kept.feeds), f"#{kept.change.index}")
+        _draw(panels[1], expected % 20, "reference", colours="tab20", largest=19)
+        _draw(panels[2], actual % 20, "candidate", colours="tab20", largest=19)
+        _draw(panels[3], expected != actual, f"changed: {percent(kept.change.share)}", colours="Reds")
+    return figure
+
+
+def _draw(axes: Axes, picture: Array, title: str, colours: str = "gray", largest: int = 1) -> None:
+    axes.imshow(picture, cmap=colours, vmin=0, vmax=largest, interpolation="nearest")
+    axes.set_title(title, loc="left", fontsize=8, parse_math=False)
+    axes.set(xticks=[], yticks=[])
+
+
+def _picture(feeds: Feeds) -> Array:
+    """The first input that may be an image, from 0 to 1, with its channels last."""
+    for value in feeds.values():
+        axis = channel_axis(value.shape)
+        if axis is not None and value.dtype.kind in "iuf":
+            planes = np.moveaxis(value, axis, 0)[:3].astype(np.float32)
+            picture = np.stack([_middle_plane(plane) for plane in planes], -1)
+            picture = (picture - picture.min()) / (np.ptp(picture) or 1)
+            return np.asarray(picture if len(planes) == 3 else picture[..., 0])
+    raise ModelError("These samples are no pictures. `to_pandas()` gives the index of each.")
+
+
+def _middle_plane(value: Array) -> Array:
+    """Of a batch, a video or a volume."""
+    while value.ndim > 2:
+        value = value[len(value) // 2]
+    return np.atleast_2d(value)
