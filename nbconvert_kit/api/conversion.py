@@ -3,15 +3,16 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar, cast
 
-from nbconvert_kit.api.compare import layouts_of, with_layers
+from nbconvert_kit.api.compare import with_layers
 from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.api.lineage import Descent, descent, examples_of, followed
 from nbconvert_kit.api.model import Change, Model
 from nbconvert_kit.api.patch import as_onnx
 from nbconvert_kit.api.recorded import Recorded, compare_with_recording
+from nbconvert_kit.api.samples import samples_for
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import MismatchError, attempt
 from nbconvert_kit.core.findings import BlockedError
@@ -73,8 +74,14 @@ class Conversion:
         hub = self._hub()
         self._to_hub = to_hub = self._pair(hub)
         if options.samples is not None:
-            layouts = layouts_of(to_hub)
-            self._given = Samples(options.samples, layouts[::-1] if options.layout else layouts)
+            self._given = samples_for(
+                self._source,
+                options.samples,
+                to_hub,
+                calibrates=options.calibrates,
+                prefers_candidate=bool(options.layout),
+                images=options.of_target.get("images"),
+            )
 
         progress.stage(f"writing {options.title}", 0.35)
         if options.shrinks:
@@ -182,8 +189,6 @@ class Conversion:
         from nbconvert_kit.api.shrink import shrink
 
         options, samples = self._options, self._calibration()
-        if options.check and self._given:
-            self._check.start_on(samples)
         shrunk = shrink(hub.file, options, [to_hub.feeds(sample) for sample in samples])
         return _then(hub, shrunk.translation), _then(hub, shrunk.in_float32()) if options.check else None
 
@@ -192,10 +197,12 @@ class Conversion:
             with attempt():
                 return self._check.first.samples
             return []
-        samples = list(islice(self._given, CALIBRATION_SAMPLES + 1))
-        if len(samples) > CALIBRATION_SAMPLES:
-            self._given.notes[f"Only the first {CALIBRATION_SAMPLES} samples were used."] = None
-        return samples[:CALIBRATION_SAMPLES]
+        # The check runs all the samples, so a budget has to be held on all of them.
+        remaining = iter(self._given)
+        samples = list(islice(remaining, None if self._options.has_budget else CALIBRATION_SAMPLES))
+        if self._options.check:
+            self._check.start_on(chain(samples, remaining))
+        return samples
 
     def _compare(self, written: Translation[ModelFile], terms: Terms, *, briefly: bool = False) -> Comparison:
         try:

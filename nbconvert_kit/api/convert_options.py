@@ -103,6 +103,11 @@ class Options:
         return self.max_error is not None or self.min_agreement is not None
 
     @property
+    def calibrates(self) -> bool:
+        """Whether the samples decide what is written."""
+        return self.has_budget or self.precision in ("int8", "int4-weights")
+
+    @property
     def lower_precision(self) -> str:
         """A budget with no precision starts from int8 weights, which need no calibration."""
         return "int8-weights" if self.precision == "float32" else self.precision

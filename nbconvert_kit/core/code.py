@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +14,13 @@ SPELLED_OUT_ELEMENTS = 4096
 """A larger array is written as the variable that holds it."""
 PRIVATE_ARGUMENTS = ("samples", "storage_options")
 """Their values must not reach a history, which is shown in cards, saved notebooks and reports."""
+
+
+@dataclass(frozen=True)
+class Spelled:
+    """An argument that knows the call which made it, and which holds none of the user's data."""
+
+    code: str
 
 
 def call(function: str, /, *args: object, **kwargs: object) -> str:
@@ -30,6 +38,8 @@ def reference(value: object, placeholder: str) -> str:
     """For the user's data, which is never spelled out: its path, or else the variable that holds it."""
     if isinstance(value, str | os.PathLike):
         return literal(value, placeholder)
+    if isinstance(value, Spelled):
+        return value.code
     return variable_name(value, placeholder)
 
 

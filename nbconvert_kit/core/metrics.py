@@ -111,7 +111,3 @@ class Tally:
         norms = math.sqrt(self.expected_energy * self.actual_energy)
         product = (self.expected_energy + self.actual_energy - self.difference_energy) / 2
         return min(product / norms, 1.0) if norms else float(not self.difference_energy)
-
-    @property
-    def top1(self) -> float | None:
-        return float(self.ranks[0] / self.ranks.sum()) if self.ranks.any() else None

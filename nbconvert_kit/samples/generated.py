@@ -10,6 +10,7 @@ import numpy as np
 from nbconvert_kit.core.errors import ExhaustedError
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.samples.input_hints import Role
+from nbconvert_kit.samples.pixels import color_channels
 from nbconvert_kit.samples.sizes import Shapes
 
 Style = Literal[
@@ -186,7 +187,7 @@ class _Draw:
             low, high = known_range or _SETTINGS
         elif self.style == "normal":
             return self.random.standard_normal(shape, np.float32)
-        elif self.style == "large" and not _is_image(shape):
+        elif self.style == "large" and not (len(shape) == 4 and color_channels(shape) in (1, 3)):
             return 255 * (2 * self.random.random(shape, np.float32) - 1) ** 5  # both signs, and every scale
         else:
             low, high = _RANGES[self.style]
@@ -215,10 +216,6 @@ class _Draw:
 def _is_setting(shape: tuple[int, ...]) -> bool:
     """A scalar or a few values: a count, a size, a threshold or a factor."""
     return math.prod(shape) <= 4 and len(shape) < 2
-
-
-def _is_image(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 4 and bool({shape[1], shape[-1]} & {1, 3})
 
 
 def _padding(shape: tuple[int, ...]) -> Array:

@@ -47,7 +47,6 @@ class Tail:
     """Whether all its decisions compare computed values with each other, so that there can be ties."""
     has_threshold: bool = False
     """Whether it has a step that samples may never get past."""
-    ends_in_softmax: bool = False
 
 
 def tail_of(ancestry: Ancestry, output: str) -> Tail:
@@ -81,7 +80,6 @@ def tail_of(ancestry: Ancestry, output: str) -> Tail:
         cut=tuple(name for name in deciding if name not in derived),
         ranks=any(_ranks(ancestry, node) for node in decisions) and not _reads_any(thresholds, deciding),
         has_threshold=any(kind(node) not in categories.ALWAYS_PASSES for node in decisions + others),
-        ends_in_softmax=last is not None and categories.is_any(last, categories.SOFTMAXES),
     )
 
 

@@ -54,7 +54,7 @@ def _judged(
     main: Comparison, pairing: Pairing, terms: Terms, trials: Sequence[Trial], results: Sequence[Results]
 ) -> Comparison:
     of_candidate = [Trial(trial.sample, found) for trial, found in zip(trials, results, strict=True)]
-    observer = Observer(pairing, terms, of_candidate, is_quick=False)
+    observer = Observer(pairing, replace(terms, judges_task=False), of_candidate, is_quick=False)
     observer.add(trials)
     further = observer.comparison({}, main.observations.are_samples_generated)
     # Whether the outputs depend on the inputs is for the main check to say, which searches for samples.
