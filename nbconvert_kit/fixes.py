@@ -1,6 +1,7 @@
 """Repairs and hand edits for `Model.patch`."""
 
 from nbconvert_kit.core import edits as _edits
+from nbconvert_kit.core import resetting as _resetting
 from nbconvert_kit.core import state as _state
 from nbconvert_kit.core import training as _training
 from nbconvert_kit.formats.onnx import repairs as _onnx
@@ -27,6 +28,9 @@ remove_augmentation = _training.RemoveAugmentation
 remove_dropout = _training.RemoveDropout
 use_learned_statistics = _training.UseLearnedStatistics
 
+expose_state = _state.ExposeState
+reset_state = _resetting.ResetState
+
 assume_opset = _onnx.AssumeOpset
 drop_unused_nodes = _onnx.DropUnusedNodes
 expand_operator = _rewrites.ExpandOperator
@@ -39,7 +43,6 @@ unlist_weights = _onnx.UnlistWeights
 
 cut_input_pipeline = _tensorflow.CutInputPipeline
 drop_training_nodes = _tensorflow.DropTrainingNodes
-expose_state = _state.ExposeState
 fold_batch_norm = _tensorflow.FoldBatchNorm
 fold_branches = _tensorflow.FoldBranches
 freeze_variables = _tensorflow.FreezeVariables

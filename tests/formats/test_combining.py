@@ -24,7 +24,7 @@ SOURCES = {
     "first": "(float[2, 96] x) => (float[2, 96] y) { [dense] h = MatMul (x, weight) [act] y = Abs (h) }",
     "second": "(float[batch, 96] x) => (float[batch, 96] y) { h = MatMul (x, weight) y = Neg (h) }",
     "third": LOOP % "Sin",
-    "fourth": LOOP % "Cos",
+    "another": LOOP % "Cos",
 }
 
 
@@ -39,7 +39,7 @@ EXPECTED = {
     "first": np.abs(X @ WEIGHT),
     "second": -X @ WEIGHT,
     "third": repeated(np.sin),
-    "fourth": repeated(np.cos),
+    "another": repeated(np.cos),
 }
 
 
@@ -64,7 +64,7 @@ def test_each_signature_keeps_its_results_and_weights_are_stored_once(target, tm
     path = tmp_path / {"tflite": "all.tflite", "coreml": "all.mlpackage", "tensorflow": "all"}[target]
     file.save(path)
     reopened = pickle.loads(pickle.dumps(nk.load(path).file))
-    assert set(reopened.signatures) == set(SOURCES)
+    assert list(reopened.signatures) == list(SOURCES)
     for name, expected in EXPECTED.items():
         part = file.with_signature(name)
         assert (list(part.signatures), part.inputs) == ([name], parts[name].inputs)

@@ -42,4 +42,5 @@ FORMAT: "Format[CoreMLPackage]" = Format(
     pins=lambda inputs, options: write.pins(inputs, options),
     quantizer=quantizer,
     combiner=combine,
+    options_for_combining={"minimum_deployment_target": "iOS18"},
 )

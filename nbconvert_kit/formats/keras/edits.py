@@ -142,12 +142,8 @@ def _in_inference_mode(file: KerasFile, is_chosen: Callable[[Call], bool]) -> Ke
 
 
 def expose_state(file: KerasFile) -> ModelFile:
-    traced = plain_trace(file)
-    graph = tensorflow.edits.expose_state(traced.graph)
-    exposed = {spec.name for spec in graph.inputs}
-    for spec in file.state:
-        variable = traced.names.get(spec.name)
-        if variable in exposed:
-            graph = tensorflow.edits.rename(graph, variable, spec.name)
-            graph = tensorflow.edits.rename(graph, f"{variable}_next", f"{spec.name}_next")
-    return graph
+    return tensorflow.edits.expose_state(plain_trace(file).graph)
+
+
+def reset_state(file: KerasFile) -> ModelFile:
+    return tensorflow.edits.reset_state(plain_trace(file).graph)

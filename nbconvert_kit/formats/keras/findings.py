@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from nbconvert_kit.core.findings import Finding
-from nbconvert_kit.core.state import ExposeState
-from nbconvert_kit.core.text import counted, listed
+from nbconvert_kit.core.resetting import state_finding
+from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.training import Choice, batch_norm_finding, dropout_finding
 from nbconvert_kit.formats.keras import versions
 from nbconvert_kit.formats.keras.architecture import Call, is_searchable
@@ -29,7 +29,7 @@ def findings(file: KerasFile, target: str | None) -> list[Finding]:
 
 def _asks_user(finding: Finding) -> bool:
     """The graph's other faults are repaired when it is translated."""
-    return any(isinstance(fix, Choice | ExposeState) for fix in finding.fixes)
+    return finding.code == "state" or any(isinstance(fix, Choice) for fix in finding.fixes)
 
 
 def uses_batch_statistics(call: Call) -> bool:
@@ -94,11 +94,7 @@ def _config_findings(file: KerasFile) -> Iterator[Finding]:
     yield from _training_findings(file)
     calls = file.architecture.calls
     if stateful := [call.name for call in calls if call.is_stateful]:
-        message = (
-            f"Each run changes the state of {counted(len(stateful), 'recurrent layer')} "
-            f"({listed(stateful)}), which a converted model would lose."
-        )
-        yield Finding("stateful-layer", "error", message, tuple(stateful), (ExposeState(),))
+        yield state_finding([spec.name for spec in file.state] or stateful, stateful)
     if lookups := lookup_layers(list(filter(_needs_table, calls))):
         message = (
             f"No target can look values up in a vocabulary, as this model does in {listed(lookups)}. "

@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 
 from nbconvert_kit.core.blobs import Blob
-from nbconvert_kit.core.errors import UnavailableError
+from nbconvert_kit.core.errors import UnavailableError, attempt
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.outline import Outline
-from nbconvert_kit.core.specs import Array, TensorSpec
+from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.formats.keras import safety
 from nbconvert_kit.formats.keras.aliases import KerasModel
 from nbconvert_kit.formats.keras.architecture import Architecture, parse
@@ -65,7 +65,19 @@ class KerasFile(ModelFile):
 
     @cached_property
     def state(self) -> tuple[TensorSpec, ...]:
+        if self.has_code and not self.obstacles:
+            with attempt():  # only its graph shows the variables that custom code changes
+                return self._traced().state
         return state_of(self.architecture.calls, self.outline.tensors)
+
+    @property
+    def initial_state(self) -> Feeds:
+        return self._traced().initial_state if self.state else {}
+
+    def _traced(self) -> ModelFile:
+        from nbconvert_kit.formats.keras.tracing import plain_trace
+
+        return plain_trace(self).graph
 
     @property
     def size(self) -> int:

@@ -27,8 +27,15 @@ class KerasRuntime(Runtime):
         start()
 
     def run_saved(self, calls: Sequence[Feeds]) -> list[Results]:
+        return self._predict(calls, resets=True)
+
+    def run_steps(self, calls: Sequence[Feeds]) -> list[Results]:
+        return self._predict(calls, resets=False)
+
+    def _predict(self, calls: Sequence[Feeds], *, resets: bool) -> list[Results]:
         saved = self._file.as_saved()
-        rows = worker.predict(self._file.recipe_for(saved), [self._in_order(feeds) for feeds in calls])
+        arrays = [self._in_order(feeds) for feeds in calls]
+        rows = worker.predict(self._file.recipe_for(saved), arrays, resets=resets)
         return [dict(zip(self._outputs, row, strict=True)) for row in rows]
 
     def run(self, calls: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[Results]:

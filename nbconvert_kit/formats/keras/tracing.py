@@ -14,7 +14,7 @@ from nbconvert_kit.formats.tensorflow.model import TensorFlowGraph
 class Trace:
     graph: TensorFlowGraph
     names: dict[str, str]
-    """The name in the graph of each layer's result, and of each recurrent layer's state."""
+    """The name in the graph of each layer's result."""
 
 
 def trace(file: KerasFile, *, fused_layers: bool = False, allow_tables: bool = False) -> Trace:

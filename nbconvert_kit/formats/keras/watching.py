@@ -126,7 +126,7 @@ def trace(
     autograph: bool = True,
     allow_tables: bool = False,
 ) -> dict[str, str]:
-    """Write the model's graph, and return the name in it of each layer's result and state."""
+    """Write the model's graph, and return the name in it of each layer's result."""
     if unknown := [spec.name for spec in inputs if spec.shape is None]:
         raise ModelError(
             f"The model doesn't say what shape {unknown[0]!r} has. "
@@ -142,14 +142,12 @@ def trace(
 
     with watched(model) as seen:
         function = tf.function(serve, autograph=autograph).get_concrete_function(*map(placeholder, inputs))
-    trace_to(folder, function, [spec.name for spec in inputs], output_names, allow_tables=allow_tables)
-
-    tensors = of_graph(seen, function.graph)
-    captures = {id(handle): inner for handle, inner in function.graph.captures}
-    for name, variable in state_variables(model).items():
-        if id(variable.handle) in captures:
-            tensors[name] = captures[id(variable.handle)]
-    return {name: tensor.name.removesuffix(":0") for name, tensor in tensors.items()}
+    input_names = [spec.name for spec in inputs]
+    state_names = {id(variable.handle): name for name, variable in state_variables(model).items()}
+    trace_to(
+        folder, function, input_names, output_names, allow_tables=allow_tables, variable_names=state_names
+    )
+    return {name: tensor.name.removesuffix(":0") for name, tensor in of_graph(seen, function.graph).items()}
 
 
 def placeholder(spec: TensorSpec) -> tf.TensorSpec:

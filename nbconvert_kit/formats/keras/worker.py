@@ -3,7 +3,7 @@
 import gc
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -70,12 +70,15 @@ def _optimizer_off() -> Iterator[None]:
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
 
 
-def predict(recipe: Recipe, calls: Sequence[Sequence[Array]]) -> list[list[Array]]:
-    """What `model.predict` computes. That itself would cut every input into batches along its first axis."""
+def predict(recipe: Recipe, calls: Sequence[Sequence[Array]], *, resets: bool = True) -> list[list[Array]]:
+    """What `model.predict` computes. That itself would cut every input into batches along its first axis.
+
+    With `resets`, each call starts from the initial state.
+    """
     rows = []
-    with _opened(recipe) as model:
+    with _opened(recipe) as model, _state_restored(model):
         for arrays in progress.each(calls):
-            with _state_restored(model):
+            with _state_restored(model) if resets else nullcontext():
                 results = model.predict_on_batch(watching.as_argument(model, arrays))
             rows.append([np.asarray(result) for result in tf.nest.flatten(results)])
     return rows

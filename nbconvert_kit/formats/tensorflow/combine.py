@@ -22,7 +22,16 @@ from nbconvert_kit.formats.tensorflow.saved_model import open_saved_model, train
 from nbconvert_kit.formats.tensorflow.surgery import table_fillers, trimmed
 from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.hub.tensorflow.dtypes import RESOURCE
-from nbconvert_kit.hub.tensorflow.graph import VARIABLES, Callee, Function, Graph, Op, placeholder, rewired
+from nbconvert_kit.hub.tensorflow.graph import (
+    SHARED_STATE,
+    VARIABLES,
+    Callee,
+    Function,
+    Graph,
+    Op,
+    placeholder,
+    rewired,
+)
 from nbconvert_kit.hub.tensorflow.op_signatures import dtype_of
 from nbconvert_kit.hub.tensorflow.stored import Stored
 
@@ -30,9 +39,9 @@ from nbconvert_kit.hub.tensorflow.stored import Stored
 def combine(files: Mapping[str, TensorFlowGraph]) -> TensorFlowGraph:
     """Of each model, only its default signature is taken."""
     folder = Blob()
-    write_combined(files, folder.path)
+    state = write_combined(files, folder.path)
     openers = {
-        name: partial(open_saved_model, folder, name, file.input_names, file.output_names)
+        name: partial(open_saved_model, folder, name, file.input_names, file.output_names, state=state)
         for name, file in files.items()
     }
     interfaces = {name: next(iter(file.signatures.values())) for name, file in files.items()}
@@ -49,12 +58,14 @@ def combine(files: Mapping[str, TensorFlowGraph]) -> TensorFlowGraph:
     return replace(model, source=source)
 
 
-def write_combined(files: Mapping[str, TensorFlowGraph], folder: Path) -> None:
+def write_combined(files: Mapping[str, TensorFlowGraph], folder: Path) -> list[str]:
+    """Returns the names of the variables that are state."""
     graphs = {name: _as_function_body(name, file) for name, file in files.items()}
     state = {_identity(graphs[name].ops[spec.name]) for name in files for spec in files[name].state}
     combination = _Combination(state)
     signatures = {name: combination.serving(file, graphs[name]) for name, file in files.items()}
     write_folder(Module(signatures, combination.functions, combination.variables, combination.names), folder)
+    return combination.state_names
 
 
 def _as_function_body(name: str, file: TensorFlowGraph) -> Graph:
@@ -74,6 +85,8 @@ def _as_function_body(name: str, file: TensorFlowGraph) -> Graph:
 
 def _identity(variable: Op) -> Hashable:
     """The same for one variable of a file, through whichever signature it is reached."""
+    if SHARED_STATE in variable.attrs:
+        return str(variable.attrs[SHARED_STATE])
     value = variable.weight
     return (value.shard.blob, value.shard.relative, value.offset) if isinstance(value, Stored) else id(value)
 
@@ -84,6 +97,7 @@ class _Combination:
         self.names = Names([])
         self.functions: dict[str, Function] = {}
         self.variables: list[Variable] = []
+        self.state_names: list[str] = []
         self._state = state
         self._places = EqualWeights[int]()
 
@@ -124,6 +138,8 @@ class _Combination:
 
     def _add_variable(self, op: Op, is_trainable: bool) -> int:
         self.variables.append(Variable(self.names.claim(op.name), op.weight, is_trainable))
+        if _identity(op) in self._state:
+            self.state_names.append(self.variables[-1].name)
         return len(self.variables) - 1
 
     def _add_function(self, function: Function, called: Mapping[str, Function]) -> Callee:

@@ -8,13 +8,15 @@ import numpy as np
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import InputChoice
 from nbconvert_kit.core.names import resolve
+from nbconvert_kit.core.refusals import UnsupportedError
+from nbconvert_kit.core.resetting import state_finding
 from nbconvert_kit.core.specs import Array, Size
 from nbconvert_kit.formats.tensorflow import outline, parsing
 from nbconvert_kit.formats.tensorflow.checkpoint import with_values
 from nbconvert_kit.formats.tensorflow.inlining import inline_calls
 from nbconvert_kit.formats.tensorflow.interface import inputs_for, ranked_outputs
 from nbconvert_kit.formats.tensorflow.model import SIZE_NAMES, TensorFlowGraph
-from nbconvert_kit.formats.tensorflow.repair import flags, pruning, variables
+from nbconvert_kit.formats.tensorflow.repair import exposing, flags, pruning, variables
 from nbconvert_kit.formats.tensorflow.saving import valued_variables
 from nbconvert_kit.formats.tensorflow.surgery import detached, named, redirected, replacing, trimmed
 from nbconvert_kit.hub.tensorflow import augmentation, dropout, folding, statistics
@@ -145,13 +147,22 @@ def fold_batch_norm(model: Model) -> Model:
 
 
 def expose_state(model: Model) -> Model:
-    updates = variables.state_updates(model.fed, model.output_names)
-    if not variables.can_expose(model.fed, updates):
-        raise ModelError("This state is changed in a loop, a branch or several places, and can't be exposed.")
-    graph, next_values = variables.exposed(trimmed(model.fed, model.ends), updates)
+    graph = trimmed(model.fed, model.ends)
+    try:
+        graph, next_values = exposing.exposed(graph, [graph.ops[spec.name] for spec in model.state])
+    except UnsupportedError as obstacle:
+        raise ModelError(
+            state_finding([spec.name for spec in model.state], (), str(obstacle)).message
+        ) from None
     model = model.edited(
         graph, [*model.input_names, *next_values], [*model.output_names, *next_values.values()]
     )
+    return _pruned(model, graph)
+
+
+def reset_state(model: Model) -> Model:
+    graph = expose_state(model).graph
+    graph = graph.changed(constant(name, value) for name, value in model.initial_state.items())
     return _pruned(model, graph)
 
 

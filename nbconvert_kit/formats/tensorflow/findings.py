@@ -3,17 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from nbconvert_kit.core.edits import Bind
 from nbconvert_kit.core.findings import Finding, Severity
 from nbconvert_kit.core.model_file import cached
-from nbconvert_kit.core.state import ExposeState
+from nbconvert_kit.core.refusals import UnsupportedError
+from nbconvert_kit.core.resetting import frozen_state_note, state_finding
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.core.training import augmentation_finding, batch_norm_finding, dropout_finding
 from nbconvert_kit.formats.tensorflow import fixes
 from nbconvert_kit.formats.tensorflow.interface import PIPELINES
 from nbconvert_kit.formats.tensorflow.model import TensorFlowGraph
-from nbconvert_kit.formats.tensorflow.repair import branches, pruning, variables
+from nbconvert_kit.formats.tensorflow.repair import branches, exposing, pruning, variables
 from nbconvert_kit.formats.tensorflow.repair.flags import Flag, steering
 from nbconvert_kit.hub.tensorflow import augmentation, dropout, folding, statistics
 from nbconvert_kit.hub.tensorflow.flow import Contexts
@@ -200,16 +202,26 @@ def _unlearned_statistics(model: TensorFlowGraph) -> Findings:
 
 
 def _state(model: TensorFlowGraph) -> Findings:
-    graph = model.inference.graph
-    updates = variables.state_updates(graph, model.output_names)
-    if not updates:
+    if model.source.frozen_state:
+        yield Finding("frozen-state", "warning", frozen_state_note(model.source.frozen_state))
+    if not model.state:
         return
-    message = f"Each run changes variables that the next one reads ({listed(_names(updates), 3)})."
-    if variables.can_expose(graph, updates):
-        yield Finding("state", "error", message, _names(updates), (ExposeState(),))
-    else:
-        advice = "Export the model with that state as inputs and outputs."
-        yield Finding("state", "error", f"{message} {advice}", _names(updates))
+    graph = model.inference.graph
+    names = [spec.name for spec in model.state]
+    obstacle = None
+    try:
+        exposing.exposed(graph, [graph.ops[name] for name in names])
+    except UnsupportedError as error:
+        obstacle = str(error)
+    updates = _names(variables.state_updates(graph, model.output_names))
+    finding = state_finding(names, updates or names, obstacle)
+    if not updates:
+        advice = (
+            " Only other signatures change it. To keep the saved values, open this one alone: "
+            f"nk.load(..., signature={model.source.signature_name!r})."
+        )
+        finding = replace(finding, message=finding.message + advice)
+    yield finding
 
 
 def _pipeline(model: TensorFlowGraph) -> Findings:
@@ -259,17 +271,6 @@ def _other_outputs(model: TensorFlowGraph) -> Findings:
         yield Finding("ambiguous-outputs", "info", message, _names(map(model.graph.source, others)))
 
 
-def _other_signatures(model: TensorFlowGraph) -> Findings:
-    others = list(model.source.other_signatures)
-    if others:
-        message = (
-            f"The source has {counted(len(others), 'other signature')} ({listed(map(repr, others))}), "
-            "which converting keeps. A .pb file has no place for them: save each by itself, "
-            f"as with model.signatures[{others[0]!r}].save(...)."
-        )
-        yield Finding("other-signatures", "info", message)
-
-
 _CHECKS: tuple[Callable[[TensorFlowGraph], Iterable[Finding]], ...] = (
     defects,
     _flags,
@@ -281,5 +282,4 @@ _CHECKS: tuple[Callable[[TensorFlowGraph], Iterable[Finding]], ...] = (
     _training_nodes,
     _variables,
     _other_outputs,
-    _other_signatures,
 )

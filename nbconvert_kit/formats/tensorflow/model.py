@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbconvert_kit.core.blobs import Blob
+from nbconvert_kit.core.combined import CombinedFile
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.outline import Outline
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE, Signature
@@ -78,6 +79,8 @@ class Source:
     """Those that compute something else, unless the user has chosen this one. Edits leave them be."""
     is_part: bool = False
     """Whether `with_signature` took it from a model that is saved as the folder of `saved_signature`."""
+    frozen_state: tuple[str, ...] = ()
+    """In a signature that the user has chosen, the variables that only the others change."""
     other_outputs: tuple[str, ...] = ()
     is_trusted: bool = False
     needs: str = ""
@@ -185,6 +188,11 @@ class TensorFlowGraph(ModelFile):
             TensorSpec(op.name, plain(op.attrs["dtype"]), op.attrs["shape"].sizes) for op in variables
         )
 
+    @property
+    def initial_state(self) -> Feeds:
+        variables = [self.graph.ops[spec.name] for spec in self.state]
+        return {op.name: np.asarray(op.weight) for op in variables if op.weight is not None}
+
     @cached_property
     def optional_inputs(self) -> Feeds:
         return {flag.name: flag.value for flag in self.inference.flags if flag.name in self.input_names}
@@ -225,12 +233,20 @@ class TensorFlowGraph(ModelFile):
     def save(self, path: Path) -> None:
         if self.unchanged_folder and not saving.is_graph_file(path):
             self.unchanged_folder.folder.copy_to(path)
-        elif self.source.other_signatures and not saving.is_graph_file(path):
-            from nbconvert_kit.formats.tensorflow.combine import write_combined
-
-            write_combined({name: self.with_signature(name) for name in self.signatures}, path)
+        elif self.source.other_signatures:
+            self._save_signatures(path)
         else:
             saving.save(self.graph, self.inputs, self.outputs, path)
+
+    def _save_signatures(self, path: Path) -> None:
+        """A GraphDef has no signatures, so each of the others becomes a file beside it."""
+        from nbconvert_kit.formats.tensorflow.combine import write_combined
+
+        parts = {name: self.with_signature(name) for name in self.signatures}
+        if saving.is_graph_file(path):
+            CombinedFile(parts).save(path)
+        else:
+            write_combined(parts, path)
 
     @property
     def is_checked_on_saving(self) -> bool:

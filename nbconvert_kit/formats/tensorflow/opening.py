@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.formats.tensorflow import locating, signatures
+from nbconvert_kit.formats.tensorflow import locating, shared_state, signatures
 from nbconvert_kit.formats.tensorflow.assembling import assembled
 from nbconvert_kit.formats.tensorflow.checkpoint import Checkpoint, saved_values, with_values
 from nbconvert_kit.formats.tensorflow.inlining import inline_calls
@@ -59,20 +59,27 @@ def _open_meta_graph(path: Path, signature: str | None, index: Path | None) -> T
     if name is None:
         return assembled(graph, source, {}, {})
     source = replace(source, signature_name=name)
-    if signature is None:
-        others = {
-            key: OtherSignature(interface, partial(_with_ends, graph, source, meta.signature_def[key]))
-            for key, interface in signatures.other_signatures(meta, shard, name).items()
-        }
-        source = replace(source, other_signatures=others)
-    return _with_ends(graph, source, meta.signature_def[name])
+    state = shared_state.state_in(meta, shard) if len(signatures.names_in(meta)) > 1 else []
+    if signature is not None:
+        return shared_state.alone(_with_ends(graph, source, meta.signature_def[name]), state)
+    opener = partial(_one_of_several, graph, source, state, shard.blob.name)
+    others = {
+        key: OtherSignature(interface, partial(opener, meta.signature_def[key]))
+        for key, interface in signatures.other_signatures(meta, shard, name).items()
+    }
+    model = opener(meta.signature_def[name])
+    return replace(model, source=replace(model.source, other_signatures=others))
+
+
+def _one_of_several(
+    graph: Graph, source: Source, state: list[str], origin: str, signature_def: proto.Message
+) -> TensorFlowGraph:
+    return shared_state.sharing(_with_ends(graph, source, signature_def), state, origin)
 
 
 def _with_ends(graph: Graph, source: Source, signature_def: proto.Message) -> TensorFlowGraph:
-    inputs, outputs = (
-        signatures.tensors_of(signature_def.inputs),
-        signatures.tensors_of(signature_def.outputs),
-    )
+    inputs = signatures.tensors_of(signature_def.inputs)
+    outputs = signatures.tensors_of(signature_def.outputs)
     return assembled(graph, source, inputs, outputs)
 
 

@@ -1,12 +1,12 @@
 """Reads a SavedModel's folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
-from nbconvert_kit.formats.tensorflow import locating, saved_functions, signatures
+from nbconvert_kit.formats.tensorflow import locating, saved_functions, shared_state, signatures
 from nbconvert_kit.formats.tensorflow.assembling import Tensors, assembled, output_name
 from nbconvert_kit.formats.tensorflow.checkpoint import Checkpoint, saved_values, with_values
 from nbconvert_kit.formats.tensorflow.inlining import inline_calls
@@ -30,9 +30,17 @@ _SETUP_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initialize
 
 
 def open_saved_model(
-    folder: Blob, signature: str | None = None, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
+    folder: Blob,
+    signature: str | None = None,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    *,
+    state: Collection[str] | None = None,
 ) -> TensorFlowGraph:
-    """A signature's inputs and outputs have no order: `inputs` and `outputs` give one, or it is by name."""
+    """A signature's inputs and outputs have no order: `inputs` and `outputs` give one, or it is by name.
+
+    With `state`, that of all signatures, the chosen one stays one of several.
+    """
     shard, metas = _meta_graphs(folder)
     meta = min(metas, key=lambda meta: _preference(meta, signature))
     names = signatures.names_in(meta)
@@ -65,13 +73,19 @@ def open_saved_model(
     # For another signature than the default one, a copy of the folder would not be this model.
     size = folder.size if signature in (None, DEFAULT_SIGNATURE) else None
     source = Source("SavedModel", size, signature_name=name, saved_signature=saved)
-    if signature is None:
-        others = {
-            key: OtherSignature(interface, partial(open_saved_model, folder, key))
-            for key, interface in signatures.other_signatures(meta, shard, name).items()
-        }
-        source = replace(source, other_signatures=others)
-    return assembled(graph, source, input_tensors, output_tensors)
+    model = assembled(graph, source, input_tensors, output_tensors)
+    if state is not None:
+        return shared_state.sharing(model, state, folder.name)
+    if signature is not None:
+        return shared_state.alone(model, shared_state.state_in(meta, shard) if len(names) > 1 else ())
+    interfaces = signatures.other_signatures(meta, shard, name)
+    state = shared_state.state_in(meta, shard) if interfaces else ()
+    others = {
+        key: OtherSignature(interface, partial(open_saved_model, folder, key, state=state))
+        for key, interface in interfaces.items()
+    }
+    model = replace(model, source=replace(model.source, other_signatures=others))
+    return shared_state.sharing(model, state, folder.name)
 
 
 def _meta_graphs(folder: Blob) -> tuple[Shard, Sequence[Message]]:

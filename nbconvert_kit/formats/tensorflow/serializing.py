@@ -8,13 +8,13 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.text import byte_size
 from nbconvert_kit.hub.tensorflow.attributes import is_splat, write_attribute
 from nbconvert_kit.hub.tensorflow.dtypes import CODES
-from nbconvert_kit.hub.tensorflow.graph import SAVED_VALUE, Function, Graph, Op, fresh
+from nbconvert_kit.hub.tensorflow.graph import SAVED_VALUE, SHARED_STATE, Function, Graph, Op, fresh
 from nbconvert_kit.hub.tensorflow.op_signatures import dtype_of, output_at
 from nbconvert_kit.hub.tensorflow.proto import GraphDef, Message
 
 _LEGAL = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
 LARGEST_PROTO = 2**31 - 2**24
-_UNWRITTEN = frozenset({SAVED_VALUE, "_output_shapes"})
+_UNWRITTEN = frozenset({SAVED_VALUE, SHARED_STATE, "_output_shapes"})
 
 
 class Spelling:

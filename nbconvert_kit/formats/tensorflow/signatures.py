@@ -22,8 +22,16 @@ _NAMES_OFFERED = 20
 
 
 def names_in(meta: Message) -> list[str]:
-    """The signatures of a MetaGraphDef, without those that only its loader calls."""
-    return sorted(name for name in meta.signature_def if not name.startswith("__saved_model"))
+    """The signatures of a MetaGraphDef, without those that only its loader calls.
+
+    Only the saved objects give them an order. Without those, it is by name.
+    """
+    names = sorted(name for name in meta.signature_def if not name.startswith("__saved_model"))
+    in_order = []
+    for node in meta.object_graph_def.nodes if len(names) > 1 else ():
+        if node.user_object.identifier == "signature_map":
+            in_order += [child.local_name for child in node.children if child.local_name in names]
+    return list(dict.fromkeys(in_order + names))
 
 
 def chosen_name(names: Sequence[str], wanted: str | None) -> str | None:
@@ -118,7 +126,7 @@ def _distinct(
     all_types = list(types.values())
     numbering = _Numbering()
     first_names: dict[Hashable, str] = {}
-    for name in dict.fromkeys([loaded, *sorted(interfaces)]):
+    for name in dict.fromkeys([loaded, *interfaces]):
         has_rival = all_types.count(types[name]) > 1
         first_names.setdefault((types[name], computation(name, numbering) if has_rival else None), name)
     return {name: interfaces[name] for name in first_names.values() if name != loaded}

@@ -1,6 +1,9 @@
 """A TensorFlow model as ONNX."""
 
+from dataclasses import replace
+
 from nbconvert_kit.core.findings import BlockedError
+from nbconvert_kit.core.resetting import frozen_state_note
 from nbconvert_kit.core.translation import Translation
 from nbconvert_kit.formats.tensorflow.findings import blockers
 from nbconvert_kit.formats.tensorflow.model import TensorFlowGraph
@@ -14,4 +17,7 @@ def to_onnx(file: TensorFlowGraph, *, trainable: bool) -> Translation[OnnxFile]:
         raise BlockedError(found)
     # A flag that is still an input must stay one.
     graph = file.fed if file.optional_inputs else file.inference.graph
-    return translate(graph, file.inputs, file.outputs, fold_batch_norm=not trainable)
+    translation = translate(graph, file.inputs, file.outputs, fold_batch_norm=not trainable)
+    if not file.source.frozen_state:
+        return translation
+    return replace(translation, notes=(*translation.notes, frozen_state_note(file.source.frozen_state)))

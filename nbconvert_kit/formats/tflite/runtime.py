@@ -23,6 +23,7 @@ WORKER = Worker("LiteRT", "formats.tflite.worker")
 
 if TYPE_CHECKING:
     from nbconvert_kit.formats.tflite import worker
+    from nbconvert_kit.quantize.statistics import Statistics
 else:
     worker = WORKER.module("formats.tflite.worker")
 
@@ -78,6 +79,12 @@ class LiteRT(Runtime):
         file, ports = self._file, self._ports(tensors)
         blob = _with_more_outputs(file, ports)
         return worker.ranges(blob.path, file.interface, calls, ports, bool(file.state))
+
+    def gather(self, calls: Sequence[Feeds], statistics: "Statistics") -> "Statistics":
+        """The statistics, with the tensors of all calls added."""
+        file, ports = self._file, self._ports(statistics.tensors)
+        blob = _with_more_outputs(file, ports)
+        return worker.gather(blob.path, file.interface, calls, ports, bool(file.state), statistics)
 
     def latency(self, feeds: Feeds) -> float:
         return worker.latency(self._file.blob.path, self._file.interface, self._as_stored(feeds))

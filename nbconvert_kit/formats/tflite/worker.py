@@ -1,8 +1,10 @@
 """Runs TFLite models as users do: in LiteRT, with its default settings. Imported in a worker only."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, SignatureRunner
@@ -13,6 +15,11 @@ from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.formats.tflite.ports import Interface, Port
+
+if TYPE_CHECKING:
+    from nbconvert_kit.quantize.statistics import Statistics
+
+MOST_THREADS = 4
 
 
 def run(
@@ -35,6 +42,22 @@ def ranges(
     return ranges_over(_inner_values(interpreter, interface, tensors) for interpreter, _ in invocations)
 
 
+def gather(
+    path: Path,
+    interface: Interface,
+    calls: Sequence[Feeds],
+    tensors: Sequence[Port],
+    resets: bool,
+    statistics: "Statistics",
+) -> "Statistics":
+    """For a float32 file of ours, whose main graph is the first. Tensors are read where they lie."""
+    threads = min(os.cpu_count() or 1, MOST_THREADS)
+    for interpreter, _ in _invocations(path, interface, calls, resets, threads):
+        for port in tensors:
+            statistics.add(port.spec.name, _view(interpreter, port.index))
+    return statistics
+
+
 def drive(path: Path, interface: Interface, driver: Callable[[Call], Result]) -> Result:
     interpreter = Interpreter(str(path))
 
@@ -50,12 +73,12 @@ def latency(path: Path, interface: Interface, feeds: Feeds) -> float:
 
 
 def _invocations(
-    path: Path, interface: Interface, calls: Sequence[Feeds], resets: bool
+    path: Path, interface: Interface, calls: Sequence[Feeds], resets: bool, threads: int = 1
 ) -> Iterator[tuple[Interpreter, Results]]:
-    interpreter = Interpreter(str(path))
+    interpreter = Interpreter(str(path), num_threads=threads)
     for number, feeds in enumerate(progress.each(calls)):
         if resets and number:  # LiteRT has no way to reset resource variables
-            interpreter = Interpreter(str(path))
+            interpreter = Interpreter(str(path), num_threads=threads)
         yield interpreter, _prepared_call(interpreter, interface, feeds)()
 
 
@@ -112,3 +135,11 @@ def _value(interpreter: Interpreter, subgraph: int, index: int) -> Array:
         if details["shape"].all():
             raise
         return np.zeros(details["shape"], details["dtype"])
+
+
+def _view(interpreter: Interpreter, index: int) -> Array:
+    """A tensor of the first subgraph, not copied. It must be let go of before the next call."""
+    try:
+        return np.asarray(interpreter.tensor(index)())
+    except ValueError:
+        return _value(interpreter, 0, index)

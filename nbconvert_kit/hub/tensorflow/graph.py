@@ -22,6 +22,8 @@ Attributes = Mapping[str, Any]
 
 SAVED_VALUE = "_saved_value"
 """The attribute in which a variable holds its value from the checkpoint."""
+SHARED_STATE = "_shared_state"
+"""The attribute of a variable that is state of several signatures, with the same value in each."""
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 SWITCHES = frozenset({"Switch", "RefSwitch"})
 MERGES = frozenset({"Merge", "RefMerge"})

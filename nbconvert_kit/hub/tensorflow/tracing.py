@@ -26,6 +26,8 @@ class Trace(NamedTuple):
     values: Mapping[str, Stored]
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
+    variable_names: Mapping[str, str]
+    """By node. A function knows the variables that it has captured only by where it first reads them."""
 
 
 def arguments_of(function: LiveObject) -> list[str]:
@@ -41,14 +43,20 @@ def trace_to(
     outputs: Sequence[str],
     *,
     allow_tables: bool = False,
+    variable_names: Mapping[int, str] | None = None,
 ) -> None:
     """Write a ConcreteFunction and what it captures. The names are given in its order.
 
     With `allow_tables`, a lookup table stays a placeholder, which the caller must then cut off.
+    `variable_names` are by the `id` of a handle, and take the place of the variables' own.
     """
     variables = {id(variable.handle): variable for variable in function.variables}
-    captured = {}
+    names = {handle: tensor_name(variable.name) for handle, variable in variables.items()}
+    names.update(variable_names or {})
+    captured, captured_names = {}, {}
     for outer, inner in zip(function.captured_inputs, function.inputs[len(inputs) :], strict=True):
+        if id(outer) in variables:
+            captured_names[inner.op.name] = names[id(outer)]
         if id(outer) in variables or inner.dtype.name != "resource":
             captured[inner.op.name] = variables.get(id(outer), outer)
         elif not allow_tables:
@@ -63,6 +71,7 @@ def trace_to(
         values=((name, value.numpy()) for name, value in captured.items()),
         inputs=dict(zip(inputs, arguments_of(function), strict=True)),
         outputs=dict(zip(outputs, results, strict=True)),
+        variable_names=captured_names,
     )
 
 
@@ -72,6 +81,7 @@ def write_trace(
     values: Iterable[tuple[str, Array]] = (),
     inputs: Mapping[str, str] | None = None,
     outputs: Mapping[str, str] | None = None,
+    variable_names: Mapping[str, str] | None = None,
 ) -> None:
     """`values` are taken one at a time, so that only one weight is ever copied to memory."""
     folder.mkdir()
@@ -85,6 +95,7 @@ def write_trace(
             if array.dtype in CODES and array.dtype != STRING:
                 places[name] = (append(file, array), CODES[array.dtype], array.shape)
     contents = {"values": places, "inputs": inputs or {}, "outputs": outputs or {}}
+    contents["variables"] = variable_names or {}
     (folder / "contents").write_text(json.dumps(contents))
 
 
@@ -95,4 +106,6 @@ def read_trace(folder: Blob) -> Trace:
         name: Stored(shard, offset, DTYPES[code], tuple(shape))
         for name, (offset, code, shape) in contents["values"].items()
     }
-    return Trace(Shard(folder, "graph"), values, contents["inputs"], contents["outputs"])
+    return Trace(
+        Shard(folder, "graph"), values, contents["inputs"], contents["outputs"], contents["variables"]
+    )

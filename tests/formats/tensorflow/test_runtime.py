@@ -8,7 +8,7 @@ import numpy as np
 import onnx.parser
 import pytest
 import tensorflow as tf
-from support.tensorflow_models import TrainingGraph, assert_close, codes, normal, tf1_session, traced, v1
+from support.tensorflow_models import TrainingGraph, assert_close, normal, tf1_session, traced, v1
 
 import nbconvert_kit as nk
 from nbconvert_kit.core.errors import UnavailableError
@@ -117,14 +117,13 @@ def test_other_signatures_are_listed_once_and_outlast_a_patch(dense, tmp_path):
     for source in (dense, tf.saved_model.load(str(dense))):
         assert list(nk.load(source).file.signatures) == ["serving_default", "negated"]
     model = nk.load(dense)
-    [finding] = [finding for finding in model.diagnose() if finding.code == "other-signatures"]
-    assert "'negated'" in finding.message
+    model.save(tmp_path / "frozen.pb")
+    assert_close(nk.load(tmp_path / "frozen.negated.pb").run({"x": X})["scores"], -X @ W)
     patched = tf.saved_model.load(str(model.patch(nk.fixes.rename("x", "z")).save(tmp_path / "patched")))
     assert_close(patched.signatures["serving_default"](z=tf.constant(X))["scores"].numpy(), X @ W)
-    assert_close(patched.signatures["negated"](x=tf.constant(X))["scores"].numpy(), -X @ W)
+    assert_close(patched.signatures["negated"](z=tf.constant(X))["scores"].numpy(), -X @ W)
     chosen = nk.load(dense, signature="negated")
     assert list(chosen.file.signatures) == ["negated"]
-    assert "other-signatures" not in codes(chosen)
     assert_close(chosen.run({"x": X})["scores"], -X @ W)
 
 

@@ -6,12 +6,14 @@ from typing import TypeVar
 
 import numpy as np
 
+from nbconvert_kit.core.description import Labels
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.images import Image
 from nbconvert_kit.core.specs import Array, Size, TensorSpec
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.formats.coreml import features
 from nbconvert_kit.formats.coreml.from_graph import movement
-from nbconvert_kit.formats.coreml.from_graph.options import Image, Labels, Options, Shape, Shapes
+from nbconvert_kit.formats.coreml.from_graph.options import Options, Shape, Shapes
 from nbconvert_kit.formats.coreml.from_graph.program import FLOAT, INT, MAX_RANK, Program, Var, narrowed
 from nbconvert_kit.formats.coreml.proto import ImageType, Message, copied
 from nbconvert_kit.formats.coreml.shape_limits import ListedShapes, SizeRange, limits_of
@@ -185,9 +187,9 @@ class Interface:
         metadata = self._description.metadata
         for key, text in self.options.metadata.items():
             if key in features.METADATA_FIELDS:
-                setattr(metadata, features.METADATA_FIELDS[key], str(text))
+                setattr(metadata, features.METADATA_FIELDS[key], text)
             else:
-                metadata.userDefined[str(key)] = str(text)
+                metadata.userDefined[key] = text
         if self._size_names:
             metadata.userDefined[features.SIZE_NAMES_KEY] = json.dumps(self._size_names)
         if self._pixel_scaling:

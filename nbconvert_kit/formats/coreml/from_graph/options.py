@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from os import PathLike
-from pathlib import Path
 
 import numpy as np
 
+from nbconvert_kit.core.description import Labels, labels_of, metadata_of
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.images import Image, by_input, images_of
 from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.coreml.systems import OLDEST_SYSTEMS
@@ -24,28 +24,10 @@ TARGET_VERSIONS = {
     **{f"macOS{oldest.macos}": version for version, oldest in _TARGETS.items()},
 }
 MOST_LISTED_SHAPES = 128
-COLOR_CHANNELS = {"RGB": 3, "BGR": 3, "GRAYSCALE": 1}
-IMAGE_KEYS = ("scale", "bias", "color", "channels_last")
 
 Shape = tuple[int | range, ...]
 Shapes = list[Shape]
 """One shape that may hold ranges, or several without, of which the first is the default."""
-Labels = list[str] | list[int]
-
-
-@dataclass(frozen=True)
-class Image:
-    """The source's input is `pixels * scale + bias`, with channels in the order of `color`."""
-
-    scale: list[float]
-    bias: list[float]
-    color: str
-    channels_last: bool
-
-    @property
-    def permutation(self) -> tuple[int, ...]:
-        """From the source's axes to Core ML's."""
-        return (0, 3, 1, 2) if self.channels_last else (0, 1, 2, 3)
 
 
 @dataclass(frozen=True)
@@ -57,21 +39,18 @@ class Options:
     images: Mapping[str, Image] = field(default_factory=dict)
     shapes: Mapping[str, Shapes] = field(default_factory=dict)
     labels: Labels | None = None
-    metadata: Mapping[str, object] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, inputs: Sequence[TensorSpec], keywords: Mapping[str, object]) -> Options:
-        target, labels = keywords.get("minimum_deployment_target"), keywords.get("labels")
-        metadata = keywords.get("metadata") or {}
-        if not isinstance(metadata, Mapping):
-            raise ModelError("`metadata` is a dictionary, such as {'author': ..., 'description': ...}.")
+        target, shapes = keywords.get("minimum_deployment_target"), keywords.get("shapes")
         return cls(
             inputs,
             None if target is None else _target_version(target),
-            _images(keywords.get("images") or {}, inputs),
-            _shapes(keywords.get("shapes") or {}, inputs),
-            None if labels is None else _labels(labels),
-            metadata,
+            images_of(keywords.get("images"), inputs),
+            {} if shapes is None else _shapes(shapes, inputs),
+            _distinct(labels_of(keywords.get("labels"))),
+            metadata_of(keywords.get("metadata")),
         )
 
     def version_for(self, precision: str) -> int:
@@ -124,68 +103,8 @@ def _target_version(target: object) -> int:
     )
 
 
-def _by_input(option: str, given: object, inputs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, object]]:
-    if not isinstance(given, Mapping):
-        raise ModelError(f"`{option}` is a dictionary by input name. The model takes {listed(inputs)}.")
-    specs = {spec.name: spec for spec in inputs}
-    for name in given:
-        if name not in specs:
-            raise ModelError(
-                f"`{option}` names {name!r}, which is no input. The model takes {listed(inputs)}."
-            )
-    return [(specs[name], choice) for name, choice in given.items()]
-
-
-def _images(given: object, inputs: Sequence[TensorSpec]) -> dict[str, Image]:
-    if isinstance(given, str):
-        given = [given]
-    if isinstance(given, list | tuple):
-        given = {str(name): {} for name in given}
-    return {spec.name: _image(spec, choice) for spec, choice in _by_input("images", given, inputs)}
-
-
-def _image(spec: TensorSpec, choice: object) -> Image:
-    if not isinstance(choice, Mapping) or set(choice) - set(IMAGE_KEYS):
-        raise ModelError(
-            f"The image {spec.name!r} is described by a dictionary with any of {listed(IMAGE_KEYS)}."
-        )
-    channels_last, channels = _image_layout(spec, choice.get("channels_last"))
-    color = str(choice.get("color", "RGB" if channels == 3 else "GRAYSCALE")).upper()
-    if COLOR_CHANNELS.get(color) != channels:
-        raise ModelError(
-            f"{spec} can't be {color!r}. Three channels are 'RGB' or 'BGR', and one is 'GRAYSCALE'."
-        )
-    try:
-        scale = np.broadcast_to(np.float64(choice.get("scale", 1)), channels)
-        bias = np.broadcast_to(np.float64(choice.get("bias", 0)), channels)
-    except (TypeError, ValueError) as error:
-        raise ModelError(
-            f"The scale and bias of {spec.name!r} are numbers, or lists of {channels}."
-        ) from error
-    if not scale.all() or not np.isfinite([scale, bias]).all():
-        raise ModelError(f"The scale and bias of {spec.name!r} must be finite, and the scale not zero.")
-    return Image(scale.tolist(), bias.tolist(), color, channels_last)
-
-
-def _image_layout(spec: TensorSpec, asked_last: object) -> tuple[bool, int]:
-    """Whether the channels come last, and how many there are."""
-    sizes = _fixed_sizes([spec.shape or ()])
-    layouts = []
-    if len(sizes) == 4 and sizes[0] in (None, 1):
-        for is_last, channels in ((False, sizes[1]), (True, sizes[3])):
-            if channels in (1, 3) and asked_last in (None, is_last):
-                layouts.append((is_last, int(channels)))
-    if not layouts:
-        raise ModelError(f"{spec} can't be an image, which has four axes, a batch of 1, and 1 or 3 channels.")
-    if len(layouts) > 1:
-        raise ModelError(
-            f"Either axis of {spec} could hold the channels. Add 'channels_last': True or False."
-        )
-    return layouts[0]
-
-
 def _shapes(given: object, inputs: Sequence[TensorSpec]) -> dict[str, Shapes]:
-    shapes = {spec.name: _shapes_of(spec, choice) for spec, choice in _by_input("shapes", given, inputs)}
+    shapes = {spec.name: _shapes_of(spec, choice) for spec, choice in by_input("shapes", given, inputs)}
     lists = {name: choices for name, choices in shapes.items() if len(set(choices)) > 1}
     lengths = set(map(len, lists.values()))
     if len(lengths) > 1:
@@ -232,39 +151,10 @@ def _is_size(size: object, may_range: bool) -> bool:
     return isinstance(size, int | np.integer) and bool(size > 0)
 
 
-def _labels(given: object) -> Labels:
-    if isinstance(given, str | PathLike):
-        given = _lines_of(given)
-    if isinstance(given, Mapping):
-        given = _in_class_order(given)
-    is_unordered = isinstance(given, set | frozenset)
-    items = given if isinstance(given, Collection) and not is_unordered else ()
-    labels = [label.item() if isinstance(label, np.generic) else label for label in items]
-    if {type(label) for label in labels} not in ({str}, {int}):
-        raise ModelError(
-            "`labels` is a list of strings or of integers, or the path of a file with one on each line."
-        )
+def _distinct(labels: Labels | None) -> Labels | None:
+    if not labels:
+        return None
     label, count = Counter(labels).most_common(1)[0]
     if count > 1:
         raise ModelError(f"`labels` has {label!r} twice, so a dictionary would lose one. Make them differ.")
     return labels
-
-
-def _in_class_order(labels: Mapping[object, object]) -> list[object]:
-    by_number = {str(number): label for number, label in labels.items()}  # JSON has only strings for keys
-    numbers = [str(number) for number in range(len(labels))]
-    if by_number.keys() != set(numbers):
-        raise ModelError(
-            f"As a dictionary, `labels` goes from each class number, 0 to {len(labels) - 1}, to its name. "
-            "Or give a list in the order of the classes."
-        )
-    return [by_number[number] for number in numbers]
-
-
-def _lines_of(path: str | PathLike[str]) -> list[str]:
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig").strip("\n").split("\n")
-    except (OSError, UnicodeError) as error:
-        raise ModelError(
-            f"The labels can't be read from {path}, a UTF-8 file with one on each line: {error}"
-        ) from error

@@ -2,17 +2,18 @@
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from nbconvert_kit.formats.tensorflow.surgery import redirected
 from nbconvert_kit.hub.tensorflow.dropout import is_random
 from nbconvert_kit.hub.tensorflow.dtypes import RESOURCE, DType
 from nbconvert_kit.hub.tensorflow.graph import (
     IFS,
     SAVED_VALUE,
+    SHARED_STATE,
     VARIABLES,
     WHILES,
     Callee,
@@ -31,7 +32,7 @@ _WRITER = re.compile(
     r"|Scatter(Nd)?(Update|Add|Sub|Mul|Div|Min|Max)"
 )
 _READERS = {"ReadVariableOp": "Identity", "ResourceGatherNd": "GatherNd", "VariableShape": "Shape"}
-_ARITHMETIC = {"AssignAdd": "AddV2", "AssignSub": "Sub", "Assign": "Identity"}
+ARITHMETIC = {"AssignAdd": "AddV2", "AssignSub": "Sub", "Assign": "Identity"}
 
 
 def is_writer(op: Op) -> bool:
@@ -52,69 +53,74 @@ def variable_of(graph: Graph, tensor: str) -> Op:
     return graph.source(graph.behind(tensor, HANDING_ON))
 
 
-def state_updates(graph: Graph, outputs: Sequence[str]) -> list[Op]:
-    """What runs with the outputs and changes a variable that they depend on, so that runs differ."""
-    needed = graph.pruned(outputs).ops.values()
-    writers = [op for op in needed if is_writer(op) and not averaged(graph, op)]
-    callers = [op for op in needed if graph.functions and op.callees and _writes_inside(graph, op)]
-    if not writers:
-        return callers
-    read = graph.needed(outputs, controls=False, stop=is_random)
-    variables = {op.name for op in graph.of_kind(VARIABLES)} & read
-    updates = [op for op in writers if variable_of(graph, op.inputs[0]).name in variables]
-    return sorted(callers + updates, key=lambda op: op.name)
+def arguments_of(op: Op) -> tuple[str, ...]:
+    """The inputs that a branch or a loop hands to its functions."""
+    return op.inputs[1:] if op.kind in IFS else op.inputs
 
 
-def _writes_inside(graph: Graph, caller: Op) -> bool:
-    bodies = map(graph.body, graph.having([caller]).called.values())
-    return any(is_writer(op) and not averaged(body, op) for body in bodies for op in body.ops.values())
+def written_inputs(graph: Graph, op: Op) -> list[str]:
+    """Those of its inputs that are variables which it may change, moving averages aside."""
+    if is_writer(op):
+        return [] if averaged(graph, op) else [op.inputs[0]]
+    written: list[str] = []
+    for name in op.callees if graph.functions else ():
+        function = graph.functions.get(name)
+        changed = _changed_inside(graph.body(function)) if function else set()
+        if function and op.kind in IFS | WHILES and changed <= set(function.params):
+            pairs = zip(arguments_of(op), function.params, strict=False)
+            written += [argument for argument, param in pairs if param in changed]
+        elif changed:  # it could be any that it is handed
+            written += op.inputs
+    return written
 
 
-def can_expose(graph: Graph, updates: Sequence[Op]) -> bool:
-    """Whether each variable has one update, which is plain arithmetic outside any branch or loop."""
-    if not all(op.kind.removesuffix("VariableOp") in _ARITHMETIC for op in updates):
-        return False
-    handles = [op.inputs[0] for op in updates]
-    is_direct = all(variable_of(graph, handle).name == handle for handle in handles)
-    return is_direct and len(set(handles)) == len(handles)
+def _changed_inside(body: Graph) -> set[str]:
+    changed = set()
+    for op in body.ops.values():
+        changed.update(variable_of(body, tensor).name for tensor in written_inputs(body, op))
+    return changed
 
 
-def exposed(graph: Graph, updates: Sequence[Op]) -> tuple[Graph, dict[str, str]]:
-    """Each variable as an input. Also gives the name of the tensor that holds its next value."""
-    ops, next_names = [], {}
-    for update in updates:
-        variable = variable_of(graph, update.inputs[0])
-        dtype, name = variable.attrs["dtype"], fresh(f"{variable.name}_next", graph.ops)
-        next_names[variable.name] = name
-        ops += [
-            placeholder(variable.name, dtype, variable.attrs["shape"].sizes),
-            _as_arithmetic(update, dtype),
-            identity(name, update.name, dtype),
-        ]
-        readers = (op for op in graph.readers[variable.name] if op is not update)
-        later = [op for op in readers if update.name in graph.needed([op.name])]
-        ops += redirected(later, {variable.name: name})
-    plain_tensors = {name: graph.ops[variable].attrs["dtype"] for variable, name in next_names.items()}
-    return reading_values(graph.changed(ops), plain_tensors), next_names
+def _state(graph: Graph, outputs: Sequence[str]) -> dict[Op, list[Op]]:
+    """The variables that make calls differ, each with what changes it when these outputs are computed."""
+    variables = graph.of_kind(VARIABLES)
+    if not variables:
+        return {}
+    needed = graph.pruned(outputs).ops
+    updates: dict[Op, list[Op]] = defaultdict(list)
+    for op in needed.values():
+        for tensor in written_inputs(graph, op):
+            updates[variable_of(graph, tensor)].append(op)
+    shared = [op for op in variables if SHARED_STATE in op.attrs and op.name in needed]
+    if not updates and not shared:
+        return {}
 
-
-def _as_arithmetic(update: Op, dtype: DType | None) -> Op:
-    kind = _ARITHMETIC[update.kind.removesuffix("VariableOp")]
-    inputs = update.inputs[1:] if kind == "Identity" else update.inputs
-    return Op(update.name, kind, inputs, {"T": dtype}, update.controls)
+    # A variable counts if the outputs read it, or the update of one that counts. A random seed never does.
+    state = set(shared)
+    while True:
+        roots = list(outputs)
+        for variable in state:
+            roots += [op.name for op in updates.get(variable, ())]
+        read = graph.needed(roots, controls=False, stop=is_random)
+        found = {variable for variable in updates if variable.name in read}
+        if found <= state:
+            return {op: updates.get(op, []) for op in variables if op in state}
+        state |= found
 
 
 def state_variables(graph: Graph, outputs: Sequence[str]) -> list[Op]:
-    """The variables that the outputs depend on and that each run changes."""
-    variables = graph.of_kind(VARIABLES)
-    if not variables:
-        return []
-    changed = set()
-    for update in state_updates(graph, outputs):
-        # A branch or a loop could change any variable that it is handed.
-        handles = update.inputs if update.callees else update.inputs[:1]
-        changed |= {variable_of(graph, handle).name for handle in handles}
-    return [op for op in variables if op.name in changed]
+    return list(_state(graph, outputs))
+
+
+def state_updates(graph: Graph, outputs: Sequence[str]) -> list[Op]:
+    updates: set[Op] = set().union(*_state(graph, outputs).values())
+    return sorted(updates, key=lambda op: op.name)
+
+
+def as_arithmetic(update: Op, dtype: DType | None) -> Op:
+    kind = ARITHMETIC[update.kind.removesuffix("VariableOp")]
+    inputs = update.inputs[1:] if kind == "Identity" else update.inputs
+    return Op(update.name, kind, inputs, {"T": dtype}, update.controls)
 
 
 def freezable(graph: Graph, outputs: Sequence[str]) -> list[Op]:
@@ -168,8 +174,8 @@ def _on_value(graph: Graph, op: Op, dtype: DType) -> Iterator[Op]:
         )
     elif op.kind in ("VarIsInitializedOp", "IsVariableInitialized"):
         yield constant(op.name, np.array(True), op.controls)
-    elif op.kind.removesuffix("VariableOp") in _ARITHMETIC:
-        yield _as_arithmetic(op, dtype)
+    elif op.kind.removesuffix("VariableOp") in ARITHMETIC:
+        yield as_arithmetic(op, dtype)
     elif is_writer(op) or op.kind == "DisableCopyOnRead":
         yield identity(op.name, op.inputs[0], dtype, op.controls)
 
@@ -177,10 +183,9 @@ def _on_value(graph: Graph, op: Op, dtype: DType) -> Iterator[Op]:
 def _retyped(graph: Graph, op: Op, plain: dict[str, DType], functions: dict[str, Function]) -> Op:
     """An If or a While that is handed values in place of variables, with functions to match."""
     types_key = "Tin" if op.kind in IFS else "T"
-    arguments = op.inputs[1:] if op.kind in IFS else op.inputs
     dtypes = list(op.attrs[types_key])
     changed = {}
-    for index, tensor in enumerate(arguments):
+    for index, tensor in enumerate(arguments_of(op)):
         if tensor in plain and dtypes[index] == RESOURCE:
             changed[index] = dtypes[index] = plain[tensor]
     if not changed:
