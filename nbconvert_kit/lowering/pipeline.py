@@ -107,7 +107,7 @@ def _lowered(
     try:
         for apply_pass in target.passes:
             graph = apply_pass(graph, target)
-        misfits += _misfits(graph, target)
+        misfits += _misfits(graph, target.fallback or target)
     except RewriteError as error:
         misfits.append((error.node, error.reason))
     if misfits:  # users know a layer by the source's operator

@@ -33,6 +33,11 @@ class Target:
     """
     passes: Sequence[Pass] = field(kw_only=True)
     """Run in order. `pipeline.PASSES` is the usual list, to which a target may add its own."""
+    fallback: Target | None = None
+    """What runs the nodes that this target can't take, as a CPU does for an accelerator.
+
+    Only what the fallback can't take either is refused.
+    """
     trainable: bool = False
     """Whether people go on training the result. Scales and shifts then stay apart from the weights."""
     unrolled_steps: int = 32

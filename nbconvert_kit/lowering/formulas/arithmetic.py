@@ -95,6 +95,19 @@ def in_reverse_order(x: Value) -> Value:
     return (-1 if x.dtype.kind == "i" else ops.extreme(x.dtype, 1)) - x
 
 
+def argmax(x: Value, *, axis: int) -> Value:
+    """The least of the positions that hold the maximum."""
+    size = x.shape[axis]
+    is_below = x < ops.reduce_max(x, [axis])
+    positions = ops.along(ops.arange(size), axis, x.rank)
+    return ops.reduce_min(ops.where(is_below, ops.scalar(size), positions), [axis])
+
+
+def divide(dividend: Value, divisor: Value) -> Value | None:
+    """Only by a constant."""
+    return dividend * (1 / divisor) if divisor.is_constant else None
+
+
 def prelu(x: Value, slope: Value) -> Value:
     if slope.data is not None and np.isfinite(slope.data).all():
         return ops.maximum(x, 0) + ops.minimum(x, 0) * slope

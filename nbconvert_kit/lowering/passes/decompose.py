@@ -18,6 +18,7 @@ _ROUNDS = 8
 
 _FORMULAS: dict[str, Callable[..., Built]] = {
     "Abs": lambda x: ops.maximum(x, -x),
+    "ArgMax": arithmetic.argmax,
     "ArgMin": lambda x, axis: ops.argmax(arithmetic.in_reverse_order(x), axis),
     "Atan": arithmetic.atan,
     "BatchNorm": arithmetic.batch_norm,
@@ -25,6 +26,7 @@ _FORMULAS: dict[str, Callable[..., Built]] = {
     "Clip": arithmetic.clip,
     "CumSum": lambda x, axis: arithmetic.running(ops.add, x, axis, 0),
     "Dense": arithmetic.dense,
+    "Div": arithmetic.divide,
     "Elu": lambda x: ops.relu(x) + arithmetic.expm1(arithmetic.negative_part(x)),
     "Erf": arithmetic.erf,
     "Gelu": arithmetic.gelu,
@@ -45,7 +47,7 @@ _FORMULAS: dict[str, Callable[..., Built]] = {
     "Softplus": arithmetic.softplus,
     "Tile": movement.tile,
 }
-"""Each takes what the operator's builder takes."""
+"""Each takes what the operator's builder takes, and gives None for a use that it has no formula for."""
 _LOOPS: dict[str, Callable[..., Built]] = {
     "NonMaxSuppression": movement.suppress,
     "Recurrent": recurrence.recurrent,

@@ -12,9 +12,9 @@ import math
 from collections.abc import Sequence
 
 from nbconvert_kit.lowering import ops
-from nbconvert_kit.lowering.graph import Attribute, Dim, Graph, Node, Value
+from nbconvert_kit.lowering.graph import Attribute, Dim, Graph, Node, Value, reachable, serials
 from nbconvert_kit.lowering.passes.transposes import coalesced
-from nbconvert_kit.lowering.rebuild import Built, Rewriter, build
+from nbconvert_kit.lowering.rebuild import Built, Rewriter, as_list, build
 from nbconvert_kit.lowering.sizes import same
 from nbconvert_kit.lowering.target import Target
 
@@ -23,9 +23,12 @@ _NEUTRAL = {"starts": 0, "ends": None, "steps": 1, "before": 0, "after": 0, "rep
 
 
 def is_too_high(node: Node, target: Target) -> bool:
+    return _has_rank_over(node, target.rank_limit(node.op))
+
+
+def _has_rank_over(node: Node, limit: int) -> bool:
     if node.op in ("Reshape", "Size"):
         return False
-    limit = target.rank_limit(node.op)
     return any(value is not None and value.rank > limit for value in node.inputs + node.outputs)
 
 
@@ -37,6 +40,27 @@ def reduce_ranks(graph: Graph, target: Target) -> Graph:
         if any(is_too_high(node, target) for node in graph.walk()):
             graph = Rewriter(rule)(graph)
     return graph
+
+
+def merge_axes_where_free(graph: Graph, limit: int) -> Graph:
+    """Brings a node of fixed sizes within `limit` wherever that takes nothing but reshapes."""
+
+    def is_candidate(node: Node) -> bool:
+        values = [*node.reads(), *node.outputs]
+        is_static = all(value.is_static for value in values)
+        return _has_rank_over(node, limit) and is_static
+
+    def rule(node: Node) -> Built | None:
+        if not is_candidate(node):
+            return None
+        first_new = next(serials)
+        result = _reduced(node, limit)
+        if result is None:
+            return None
+        work = [new for new in reachable(as_list(result), first_new) if new.op != "Reshape"]
+        return result if len(work) <= 1 else None
+
+    return Rewriter(rule)(graph) if any(map(is_candidate, graph.walk())) else graph
 
 
 def _reduced(node: Node, limit: int) -> Built | None:

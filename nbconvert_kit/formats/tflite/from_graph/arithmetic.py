@@ -12,7 +12,7 @@ from nbconvert_kit.formats.tflite.from_graph.builder import (
     writes,
 )
 from nbconvert_kit.formats.tflite.from_graph.kernel_types import restored, widened
-from nbconvert_kit.formats.tflite.schema import SchemaObject, fb
+from nbconvert_kit.formats.tflite.schema import TENSOR_TYPES, SchemaObject, fb
 from nbconvert_kit.lowering.graph import BOOL, DOUBLE, FLOAT, INT, Dtype
 
 Writer = Callable[..., NewTensor]
@@ -90,8 +90,10 @@ def _position(op: str, options: SchemaObject) -> Writer:
     def write(builder: GraphBuilder, x: NewTensor, *, axis: int) -> NewTensor:
         inputs = [widened(builder, x, int64=False), builder.sizes([axis])]
         without_axis = [*x.shape[:axis], *x.shape[axis + 1 :]]
-        as_int64 = options(outputType=fb.TensorType.INT64)
-        found = builder.add(op, inputs, as_int64, dtype=INT, shape=without_axis)
+        dtype = builder.file.held(INT)
+        found = builder.add(op, inputs, options(outputType=TENSOR_TYPES[dtype]), dtype=dtype, shape=without_axis)
+        if is_static(without_axis):
+            return builder.reshape(found, builder.result_shape)
         return builder.add("EXPAND_DIMS", [found, builder.scalar(axis)])
 
     return write

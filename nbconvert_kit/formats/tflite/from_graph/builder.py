@@ -13,7 +13,7 @@ from nbconvert_kit.core.table import Table
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.formats.tflite.schema import TENSOR_TYPES, OperatorCodes, SchemaObject, fb
 from nbconvert_kit.hub.builder import Names
-from nbconvert_kit.lowering.graph import INT, Dtype, Graph, Node, Value
+from nbconvert_kit.lowering.graph import INT, INT32_MAX, Dtype, Graph, Node, Value
 from nbconvert_kit.lowering.passes.duplicates import view_of
 from nbconvert_kit.lowering.rebuild import as_list, interpret
 
@@ -58,6 +58,7 @@ class NewTensor:
     name: str
     data: Array | None = None
     origin: Origin | None = None
+    layer: str | None = None
     producer: str | None = None
     producer_options: SchemaObject = None
 
@@ -67,9 +68,19 @@ Sizes = Sequence[int | NewTensor]
 
 
 class FileBuilder:
-    """What all subgraphs share. `example_shapes` has an entry for each value with a free size."""
+    """What all subgraphs share. `example_shapes` has an entry for each value with a free size.
 
-    def __init__(self, interface_names: Sequence[str], example_shapes: Mapping[Value, Sequence[int]]) -> None:
+    A file `for_device` holds wide integers in int32, and has no operator that only CPUs need.
+    """
+
+    def __init__(
+        self,
+        interface_names: Sequence[str],
+        example_shapes: Mapping[Value, Sequence[int]],
+        *,
+        for_device: bool = False,
+    ) -> None:
+        self.for_device = for_device
         self.codes = OperatorCodes()
         self.model = fb.ModelT(
             version=3,
@@ -80,6 +91,8 @@ class FileBuilder:
         )
         self.names = Names(interface_names)
         self.origins: dict[str, Origin] = {}
+        self.layers: dict[str, str] = {}
+        """For the name of each computed tensor, the source's layer that it was written for."""
         self._example_shapes = example_shapes
         self._buffers: dict[Hashable, int] = {}
 
@@ -89,6 +102,14 @@ class FileBuilder:
         if index == len(self.model.buffers):
             self.model.buffers.append(fb.BufferT(data=data))
         return index
+
+    def held(self, dtype: Dtype) -> Dtype:
+        """The type that the file holds such numbers in."""
+        is_wide_integer = dtype.kind in "iu" and dtype.itemsize >= INT32.itemsize
+        return INT32 if self.for_device and is_wide_integer else dtype
+
+    def type_of(self, value: Value) -> tuple[Dtype, Shape]:
+        return self.held(value.dtype), self.shape(value)
 
     def shape(self, value: Value) -> Shape:
         if value.is_static:
@@ -111,7 +132,7 @@ class GraphBuilder:
         self._shared: dict[Hashable, NewTensor] = {}
         self._readers: dict[Value, list[Node | None]] = {}
         self._layer = "input"
-        self.inputs = [NewTensor(value.dtype, file.shape(value), "input") for value in inputs]
+        self.inputs = [NewTensor(*file.type_of(value), "input") for value in inputs]
         self.table.inputs = [self._index(tensor) for tensor in self.inputs]
 
     def write(self, graph: Graph) -> list[NewTensor]:
@@ -120,7 +141,13 @@ class GraphBuilder:
 
     def _load(self, value: Value) -> NewTensor:
         assert value.data is not None
-        return self.constant(value.data, name=value.weight)
+        return self.constant(self._as_held(value.data), name=value.weight)
+
+    def _as_held(self, data: Array) -> Array:
+        if self.file.held(data.dtype) == data.dtype:
+            return data
+        lowest = max(np.iinfo(INT32).min, np.iinfo(data.dtype).min)
+        return np.clip(data, lowest, INT32_MAX).astype(INT32)  # exporters write "no limit" as a huge number
 
     def _emit(self, node: Node, *inputs: NewTensor | None, **attributes: object) -> list[NewTensor]:
         self.node, self._layer = node, node.name
@@ -153,7 +180,8 @@ class GraphBuilder:
     ) -> list[NewTensor]:
         name = f"{self._layer}/{op.lower()}"
         results = [
-            NewTensor(dtype, shape, name, producer=op, producer_options=options) for dtype, shape in types
+            NewTensor(dtype, shape, name, layer=self._layer, producer=op, producer_options=options)
+            for dtype, shape in types
         ]
         operator = fb.OperatorT(opcodeIndex=self.file.codes.builtin(op))
         operator.inputs = [-1 if tensor is None else self._index(tensor) for tensor in inputs]
@@ -180,6 +208,7 @@ class GraphBuilder:
 
     def cast(self, x: NewTensor, dtype: Dtype) -> NewTensor:
         """CAST has no uint64, which goes through the int64 of the same bits."""
+        dtype = self.file.held(dtype)
         if x.dtype == dtype:
             return x
         if x.data is not None:
@@ -232,9 +261,13 @@ class GraphBuilder:
 
     def reshape(self, x: NewTensor, shape: Shape) -> NewTensor:
         """To a shape with one free size at most."""
+        if not shape:  # an empty list of sizes wouldn't count as a constant, and delegates would give up
+            return self.add("RESHAPE", [x], fb.ReshapeOptionsT(newShape=[]), shape=())
         return self.add("RESHAPE", [x, self.sizes(declared_sizes(shape))], shape=shape)
 
     def copy(self, x: NewTensor) -> NewTensor:
+        if is_static(x.shape):
+            return self.reshape(x, x.shape)
         return self.add("RESHAPE", [x, self.shape_of(x)], shape=x.shape)
 
     def transpose(self, x: NewTensor, perm: Sequence[int]) -> NewTensor:
@@ -264,6 +297,8 @@ class GraphBuilder:
             name = self.file.names.claim(tensor.origin.tensor if tensor.origin else tensor.name)
             if tensor.origin and not self.index:
                 self.file.origins[name] = tensor.origin
+        if tensor.layer is not None:
+            self.file.layers[name] = tensor.layer
         table = fb.TensorT(name=name, type=TENSOR_TYPES[tensor.dtype], hasRank=True)
         table.shape = [stored_size(size) for size in tensor.shape]
         if not is_static(tensor.shape):

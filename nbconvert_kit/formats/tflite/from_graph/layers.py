@@ -167,7 +167,7 @@ def if_(
         thenSubgraphIndex=_branch(builder, then_branch, is_lazy=is_lazy),
         elseSubgraphIndex=_branch(builder, else_branch, is_lazy=is_lazy),
     )
-    types = [(value.dtype, builder.file.shape(value)) for value in builder.node.outputs]
+    types = [builder.file.type_of(value) for value in builder.node.outputs]
     return builder.add_many("IF", [condition, *inputs, *extra_inputs], types, options)
 
 
@@ -178,5 +178,5 @@ def while_(builder: GraphBuilder, *inputs: NewTensor, body: Graph) -> list[NewTe
     step = GraphBuilder(builder.file, body.inputs)
     step.finish(step.write(body), unchanged=step.inputs[len(body.outputs) :])
     options = fb.WhileOptionsT(condSubgraphIndex=condition.index, bodySubgraphIndex=step.index)
-    types = [(value.dtype, builder.file.shape(value)) for value in body.inputs]
+    types = [builder.file.type_of(value) for value in body.inputs]
     return builder.add_many("WHILE", inputs, types, options)[: len(body.outputs)]

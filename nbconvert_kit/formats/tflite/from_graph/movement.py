@@ -56,7 +56,7 @@ def pack(builder: GraphBuilder, *scalars: NewTensor, shape: Sequence[int]) -> Ne
 
 @writes("Reshape")
 def reshape(builder: GraphBuilder, x: NewTensor, *, shape: Sizes) -> NewTensor:
-    return builder.add("RESHAPE", [x, builder.sizes(shape)])
+    return builder.add("RESHAPE", [x, builder.sizes(shape)]) if shape else builder.reshape(x, ())
 
 
 @writes("Transpose")
@@ -112,12 +112,15 @@ def pad(
 
 @writes("Expand")
 def expand(builder: GraphBuilder, x: NewTensor, *, shape: Sizes) -> NewTensor:
+    if builder.file.for_device and is_static([*x.shape, *builder.result_shape]):  # none has BROADCAST_TO
+        pairs = zip(declared_sizes(x.shape), declared_sizes(builder.result_shape), strict=True)
+        return tile(builder, x, repeats=[new if old == 1 else 1 for old, new in pairs])
     return builder.add("BROADCAST_TO", [x, builder.sizes(shape)])
 
 
 @writes("Tile")
 def tile(builder: GraphBuilder, x: NewTensor, *, repeats: Sizes) -> NewTensor:
-    return _moved(builder, "TILE", x, builder.sizes(repeats))
+    return _moved(builder, "TILE", x, builder.sizes(repeats), bools=not builder.file.for_device)
 
 
 @writes("Range")
@@ -135,7 +138,7 @@ def random(builder: GraphBuilder, *, shape: Sizes, normal: bool) -> NewTensor:
 
 @writes("Gather")
 def gather(builder: GraphBuilder, x: NewTensor, indices: NewTensor, *, axis: int) -> NewTensor:
-    positions = widened(builder, indices, int64=indices.data is None)
+    positions = builder.cast(indices, INT32)
     options = fb.GatherOptionsT(axis=axis)
     if x.dtype.name in ("int8", "uint8"):  # a quantized table stays small
         return builder.add("GATHER", [x, positions], options)
@@ -179,7 +182,7 @@ def _overwritten(
 def non_zero(builder: GraphBuilder, mask: NewTensor) -> NewTensor:
     [count] = builder.result_shape
     column = builder.add("WHERE", [builder.cast(mask, BOOL)], dtype=INT, shape=[count, 1])
-    return builder.reshape(column, [count])
+    return builder.reshape(builder.cast(column, INT), [count])
 
 
 @writes("NonMaxSuppression")

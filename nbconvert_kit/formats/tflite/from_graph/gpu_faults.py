@@ -1,0 +1,194 @@
+"""Writes around the forms that LiteRT's GPU accelerator takes, and then gets wrong or crashes on.
+
+Every file gets these, since an app may hand any file to the GPU. `benchmarks/devices.py` finds such forms.
+
+Most faults have one cause. The accelerator holds a tensor of lower rank as [batch, 1, width, channels], with
+its first axis as the batch, but reads constants and axes as if they were aligned to the right. The two agree
+once the first axis has size 1.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from nbconvert_kit.lowering import ops
+from nbconvert_kit.lowering.formulas import movement
+from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
+from nbconvert_kit.lowering.rebuild import Built, Rewriter, build, rewritten
+from nbconvert_kit.lowering.sizes import are_fixed, same_shape
+from nbconvert_kit.lowering.target import Target
+
+GPU_RANK = 4
+_CHANNELS_AT_ONCE = 4
+_EXACT_IN_FLOAT32 = 2**24
+_BINARY = frozenset(
+    {"Add", "And", "Div", "Equal", "FloorDiv", "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul", "Or", "Pow", "Sub"}
+)  # fmt: skip
+
+
+def objection(node: Node) -> str | None:
+    """The faults that the usual decomposition of an operator avoids."""
+    if node.op == "LeakyRelu" and not 0 <= node["alpha"] <= 1:
+        return "has a slope outside 0 to 1, which the GPU gets wrong"
+    if node.op == "Conv" and node["group"] > 1:
+        weight = node.inputs[1]
+        if not weight.is_constant and weight.is_static and weight.shape[1] > 1:
+            return "is grouped and has computed weights, which the GPU gets wrong"
+    return None
+
+
+def avoid_gpu_faults(graph: Graph, target: Target) -> Graph:
+    """Runs last, since the faults depend on layouts and ranks."""
+    return rewritten(graph, _rule)
+
+
+def _rule(node: Node, rewriter: Rewriter) -> Built | None:
+    if node.output.rank > GPU_RANK:  # it stays on the CPU
+        return None
+    if node.op in _BINARY:
+        return _binary(node)
+    if node.op == "Pad":
+        return _pad(node, rewriter)
+    rule = _RULES.get(node.op)
+    return rule(node) if rule else None
+
+
+def _with_unit_batch(node: Node, inputs: list[Value], **changes: object) -> Value:
+    """Before: [a, b] -> node    After: [1, a, b] -> node -> [a, b]"""
+    batched = [ops.unsqueeze(value, 0) if value.rank else value for value in inputs]
+    return ops.squeeze(build(node, batched, **changes), 0)
+
+
+def _is_misaligned(x: Value) -> bool:
+    return 0 < x.rank < GPU_RANK and x.shape[0] != 1
+
+
+def _binary(node: Node) -> Value | None:
+    inputs = [_safe_operand(node, position) for position in range(2)]
+    constants = [value for value in inputs if value.is_constant and value.rank]
+    if any(map(_is_misaligned, constants)):
+        return _with_unit_batch(node, inputs)
+    for batch in {value.shape[0] for value in constants} - {1}:  # it won't broadcast over a constant's batch
+        inputs = [_with_batch(value, batch) for value in inputs]
+    is_unchanged = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
+    return None if is_unchanged else build(node, inputs)
+
+
+def _with_batch(x: Value, batch: int) -> Value:
+    x = ops.with_rank(x, GPU_RANK)
+    return ops.expand(x, (batch, *x.shape[1:])) if x.shape[0] == 1 else x
+
+
+def _safe_operand(node: Node, position: int) -> Value:
+    operand = node.inputs[position]
+    if _is_misread_scalar(node, position):
+        long_axes = [axis for axis, size in enumerate(node.output.known_shape) if size not in (None, 1)]
+        if long_axes:
+            row = ops.expand(operand, [node.output.shape[long_axes[-1]]])
+            return ops.along(row, long_axes[-1], node.output.rank)
+    pad = operand.node
+    if node.op == "Add" and pad and pad.op == "Pad" and _pads(pad, -1):
+        # The accelerator merges padded channels into the sum, which then can't broadcast them.
+        if not same_shape(operand.shape, node.output.shape):
+            return movement.pad(pad.inputs[0], **pad.attributes)
+    return operand
+
+
+def _is_misread_scalar(node: Node, position: int) -> bool:
+    """A scalar goes through float32, and through a shortcut for powers. A row of the same number doesn't."""
+    number = ops.number(node.inputs[position])
+    if number is None:
+        return False
+    if node.op == "Pow":
+        is_base = position == 0
+        return node.output.dtype == FLOAT and (is_base or number % 2 == 1)
+    return node.inputs[position].dtype == np.int32 and abs(number) > _EXACT_IN_FLOAT32
+
+
+def _pads(pad: Node, axis: int) -> bool:
+    return bool(pad["before"][axis] != 0 or pad["after"][axis] != 0)
+
+
+def _pad(node: Node, rewriter: Rewriter) -> Value | None:
+    (x,) = node.inputs
+    if not are_fixed(*node["before"], *node["after"]):  # it stays on the CPU
+        return None
+    if node["mode"] == "constant" and _is_misread_padding(node, rewriter):
+        return movement.pad(x, **node.attributes)
+    is_plain = node["mode"] == "constant" and not node["value"]
+    if x.rank == GPU_RANK or (is_plain and x.rank < 3):
+        return None
+    if x.rank == 3 and x.shape[0] == 1 and not _pads(node, 0):
+        return None
+    zeros = (0,) * (GPU_RANK - x.rank)
+    padded = build(node, [ops.with_rank(x, GPU_RANK)], before=zeros + node["before"], after=zeros + node["after"])
+    return ops.squeeze(padded, *range(len(zeros)))
+
+
+def _is_misread_padding(node: Node, rewriter: Rewriter) -> bool:
+    """The filling is pasted into a shader as a finite float, and lost where a later layer absorbs the pad."""
+    filling = node["value"]
+    if node.output.dtype.kind != "f":
+        return node.output.dtype != np.int64
+    if not np.isfinite(filling):
+        is_absorbed = rewriter.is_private(node.output) and rewriter.is_read_only_by(node.output, "MaxPool")
+        return not (is_absorbed and filling < 0)
+    pads_batch = node.output.rank == GPU_RANK and _pads(node, 0)
+    return pads_batch or (bool(filling) and _pads(node, -1))
+
+
+def _along_axis(node: Node) -> Value | None:
+    (x,) = node.inputs
+    is_misread = _is_misaligned(x) and (node.op == "CumSum" or x.rank == 1)
+    return _with_unit_batch(node, [x], axis=node["axis"] + 1) if is_misread else None
+
+
+def _reverse(node: Node) -> Value | None:
+    """Channels come out right only in whole groups."""
+    (x,) = node.inputs
+    *others, last = node["axes"]
+    if last != x.rank - 1 or not are_fixed(x.shape[last]) or not x.shape[last] % _CHANNELS_AT_ONCE:
+        return None
+    return movement.reverse(ops.reverse(x, axes=others), axes=[last])
+
+
+def _top_k(node: Node) -> list[Value] | None:
+    """It too needs whole groups of channels. What is added comes last, and so loses every tie."""
+    x, count = node.inputs
+    if x.dtype != FLOAT or not are_fixed(x.shape[-1]) or not x.shape[-1] % _CHANNELS_AT_ONCE:
+        return None
+    filling = ops.full((*x.shape[:-1], -x.shape[-1] % _CHANNELS_AT_ONCE), -np.inf, FLOAT)
+    return ops.top_k(ops.concat(x, filling, axis=x.rank - 1), count)
+
+
+def _conv(node: Node) -> Value | None:
+    """It can't take a computed bias, and has several filters for a channel only if they are stored and wide."""
+    x, weight, bias = node.inputs
+    has_computed_bias = bias is not None and not bias.is_constant
+    is_depthwise = node["group"] > 1 and weight.is_static and weight.shape[1] == 1
+    multiplier = weight.shape[0] // node["group"] if is_depthwise else 1
+    if multiplier > 1 and (weight.shape[2:] == (1, 1) or not weight.is_constant):
+        x = ops.gather(x, ops.arange(weight.shape[0]) // multiplier, axis=GPU_RANK - 1)
+        changes = {"group": weight.shape[0]}
+    elif has_computed_bias:
+        changes = {}
+    else:
+        return None
+    if has_computed_bias:
+        return build(node, [x, weight, None], **changes) + bias
+    return build(node, [x, weight, bias], **changes)
+
+
+def _conv_transpose(node: Node) -> Value | None:
+    x, weight, bias = node.inputs
+    return None if bias is None or bias.is_constant else build(node, [x, weight, None]) + bias
+
+
+_RULES: dict[str, Callable[[Node], Built | None]] = {
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "CumSum": _along_axis,
+    "Reverse": _reverse,
+    "Softmax": _along_axis,
+    "TopK": _top_k,
+}
