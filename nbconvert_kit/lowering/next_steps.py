@@ -73,14 +73,18 @@ class NextSteps:
 
     @cached_property
     def _cut(self) -> str | None:
-        """Through ONNX, since these are the names in the model's ONNX form, whatever its source."""
-        cut = _Cut(self._source, self._target, _layers(self._left_to_cut))
-        outputs, inputs = cut.outputs_before(), cut.inputs_after()
-        if outputs:
-            return f'To convert the part before it: nk.load(model.convert("onnx"), outputs={outputs!r}).'
-        if inputs:
-            return f'To convert the part after it: nk.load(model.convert("onnx"), inputs={inputs!r}).'
-        return None
+        return cut_leaving_out(self._source, self._target, _layers(self._left_to_cut))
+
+
+def cut_leaving_out(source: OnnxFile, target: Target, layers: set[str]) -> str | None:
+    """Through ONNX, since these are the names in the model's ONNX form, whatever its source."""
+    cut = _Cut(source, target, layers)
+    outputs, inputs = cut.outputs_before(), cut.inputs_after()
+    if outputs:
+        return f'To convert the part before it: nk.load(model.convert("onnx"), outputs={outputs!r}).'
+    if inputs:
+        return f'To convert the part after it: nk.load(model.convert("onnx"), inputs={inputs!r}).'
+    return None
 
 
 def _layers(refusals: Sequence[Refusal]) -> set[str]:

@@ -63,8 +63,8 @@ class _OverflowError(UnsupportedError):
     code = "integer-overflow"
 
 
-def lower(source: OnnxFile, target: Target) -> LoweredGraph:
-    """Raises a BlockedError with every reason."""
+def lower(source: OnnxFile, target: Target, inputs: Sequence[TensorSpec] = ()) -> LoweredGraph:
+    """Raises a BlockedError with every reason. `inputs`, if given, pin free sizes of the source's."""
 
     def retry(inputs: Sequence[TensorSpec]) -> Refusals:
         found = Refusals()
@@ -78,7 +78,7 @@ def lower(source: OnnxFile, target: Target) -> LoweredGraph:
     refusals = Refusals(
         f"Can't convert to {target.title} yet", advise=lambda refusal: next_steps().advise(refusal)
     )
-    graph = _lowered(source, source.inputs, target, refusals)
+    graph = _lowered(source, inputs or source.inputs, target, refusals)
     refusals.raise_if_any()
     return graph
 

@@ -91,7 +91,9 @@ def _position(op: str, options: SchemaObject) -> Writer:
         inputs = [widened(builder, x, int64=False), builder.sizes([axis])]
         without_axis = [*x.shape[:axis], *x.shape[axis + 1 :]]
         dtype = builder.file.held(INT)
-        found = builder.add(op, inputs, options(outputType=TENSOR_TYPES[dtype]), dtype=dtype, shape=without_axis)
+        found = builder.add(
+            op, inputs, options(outputType=TENSOR_TYPES[dtype]), dtype=dtype, shape=without_axis
+        )
         if is_static(without_axis):
             return builder.reshape(found, builder.result_shape)
         return builder.add("EXPAND_DIMS", [found, builder.scalar(axis)])

@@ -121,7 +121,9 @@ def _pad(node: Node, rewriter: Rewriter) -> Value | None:
     if x.rank == 3 and x.shape[0] == 1 and not _pads(node, 0):
         return None
     zeros = (0,) * (GPU_RANK - x.rank)
-    padded = build(node, [ops.with_rank(x, GPU_RANK)], before=zeros + node["before"], after=zeros + node["after"])
+    padded = build(
+        node, [ops.with_rank(x, GPU_RANK)], before=zeros + node["before"], after=zeros + node["after"]
+    )
     return ops.squeeze(padded, *range(len(zeros)))
 
 

@@ -20,5 +20,7 @@ def _rule(node: Node) -> Value | None:
             x, indices = node.inputs
             return ops.reshape(ops.gather(x, ops.flatten(indices), axis=node["axis"]), node.output.shape)
         case "Equal" if node.inputs[0] is node.inputs[1] and node.inputs[0].dtype == FLOAT:
-            return node.inputs[0] <= math.inf  # a test for NaN; the GPU can't read one tensor as both operands
+            return (
+                node.inputs[0] <= math.inf
+            )  # a test for NaN; the GPU can't read one tensor as both operands
     return None

@@ -1,0 +1,89 @@
+"""The operators that a device doesn't take, and how users are told of them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbconvert_kit.core.findings import Finding
+from nbconvert_kit.core.text import counted, listed
+from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
+from nbconvert_kit.formats.tflite.model import TfliteFile
+
+_BINDING = (
+    "If an input only chooses the branch, fix it: model.patch(nk.fixes.bind(name, value)). "
+    "A loop with a fixed count of up to 1,024 steps is unrolled."
+)
+
+
+@dataclass(frozen=True)
+class Misfit:
+    op: str
+    layer: str
+    reason: str
+    """Completes "it ..."."""
+    is_fatal: bool = False
+    """Whether the device then runs none of the model."""
+
+
+@dataclass(frozen=True)
+class DeviceRules:
+    title: str
+    operators: Collection[str]
+    objection: Callable[[Operator], str | None]
+    """Why the device doesn't take this use of one of its operators."""
+    has_fallback: bool = True
+    """Whether a CPU runs what it doesn't take."""
+
+    def misfits(self, file: TfliteFile) -> Iterator[Misfit]:
+        """Each is named after its operator's result."""
+        for operator in file.main.operators:
+            if not all(tensor.spec.is_static for tensor in operator.outputs):
+                if all(tensor.spec.is_static for tensor in operator.inputs if tensor):
+                    yield Misfit(operator.op, operator.name, "gives a size that depends on the data", True)
+            elif any(0 in tensor.stored_shape for tensor in data_of(operator)):
+                yield Misfit(operator.op, operator.name, "works on an empty tensor", True)
+            elif reason := self._objection(operator):
+                yield Misfit(operator.op, operator.name, reason, not self.has_fallback)
+
+    def _objection(self, operator: Operator) -> str | None:
+        return self.objection(operator) if operator.op in self.operators else "has no kernel there"
+
+
+def data_of(operator: Operator) -> list[FileTensor]:
+    """Its computed inputs, and its outputs."""
+    return [tensor for tensor in operator.inputs + operator.outputs if tensor and tensor.content is None]
+
+
+def float_misfits(file: TfliteFile, besides: Sequence[Misfit]) -> list[Misfit]:
+    """The operators of a quantized file that have stayed in float32."""
+    known = {misfit.layer for misfit in besides}
+    return [
+        Misfit(operator.op, operator.name, "works on floats")
+        for operator in file.main.operators
+        if operator.name not in known and any(tensor.spec.dtype == np.float32 for tensor in data_of(operator))
+    ]
+
+
+def next_step_after_converting(device: str) -> str:
+    return (
+        f"model.diagnose('tflite', device={device!r}) names the source's layers, and how to leave them out."
+    )
+
+
+def as_findings(misfits: Sequence[Misfit], rules: DeviceRules, next_step: str) -> list[Finding]:
+    """One for each operator and reason. `next_step` serves them all, and is given once."""
+    layers: dict[tuple[str, str, bool], dict[str, None]] = defaultdict(dict)
+    for misfit in misfits:
+        layers[misfit.op, misfit.reason, misfit.is_fatal][misfit.layer] = None
+    found: list[Finding] = []
+    for (op, reason, is_fatal), names in layers.items():
+        outcome = f"keeps {rules.title} from running the model" if is_fatal else "falls to the CPU"
+        place = f"{counted(len(names), 'layer')}: {listed(names, 3)}"
+        advice = _BINDING if op in ("IF", "WHILE") else next_step
+        if advice is next_step and any(next_step in earlier.message for earlier in found):
+            advice = "The step above serves for this too."
+        message = f"{op} {outcome}, since it {reason} ({place}). {advice}"
+        found.append(Finding("cpu-fallback", "error" if is_fatal else "warning", message, tuple(names)))
+    return found

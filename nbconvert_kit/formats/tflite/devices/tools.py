@@ -1,0 +1,57 @@
+"""The part of the format that `diagnose` and the check ask about devices."""
+
+from dataclasses import replace
+
+from nbconvert_kit.core.devices import Survey
+from nbconvert_kit.core.findings import Finding
+from nbconvert_kit.core.text import counted, listed
+from nbconvert_kit.core.translation import Request
+from nbconvert_kit.formats.tflite import write
+from nbconvert_kit.formats.tflite.devices import gpu, micro, npu
+from nbconvert_kit.formats.tflite.devices.misfits import DeviceRules, as_findings
+from nbconvert_kit.formats.tflite.from_graph.targets import TARGET
+from nbconvert_kit.formats.tflite.model import TfliteFile
+from nbconvert_kit.formats.tflite.pack import pack
+from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.lowering.next_steps import cut_leaving_out
+
+_RULES: dict[str, DeviceRules] = {"gpu": gpu.RULES, "npu": npu.RULES, "micro": micro.RULES}
+_SURVEYS = {"gpu": gpu.survey, "npu": npu.survey, "micro": micro.survey}
+
+
+def findings(source: OnnxFile, device: str | None) -> list[Finding]:
+    """By rules alone, on the file that `convert` would write before it quantizes."""
+    if device is None:
+        return write.blockers(source)
+    rules = _RULES[device]
+    graph = write.lower_for_device(source, device)
+    inputs, outputs = ([spec.name for spec in specs] for specs in (source.inputs, source.outputs))
+    built = write.build_file(graph, inputs, outputs, {}, for_device=True)
+    file = TfliteFile(pack(built.model))
+    misfits = [replace(misfit, layer=built.layers[misfit.layer]) for misfit in rules.misfits(file)]
+    found = [*graph.warnings, *_interface_changes(source, file)]
+    if not misfits:
+        count = counted(len(file.main.operators), "operator")
+        message = f"By its rules, {rules.title} takes all {count} of convert('tflite', device={device!r})."
+        return [*found, Finding("no-blocker", "info", message)]
+    cut = cut_leaving_out(source, TARGET, {misfit.layer for misfit in misfits})
+    return [*found, *as_findings(misfits, rules, cut or "Replace it with nk.rewrite.")]
+
+
+def _interface_changes(source: OnnxFile, file: TfliteFile) -> list[Finding]:
+    pairs = zip(source.inputs + source.outputs, file.inputs + file.outputs, strict=True)
+    changed = [
+        new
+        for old, new in pairs
+        if (old.dtype is not None and old.dtype != new.dtype) or (old in source.inputs and not old.is_static)
+    ]
+    message = f"A device needs fixed sizes and 32-bit numbers, so the file has {listed(changed)}."
+    return [Finding("device-interface", "info", message)] if changed else []
+
+
+def survey(file: TfliteFile, request: Request) -> Survey:
+    if request.device is None:
+        return Survey()
+    found = _SURVEYS[request.device](file)
+    sizes = Finding("device-interface", "info", f"For the device, its inputs are {listed(file.inputs)}.")
+    return replace(found, findings=(sizes, *found.findings))
