@@ -2,16 +2,22 @@
 
 from typing import TYPE_CHECKING
 
+from nbconvert_kit.core.devices import Device
 from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.formats.format import Format
 
 if TYPE_CHECKING:
     from nbconvert_kit.formats.tflite import combine, edits, load, quantizer, runtime, write
+    from nbconvert_kit.formats.tflite.devices import tools
+    from nbconvert_kit.formats.tflite.from_graph import fixed_sizes
     from nbconvert_kit.formats.tflite.model import TfliteFile
     from nbconvert_kit.formats.tflite.to_onnx import translate
 else:
-    combine, edits, load, quantizer, runtime, translate, write = lazy_modules(
-        __package__, "combine", "edits", "load", "quantizer", "runtime", "to_onnx.translate", "write"
+    combine, edits, load, quantizer, runtime, write = lazy_modules(
+        __package__, "combine", "edits", "load", "quantizer", "runtime", "write"
+    )
+    fixed_sizes, tools, translate = lazy_modules(
+        __package__, "from_graph.fixed_sizes", "devices.tools", "to_onnx.translate"
     )
 
 FORMAT: "Format[TfliteFile]" = Format(
@@ -25,4 +31,11 @@ FORMAT: "Format[TfliteFile]" = Format(
     writer=write,
     quantizer=quantizer,
     combiner=combine,
+    pins=lambda inputs, options: fixed_sizes.pins(inputs, options),
+    devices={
+        "gpu": Device("GPU"),
+        "npu": Device("NPU", is_integer_only=True),
+        "micro": Device("microcontroller", is_integer_only=True),
+    },
+    device_tools=tools,
 )

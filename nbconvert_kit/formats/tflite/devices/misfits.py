@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
+from nbconvert_kit.formats.tflite.integer_kernels import float_operators
 from nbconvert_kit.formats.tflite.model import TfliteFile
 
 _BINDING = (
@@ -59,11 +58,8 @@ def data_of(operator: Operator) -> list[FileTensor]:
 def float_misfits(file: TfliteFile, besides: Sequence[Misfit]) -> list[Misfit]:
     """The operators of a quantized file that have stayed in float32."""
     known = {misfit.layer for misfit in besides}
-    return [
-        Misfit(operator.op, operator.name, "works on floats")
-        for operator in file.main.operators
-        if operator.name not in known and any(tensor.spec.dtype == np.float32 for tensor in data_of(operator))
-    ]
+    in_float = [operator for operator in float_operators(file) if operator.name not in known]
+    return [Misfit(operator.op, operator.name, "works on floats") for operator in in_float]
 
 
 def next_step_after_converting(device: str) -> str:

@@ -1,13 +1,14 @@
 """The part of the format that `diagnose` and the check ask about devices."""
 
 from dataclasses import replace
+from importlib import import_module
+from typing import Protocol, cast
 
 from nbconvert_kit.core.devices import Survey
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.core.translation import Request
 from nbconvert_kit.formats.tflite import write
-from nbconvert_kit.formats.tflite.devices import gpu, micro, npu
 from nbconvert_kit.formats.tflite.devices.misfits import DeviceRules, as_findings
 from nbconvert_kit.formats.tflite.from_graph.targets import TARGET
 from nbconvert_kit.formats.tflite.model import TfliteFile
@@ -15,15 +16,25 @@ from nbconvert_kit.formats.tflite.pack import pack
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.lowering.next_steps import cut_leaving_out
 
-_RULES: dict[str, DeviceRules] = {"gpu": gpu.RULES, "npu": npu.RULES, "micro": micro.RULES}
-_SURVEYS = {"gpu": gpu.survey, "npu": npu.survey, "micro": micro.survey}
+
+class _Device(Protocol):
+    """The module of this package that has a device's name."""
+
+    RULES: DeviceRules
+
+    def survey(self, file: TfliteFile, /) -> Survey: ...
+
+
+def _module_of(device: str) -> _Device:
+    """Imported on first use, since most conversions name no device."""
+    return cast(_Device, import_module(f"{__package__}.{device}"))
 
 
 def findings(source: OnnxFile, device: str | None) -> list[Finding]:
     """By rules alone, on the file that `convert` would write before it quantizes."""
     if device is None:
         return write.blockers(source)
-    rules = _RULES[device]
+    rules = _module_of(device).RULES
     graph = write.lower_for_device(source, device)
     inputs, outputs = ([spec.name for spec in specs] for specs in (source.inputs, source.outputs))
     built = write.build_file(graph, inputs, outputs, {}, for_device=True)
@@ -52,6 +63,6 @@ def _interface_changes(source: OnnxFile, file: TfliteFile) -> list[Finding]:
 def survey(file: TfliteFile, request: Request) -> Survey:
     if request.device is None:
         return Survey()
-    found = _SURVEYS[request.device](file)
+    found = _module_of(request.device).survey(file)
     sizes = Finding("device-interface", "info", f"For the device, its inputs are {listed(file.inputs)}.")
     return replace(found, findings=(sizes, *found.findings))
