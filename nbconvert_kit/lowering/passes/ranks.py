@@ -171,5 +171,5 @@ def _elementwise(node: Node, limit: int) -> Value:
             return ops.flatten(ops.expand(value, shape))
         return ops.reshape(value, [math.prod(value.shape[axis] for axis in group) for group in groups])
 
-    views = [view(value) if value.rank else value for value in node.inputs]
-    return ops.reshape(build(node, views), shape)
+    views = {value: view(value) for value in tensors}  # one for both operands of a square
+    return ops.reshape(build(node, [views.get(value, value) for value in node.inputs]), shape)

@@ -115,10 +115,8 @@ def _pad(node: Node, rewriter: Rewriter) -> Value | None:
         return None
     if node["mode"] == "constant" and _is_misread_padding(node, rewriter):
         return movement.pad(x, **node.attributes)
-    is_plain = node["mode"] == "constant" and not node["value"]
-    if x.rank == GPU_RANK or (is_plain and x.rank < 3):
-        return None
-    if x.rank == 3 and x.shape[0] == 1 and not _pads(node, 0):
+    is_aligned = x.rank == GPU_RANK - 1 and x.shape[0] == 1 and not _pads(node, 0)
+    if x.rank == GPU_RANK or is_aligned:
         return None
     zeros = (0,) * (GPU_RANK - x.rank)
     padded = build(

@@ -5,7 +5,7 @@ from nbconvert_kit.lowering.graph import Value
 _PROOF_DEPTH = 12
 _SMALLEST_SAFE = 1e-30
 """Well above the subnormal numbers, which XNNPACK reads as zero."""
-_KEEP_BOUNDS = ("Reshape", "Transpose", "ReduceMean", "ReduceMax", "MaxPool", "AveragePool")
+_KEEP_BOUNDS = ("Expand", "Reshape", "Transpose", "ReduceMean", "ReduceMax", "MaxPool", "AveragePool")
 
 
 def is_non_negative(value: Value, depth: int = _PROOF_DEPTH) -> bool:

@@ -16,15 +16,16 @@ from nbconvert_kit.formats.tflite.from_graph.builder import INT32, WRITERS
 from nbconvert_kit.formats.tflite.from_graph.edge_values import correct_edge_values
 from nbconvert_kit.formats.tflite.from_graph.exact_integers import exact_integers
 from nbconvert_kit.formats.tflite.from_graph.gpu_faults import GPU_RANK, avoid_gpu_faults
-from nbconvert_kit.formats.tflite.from_graph.gpu_forms import prefer_gpu_forms
+from nbconvert_kit.formats.tflite.from_graph.gpu_forms import prefer_gpu_forms, require_gpu_forms
 from nbconvert_kit.formats.tflite.from_graph.long_means import refine_long_means
 from nbconvert_kit.formats.tflite.from_graph.signs import is_positive
 from nbconvert_kit.lowering import pipeline
 from nbconvert_kit.lowering.graph import FLOAT, Node
+from nbconvert_kit.lowering.passes.decompose import decompose
 from nbconvert_kit.lowering.sizes import same_shape
 from nbconvert_kit.lowering.target import Pass, Target
 
-_FITTING = (*pipeline.FITTING, refine_long_means, prefer_gpu_forms, avoid_gpu_faults)
+_FITTING = (*pipeline.FITTING, refine_long_means, prefer_gpu_forms, decompose, avoid_gpu_faults)
 _MOST_COMPARISONS = 2**20
 """The formula for a scatter compares every row with every update."""
 
@@ -77,11 +78,20 @@ def _gpu_objection(node: Node) -> str | None:
     match node.op:
         case "CumSum" if node.output.dtype != FLOAT:
             return "is on integers"
-        case "PRelu" if not node.inputs[1].is_constant:
-            return "has a computed slope"
+        case "PRelu" if not _has_slope_by_channel(node):
+            return "has another slope than a constant for each channel"
         case "Scatter" if _is_small_scatter(node):
             return "writes several rows"
     return _objection(node)
+
+
+def _has_slope_by_channel(prelu: Node) -> bool:
+    """In either layout, since this is asked before and after they are assigned."""
+    x, slope = prelu.inputs
+    if not slope.is_constant or slope.rank < 2:
+        return False
+    channel_axes = (1, -1) if x.rank == GPU_RANK else (-1,)
+    return any(math.prod(slope.shape) == slope.shape[axis] for axis in channel_axes)
 
 
 def _is_small_scatter(node: Node) -> bool:
@@ -114,10 +124,18 @@ def _for_device(lacking: set[str], objection: Callable[[Node], str | None], pass
     )
 
 
+_GPU_PASSES = (
+    *pipeline.SIMPLIFYING,
+    correct_edge_values,
+    *pipeline.FITTING,
+    refine_long_means,
+    prefer_gpu_forms,
+    require_gpu_forms,
+    decompose,
+    avoid_gpu_faults,
+)
 DEVICE_TARGETS = {
-    "gpu": _for_device(
-        {"ArgMax", "ArgMin"}, _gpu_objection, (*pipeline.SIMPLIFYING, correct_edge_values, *_FITTING)
-    ),
+    "gpu": _for_device({"ArgMax", "ArgMin"}, _gpu_objection, _GPU_PASSES),
     "npu": _for_device({"ArgMin", "Neg"}, _integer_objection, pipeline.PASSES),
     "micro": _for_device({"ArgMin", "Gelu", "Neg", "Sign", "Tile"}, _integer_objection, pipeline.PASSES),
 }
