@@ -38,7 +38,7 @@ def write(source: OnnxFile, request: Request, *, tune: bool = True) -> Translati
     outputs = [spec.name for spec in source.outputs]
     # Asking for examples waits until the source has run.
     examples = {} if all(value.is_static for value in graph.inputs) else request.example_shapes()
-    file = build_file(graph, inputs, outputs, examples, for_device=bool(request.device))
+    file = build_file(graph, inputs, outputs, examples, request.device)
     notes = (*graph.notes, *tuning.notes, stamp_versions(file.model))
     origins = file.origins | {name: Origin(name) for name in outputs}
     return Translation(TfliteFile(pack(file.model)), origins, notes)
@@ -53,12 +53,11 @@ def build_file(
     inputs: list[str],
     outputs: list[str],
     examples: Mapping[str, tuple[int, ...]],
-    *,
-    for_device: bool,
+    device: str | None,
 ) -> FileBuilder:
     """`inputs` and `outputs` name those of the graph, and `examples` are shapes for the inputs."""
     shapes = example_shapes(graph, [examples.get(name) for name in inputs])
-    file = FileBuilder(inputs + outputs, shapes, for_device=for_device)
+    file = FileBuilder(inputs + outputs, shapes, device)
     main = GraphBuilder(file, graph.inputs)
     tensor_names = Names(inputs)  # an output may share its name with an input, and a tensor may not
     main.finish(main.write(graph), inputs + [tensor_names.claim(name) for name in outputs])

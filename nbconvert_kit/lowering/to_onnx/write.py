@@ -1,6 +1,7 @@
 """Lowers a model, and writes it back as ONNX with the same inputs and outputs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,22 +48,32 @@ def _plain_cast(builder: Builder, x: str, old: Dtype, new: Dtype) -> str:
 def rebuilt(source: OnnxFile, target: Target, opset: int, cast: Cast = _plain_cast) -> Translation[OnnxFile]:
     """Raises BlockedError."""
     graph = pipeline.lower(source, target)
-    builder = Builder(opset, reserved=(spec.name for spec in source.inputs + source.outputs))
+    return replace(written(graph, source.inputs, source.outputs, opset, cast), notes=graph.notes)
+
+
+def written(
+    graph: Graph,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    opset: int,
+    cast: Cast = _plain_cast,
+) -> Translation[OnnxFile]:
+    builder = Builder(opset, reserved=(spec.name for spec in (*inputs, *outputs)))
     writer = _Writer(builder, cast)
-    inputs = []
-    for spec, value in zip(source.inputs, graph.inputs, strict=True):
+    arguments = []
+    for spec, value in zip(inputs, graph.inputs, strict=True):
         dtype = _interface_dtype(spec, value)
         name = builder.input(TensorSpec(spec.name, dtype, spec.shape))
-        inputs.append(writer.cast(name, dtype, held(value.dtype)))
-    results = writer.write(graph, inputs)
-    for spec, value, result in zip(source.outputs, graph.outputs, results, strict=True):
+        arguments.append(writer.cast(name, dtype, held(value.dtype)))
+    results = writer.write(graph, arguments)
+    for spec, value, result in zip(outputs, graph.outputs, results, strict=True):
         dtype = _interface_dtype(spec, value)
         shape = spec.shape if spec.shape and len(spec.shape) == value.rank else value.known_shape
         since = builder.node_count
         result = writer.cast(result, held(value.dtype), dtype)
         # TensorRT takes 8-bit integers only straight from the node that makes them.
         builder.output(builder.rename(result, spec.name, since=since), TensorSpec(spec.name, dtype, shape))
-    return Translation(builder.finish(), writer.origins, graph.notes)
+    return Translation(builder.finish(), writer.origins)
 
 
 def _interface_dtype(spec: TensorSpec, value: Value) -> Dtype:

@@ -44,5 +44,5 @@ def _rounded(graph: SubgraphDraft, tensor: FileTensor, computed: int | None) -> 
         with np.errstate(over="ignore"):
             content = tensor.stored().astype(np.float16).astype(np.float32)
         return graph.retyped(tensor, tensor.name, np.float32, content=content)
-    narrow = graph.add("CAST", computed, graph.retyped(tensor, f"{tensor.name}/float16", np.float16))
-    return graph.add("CAST", narrow, graph.retyped(tensor, f"{tensor.name}/rounded", np.float32))
+    narrow = graph.add("CAST", [computed], graph.retyped(tensor, f"{tensor.name}/float16", np.float16))
+    return graph.add("CAST", [narrow], graph.retyped(tensor, f"{tensor.name}/rounded", np.float32))

@@ -44,6 +44,7 @@ _OPERATORS = """
     SOFTMAX SQRT STRIDED_SLICE SUB SUM TANH TILE TOPK_V2 TRANSPOSE TRANSPOSE_CONV
 """
 _ON_FLOATS_ONLY = ("BATCH_MATMUL", "CUMSUM", "FULLY_CONNECTED", "MEAN", "POW", "TOPK_V2")
+_ON_ONE_TENSOR_TWICE = ("ADD", "CONCATENATION", "MUL", "PACK")
 _ON_CONSTANTS_TOO = ("ADD", "DEQUANTIZE", "DIV", "MUL", "SUB")
 
 
@@ -53,6 +54,8 @@ def _objection(operator: Operator) -> str | None:
         return f"has a tensor with more than {GPU_RANK} axes"
     if len(data_of(operator)) == len(operator.outputs) and operator.op not in _ON_CONSTANTS_TOO:
         return "reads only constants"
+    if len(set(operator.inputs)) < len(operator.inputs) == 2 and operator.op not in _ON_ONE_TENSOR_TWICE:
+        return "has one tensor as both operands"
     is_on_integers = tensors[0].spec.dtype != FLOAT and not tensors[0].quantization
     if operator.op in _ON_FLOATS_ONLY and is_on_integers:
         return "is on integers"
@@ -95,7 +98,7 @@ def accelerator(file: TfliteFile) -> Accelerator | None:
 @cache
 def _working_driver() -> Worker | None:
     x = Value(FLOAT, (1, 4))
-    smallest = build_file(Graph([x], [ops.exp(x)]), ["x"], ["y"], {}, for_device=True)
+    smallest = build_file(Graph([x], [ops.exp(x)]), ["x"], ["y"], {}, "gpu")
     file = TfliteFile(pack(smallest.model))
     for worker in _drivers():
         with attempt():

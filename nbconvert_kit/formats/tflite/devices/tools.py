@@ -37,7 +37,7 @@ def findings(source: OnnxFile, device: str | None) -> list[Finding]:
     rules = _module_of(device).RULES
     graph = write.lower_for_device(source, device)
     inputs, outputs = ([spec.name for spec in specs] for specs in (source.inputs, source.outputs))
-    built = write.build_file(graph, inputs, outputs, {}, for_device=True)
+    built = write.build_file(graph, inputs, outputs, {}, device)
     file = TfliteFile(pack(built.model))
     misfits = [replace(misfit, layer=built.layers[misfit.layer]) for misfit in rules.misfits(file)]
     found = [*graph.warnings, *_interface_changes(source, file)]

@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.table import Table
 from nbconvert_kit.core.translation import Origin
+from nbconvert_kit.formats.tflite.from_graph.gpu_merging import merged_readers
 from nbconvert_kit.formats.tflite.schema import TENSOR_TYPES, OperatorCodes, SchemaObject, fb
 from nbconvert_kit.hub.builder import Names
-from nbconvert_kit.lowering.graph import INT, INT32_MAX, Dtype, Graph, Node, Value
+from nbconvert_kit.lowering.graph import FLOAT, INT, INT32_MAX, Dtype, Graph, Node, Value
 from nbconvert_kit.lowering.passes.duplicates import view_of
 from nbconvert_kit.lowering.rebuild import as_list, interpret
 
@@ -70,17 +71,16 @@ Sizes = Sequence[int | NewTensor]
 class FileBuilder:
     """What all subgraphs share. `example_shapes` has an entry for each value with a free size.
 
-    A file `for_device` holds wide integers in int32, and has no operator that only CPUs need.
+    A file for a `device` holds wide integers in int32.
     """
 
     def __init__(
         self,
         interface_names: Sequence[str],
         example_shapes: Mapping[Value, Sequence[int]],
-        *,
-        for_device: bool = False,
+        device: str | None = None,
     ) -> None:
-        self.for_device = for_device
+        self.device = device
         self.codes = OperatorCodes()
         self.model = fb.ModelT(
             version=3,
@@ -106,7 +106,7 @@ class FileBuilder:
     def held(self, dtype: Dtype) -> Dtype:
         """The type that the file holds such numbers in."""
         is_wide_integer = dtype.kind in "iu" and dtype.itemsize >= INT32.itemsize
-        return INT32 if self.for_device and is_wide_integer else dtype
+        return INT32 if self.device and is_wide_integer else dtype
 
     def type_of(self, value: Value) -> tuple[Dtype, Shape]:
         return self.held(value.dtype), self.shape(value)
@@ -131,13 +131,25 @@ class GraphBuilder:
         self._indices: dict[NewTensor, int] = {}
         self._shared: dict[Hashable, NewTensor] = {}
         self._readers: dict[Value, list[Node | None]] = {}
+        self._merged_readers: dict[Value, Node] = {}
         self._layer = "input"
         self.inputs = [NewTensor(*file.type_of(value), "input") for value in inputs]
         self.table.inputs = [self._index(tensor) for tensor in self.inputs]
 
     def write(self, graph: Graph) -> list[NewTensor]:
         self._readers = graph.readers()
-        return interpret(graph, self.inputs[: len(graph.inputs)], self._load, self._emit)
+        if self.file.device in (None, "gpu"):
+            self._merged_readers = merged_readers(graph, self._readers)
+        results = interpret(graph, self.inputs[: len(graph.inputs)], self._load, self._emit)
+        return [self._as_read(*output, reader=None) for output in zip(results, graph.outputs, strict=True)]
+
+    def _as_read(self, tensor: NewTensor, value: Value, reader: Node | None) -> NewTensor:
+        """A copy, where the GPU could lose the tensor itself."""
+        if self._merged_readers.get(value, reader) is reader:
+            return tensor
+        if ("copy", tensor) not in self._shared:
+            self._shared["copy", tensor] = self.copy(tensor)
+        return self._shared["copy", tensor]
 
     def _load(self, value: Value) -> NewTensor:
         assert value.data is not None
@@ -151,7 +163,9 @@ class GraphBuilder:
 
     def _emit(self, node: Node, *inputs: NewTensor | None, **attributes: object) -> list[NewTensor]:
         self.node, self._layer = node, node.name
-        results = as_list(WRITERS[node.op](self, *inputs, **attributes))
+        pairs = zip(inputs, node.inputs, strict=True)
+        operands = [tensor and self._as_read(tensor, value, node) for tensor, value in pairs]
+        results = as_list(WRITERS[node.op](self, *operands, **attributes))
         for tensor, value in zip(results, node.outputs, strict=True):
             if tensor.data is None and value.origin:
                 tensor.origin = value.origin
@@ -266,8 +280,12 @@ class GraphBuilder:
         return self.add("RESHAPE", [x, self.sizes(declared_sizes(shape))], shape=shape)
 
     def copy(self, x: NewTensor) -> NewTensor:
-        if is_static(x.shape):
+        """Where it can, without reading sizes at run time, which delegates don't do."""
+        sizes = declared_sizes(x.shape)
+        if -1 not in sizes or (sizes.count(-1) == 1 and 0 not in sizes):
             return self.reshape(x, x.shape)
+        if x.dtype == FLOAT:
+            return self.add("MAXIMUM", [x, self.constant(-np.inf, FLOAT)], shape=x.shape)
         return self.add("RESHAPE", [x, self.shape_of(x)], shape=x.shape)
 
     def transpose(self, x: NewTensor, perm: Sequence[int]) -> NewTensor:

@@ -14,7 +14,7 @@ import numpy as np
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.formulas import movement
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
-from nbconvert_kit.lowering.rebuild import Built, Rewriter, build, rewritten
+from nbconvert_kit.lowering.rebuild import Built, Rewriter, build
 from nbconvert_kit.lowering.sizes import are_fixed, same_shape
 from nbconvert_kit.lowering.target import Target
 
@@ -39,16 +39,21 @@ def objection(node: Node) -> str | None:
 
 def avoid_gpu_faults(graph: Graph, target: Target) -> Graph:
     """Runs last, since the faults depend on layouts and ranks."""
-    return rewritten(graph, _rule)
+    in_pools = _padded_max_pools(graph)
+    return Rewriter(lambda node: None if node.op == "Pad" and node.name in in_pools else _rule(node))(graph)
 
 
-def _rule(node: Node, rewriter: Rewriter) -> Built | None:
+def _padded_max_pools(graph: Graph) -> set[str]:
+    """The layers whose own padding the accelerator merges back into them, whatever its filling."""
+    pools = [node for node in graph.walk() if node.op == "MaxPool" and node.inputs[0].op == "Pad"]
+    return {pool.name for pool in pools if pool.inputs[0].node.name == pool.name}
+
+
+def _rule(node: Node) -> Built | None:
     if node.output.rank > GPU_RANK:  # it stays on the CPU
         return None
     if node.op in _BINARY:
         return _binary(node)
-    if node.op == "Pad":
-        return _pad(node, rewriter)
     rule = _RULES.get(node.op)
     return rule(node) if rule else None
 
@@ -109,11 +114,11 @@ def _pads(pad: Node, axis: int) -> bool:
     return bool(pad["before"][axis] != 0 or pad["after"][axis] != 0)
 
 
-def _pad(node: Node, rewriter: Rewriter) -> Value | None:
+def _pad(node: Node) -> Value | None:
     (x,) = node.inputs
     if not are_fixed(*node["before"], *node["after"]):  # it stays on the CPU
         return None
-    if node["mode"] == "constant" and _is_misread_padding(node, rewriter):
+    if node["mode"] == "constant" and _is_misread_padding(node):
         return movement.pad(x, **node.attributes)
     is_aligned = x.rank == GPU_RANK - 1 and x.shape[0] == 1 and not _pads(node, 0)
     if x.rank == GPU_RANK or is_aligned:
@@ -125,14 +130,13 @@ def _pad(node: Node, rewriter: Rewriter) -> Value | None:
     return ops.squeeze(padded, *range(len(zeros)))
 
 
-def _is_misread_padding(node: Node, rewriter: Rewriter) -> bool:
+def _is_misread_padding(node: Node) -> bool:
     """The filling is pasted into a shader as a finite float, and lost where a later layer absorbs the pad."""
     filling = node["value"]
     if node.output.dtype.kind != "f":
         return node.output.dtype != np.int64
     if not np.isfinite(filling):
-        is_absorbed = rewriter.is_private(node.output) and rewriter.is_read_only_by(node.output, "MaxPool")
-        return not (is_absorbed and filling < 0)
+        return True
     pads_batch = node.output.rank == GPU_RANK and _pads(node, 0)
     return pads_batch or (bool(filling) and _pads(node, -1))
 
@@ -188,6 +192,7 @@ _RULES: dict[str, Callable[[Node], Built | None]] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "CumSum": _along_axis,
+    "Pad": _pad,
     "Reverse": _reverse,
     "Softmax": _along_axis,
     "TopK": _top_k,

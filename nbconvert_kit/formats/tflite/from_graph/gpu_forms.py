@@ -4,6 +4,7 @@ import math
 
 from nbconvert_kit.formats.tflite.from_graph.gpu_faults import GPU_RANK
 from nbconvert_kit.lowering import ops
+from nbconvert_kit.lowering.formulas import arithmetic
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
 from nbconvert_kit.lowering.passes.ranks import merge_axes_where_free
 from nbconvert_kit.lowering.rebuild import Rewriter, build
@@ -23,6 +24,8 @@ def require_gpu_forms(graph: Graph, target: Target) -> Graph:
 
 
 def _at_no_cost(node: Node) -> Value | None:
+    if node.op == "PRelu":
+        return _without_prelu(*node.inputs)
     if not node.output.is_static:
         return None
     match node.op:
@@ -31,11 +34,22 @@ def _at_no_cost(node: Node) -> Value | None:
             return ops.reshape(ops.gather(x, ops.flatten(indices), axis=node["axis"]), node.output.shape)
         case "Equal" if node.inputs[0] is node.inputs[1] and node.inputs[0].dtype == FLOAT:
             return node.inputs[0] <= math.inf  # a test for NaN, without one tensor as both operands
+        case "Max" | "Min" if node.inputs[0] is node.inputs[1]:
+            return node.inputs[0]
         case "MatMul":
             return _with_shared_axes_as_rows(node)
         case "Expand" if node.output.dtype == FLOAT and node.inputs[0].is_static:
             return _broadcast_by_product(node)
     return None
+
+
+def _without_prelu(x: Value, slope: Value) -> Value | None:
+    """The GPU has it only with a stored slope for each channel, and fails on some others."""
+    number = ops.number(slope)
+    if number is not None:
+        return ops.leaky_relu(x, alpha=number)
+    is_by_channel = slope.is_constant and slope.rank > 1 and math.prod(slope.shape[:-1]) == 1
+    return None if is_by_channel else arithmetic.prelu(x, slope)
 
 
 def _with_shared_axes_as_rows(node: Node) -> Value | None:

@@ -112,7 +112,7 @@ def pad(
 
 @writes("Expand")
 def expand(builder: GraphBuilder, x: NewTensor, *, shape: Sizes) -> NewTensor:
-    if builder.file.for_device and is_static([*x.shape, *builder.result_shape]):  # none has BROADCAST_TO
+    if builder.file.device and is_static([*x.shape, *builder.result_shape]):  # none has BROADCAST_TO
         pairs = zip(declared_sizes(x.shape), declared_sizes(builder.result_shape), strict=True)
         return tile(builder, x, repeats=[new if old == 1 else 1 for old, new in pairs])
     return builder.add("BROADCAST_TO", [x, builder.sizes(shape)])
@@ -120,7 +120,7 @@ def expand(builder: GraphBuilder, x: NewTensor, *, shape: Sizes) -> NewTensor:
 
 @writes("Tile")
 def tile(builder: GraphBuilder, x: NewTensor, *, repeats: Sizes) -> NewTensor:
-    return _moved(builder, "TILE", x, builder.sizes(repeats), bools=not builder.file.for_device)
+    return _moved(builder, "TILE", x, builder.sizes(repeats), bools=not builder.file.device)
 
 
 @writes("Range")

@@ -78,20 +78,9 @@ def _gpu_objection(node: Node) -> str | None:
     match node.op:
         case "CumSum" if node.output.dtype != FLOAT:
             return "is on integers"
-        case "PRelu" if not _has_slope_by_channel(node):
-            return "has another slope than a constant for each channel"
         case "Scatter" if _is_small_scatter(node):
             return "writes several rows"
     return _objection(node)
-
-
-def _has_slope_by_channel(prelu: Node) -> bool:
-    """In either layout, since this is asked before and after they are assigned."""
-    x, slope = prelu.inputs
-    if not slope.is_constant or slope.rank < 2:
-        return False
-    channel_axes = (1, -1) if x.rank == GPU_RANK else (-1,)
-    return any(math.prod(slope.shape) == slope.shape[axis] for axis in channel_axes)
 
 
 def _is_small_scatter(node: Node) -> bool:
