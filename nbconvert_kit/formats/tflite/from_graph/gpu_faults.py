@@ -22,8 +22,11 @@ GPU_RANK = 4
 _CHANNELS_AT_ONCE = 4
 _EXACT_IN_FLOAT32 = 2**24
 _BINARY = frozenset(
-    {"Add", "And", "Div", "Equal", "FloorDiv", "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul", "Or", "Pow", "Sub"}
-)  # fmt: skip
+    {
+        *("Add", "Div", "FloorDiv", "Max", "Min", "Mod", "Mul", "Pow", "Sub"),
+        *("And", "Equal", "Less", "LessOrEqual", "Or"),
+    }
+)
 
 
 def objection(node: Node) -> str | None:
@@ -91,11 +94,9 @@ def _safe_operand(node: Node, position: int) -> Value:
         if long_axes:
             row = ops.expand(operand, [node.output.shape[long_axes[-1]]])
             return ops.along(row, long_axes[-1], node.output.rank)
-    pad = operand.node
-    if node.op == "Add" and pad and pad.op == "Pad" and _pads(pad, -1):
+    if node.op == "Add" and operand.op == "Pad" and not same_shape(operand.shape, node.output.shape):
         # The accelerator merges padded channels into the sum, which then can't broadcast them.
-        if not same_shape(operand.shape, node.output.shape):
-            return movement.pad(pad.inputs[0], **pad.attributes)
+        return movement.pad(*operand.operands("Pad"), **operand.node.attributes)
     return operand
 
 
@@ -166,7 +167,7 @@ def _top_k(node: Node) -> list[Value] | None:
 
 
 def _conv(node: Node) -> Value | None:
-    """It can't take a computed bias, and has several filters for a channel only if they are stored and wide."""
+    """It can't take a computed bias, nor several filters for a channel that are computed or 1 by 1."""
     x, weight, bias = node.inputs
     has_computed_bias = bias is not None and not bias.is_constant
     is_depthwise = node["group"] > 1 and weight.is_static and weight.shape[1] == 1

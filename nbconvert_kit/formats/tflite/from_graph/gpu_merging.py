@@ -1,8 +1,8 @@
 """Finds the tensors that LiteRT's GPU accelerator would lose by merging two operators.
 
-It merges a scale or a shift into a layer beside it, and a pad into what follows, if no other operator on the GPU
-reads the tensor between them. It overlooks that the tensor is an output, or is read on the CPU. So such readers
-are given a copy, which is a second reader on the GPU.
+It merges a scale or a shift into a layer beside it, and a pad into what follows, if no other operator on the
+GPU reads the tensor between them. It overlooks that the tensor is an output, or is read on the CPU. So such
+readers are given a copy, which is a second reader on the GPU.
 """
 
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value

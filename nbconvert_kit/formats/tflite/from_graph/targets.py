@@ -22,9 +22,11 @@ from nbconvert_kit.formats.tflite.from_graph.signs import is_positive
 from nbconvert_kit.lowering import pipeline
 from nbconvert_kit.lowering.graph import FLOAT, Node
 from nbconvert_kit.lowering.passes.decompose import decompose
+from nbconvert_kit.lowering.passes.masks import simplify_masks, soften_masks
 from nbconvert_kit.lowering.sizes import same_shape
 from nbconvert_kit.lowering.target import Pass, Target
 
+_SIMPLIFYING = (simplify_masks, *pipeline.SIMPLIFYING)
 _FITTING = (*pipeline.FITTING, refine_long_means, prefer_gpu_forms, decompose, avoid_gpu_faults)
 _MOST_COMPARISONS = 2**20
 """The formula for a scatter compares every row with every update."""
@@ -54,7 +56,7 @@ TARGET = Target(
     "TFLite",
     WRITERS,
     _objection,
-    passes=(*pipeline.SIMPLIFYING, exact_integers, correct_edge_values, *_FITTING),
+    passes=(*_SIMPLIFYING, exact_integers, correct_edge_values, *_FITTING),
     last_axis_only={"Softmax"},
     max_rank=5,
     max_ranks={
@@ -114,6 +116,8 @@ def _for_device(lacking: set[str], objection: Callable[[Node], str | None], pass
 
 
 _GPU_PASSES = (
+    simplify_masks,
+    soften_masks,
     *pipeline.SIMPLIFYING,
     correct_edge_values,
     *pipeline.FITTING,
@@ -123,8 +127,9 @@ _GPU_PASSES = (
     decompose,
     avoid_gpu_faults,
 )
+_INTEGER_PASSES = (*_SIMPLIFYING, *pipeline.FITTING)
 DEVICE_TARGETS = {
     "gpu": _for_device({"ArgMax", "ArgMin"}, _gpu_objection, _GPU_PASSES),
-    "npu": _for_device({"ArgMin", "Neg"}, _integer_objection, pipeline.PASSES),
-    "micro": _for_device({"ArgMin", "Gelu", "Neg", "Sign", "Tile"}, _integer_objection, pipeline.PASSES),
+    "npu": _for_device({"ArgMin", "Neg"}, _integer_objection, _INTEGER_PASSES),
+    "micro": _for_device({"ArgMin", "Gelu", "Neg", "Sign", "Tile"}, _integer_objection, _INTEGER_PASSES),
 }
