@@ -23,7 +23,7 @@ from nbconvert_kit.quantize.choices import Choices, Operand, Rounded
 from nbconvert_kit.quantize.equalization import RescaledConstants, group_scales
 from nbconvert_kit.quantize.network import Lookup, Network, Product, Window
 from nbconvert_kit.quantize.plans import Level, Plan, is_moderate
-from nbconvert_kit.quantize.ranges import better_in_float, chosen_ranges
+from nbconvert_kit.quantize.ranges import better_in_float, range_of_scaled, telling_values
 from nbconvert_kit.quantize.rounding import RoundedLayer
 from nbconvert_kit.quantize.statistics import Moments, Patches, Peaks, Statistics
 from nbconvert_kit.quantize.weight import LARGEST_BIAS_STEPS
@@ -65,8 +65,8 @@ class Calibration:
         constants = RescaledConstants(network, self._groups, scales)
         ranges = {}
         if rounds_activations:
-            peaks = {name: seen for name, seen in statistics.peaks.items() if name not in self._in_float}
-            ranges = chosen_ranges(network, peaks, constants.scales)
+            for name in statistics.peaks.keys() - self._in_float:
+                ranges[name] = range_of_scaled(statistics.peaks[name], constants.scales.get(name))
         moments = {}
         for product, patches in self._patches.items():
             seen = statistics.moments[product.data][patches]
@@ -83,9 +83,9 @@ class Calibration:
     def _statistics(self) -> Statistics:
         peaks = {}
         if self._request.precision == "int8" or self._request.io:
-            peaks = {name: Peaks() for name in self._network.activations}
+            peaks = {name: Peaks(telling_values(self._network, name)) for name in self._network.activations}
         for name, channels in self._groups.of_tensor.items():
-            peaks[name] = Peaks(channels.axis, len(channels.groups))
+            peaks[name] = Peaks(telling_values(self._network, name), channels.axis, len(channels.groups))
         rows_of_a_sample = math.ceil(self._rows / len(self._request.calibration))
         moments: dict[str, dict[Patches, Moments]] = {}
         for product, patches in self._patches.items():

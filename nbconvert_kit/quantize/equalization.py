@@ -68,8 +68,7 @@ class RescaledConstants(Mapping[Operand, Array]):
     """The constants that change with the scales. A weight is computed whenever it is asked for, not held."""
 
     def __init__(self, network: Network, groups: ChannelGroups, scales: Array) -> None:
-        self._network = network
-        self._operations = {operation.name: operation for operation in network.operations}
+        self._originals = network.operands
         self.scales = {name: scales[channels.groups] for name, channels in groups.of_tensor.items()}
         """Of each tensor's channels."""
         self._held: dict[Operand, Array] = {}
@@ -85,16 +84,13 @@ class RescaledConstants(Mapping[Operand, Array]):
 
     def value(self, operand: Operand) -> Array:
         """Of any constant, changed or not."""
-        return self[operand] if operand in self else self._original(operand)
-
-    def _original(self, operand: Operand) -> Array:
-        return self._network.constants[self._operations[operand.layer].inputs[operand.position]].values
+        return self[operand] if operand in self else self._originals[operand].values
 
     def __getitem__(self, operand: Operand) -> Array:
         if operand in self._held:
             return self._held[operand]
         product = self._products[operand]
-        weight = self._original(operand)
+        weight = self._originals[operand].values
         matrices = product.as_matrices(weight)
         if product.data in self.scales:
             matrices = matrices / self.scales[product.data].reshape(product.groups, 1, 1, -1)

@@ -1,9 +1,10 @@
 """A target's float32 graph, as calibration sees it. Axes count from the end, so the last one is -1."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypedDict
 
 import numpy as np
 
@@ -32,6 +33,15 @@ class Operation:
         return self.outputs[0]
 
 
+class Common(TypedDict):
+    """The fields of every Operation."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    curve: Curve | None
+    is_capped: bool
+
+
 @dataclass(frozen=True)
 class Window:
     """Where a convolution reads, along each of the spatial axes."""
@@ -56,6 +66,8 @@ class Product(Operation):
     groups: int = 1
     window: Window | None = Window()
     """None for a transposed convolution."""
+    weight_reader: Operand | None = None
+    """Where the graph really reads the weight, if that is through an operation that is left out here."""
 
     @property
     def data(self) -> str:
@@ -63,7 +75,7 @@ class Product(Operation):
 
     @property
     def weight(self) -> Operand:
-        return Operand(self.name, 1)
+        return self.weight_reader or Operand(self.name, 1)
 
     @property
     def bias(self) -> Operand | None:
@@ -149,6 +161,15 @@ class Network:
             found.setdefault(weight, []).extend(self.readers.get(name, ()))
         return found
 
+    @cached_property
+    def operands(self) -> dict[Operand, Weight]:
+        found = {product.weight: self.weight(product) for product in self.products}
+        for operation in self.operations:
+            for position, name in enumerate(operation.inputs):
+                if name in self.constants:
+                    found[Operand(operation.name, position)] = self.constants[name]
+        return found
+
     def weight(self, product: Product) -> Weight:
         return self.constants[product.inputs[1]]
 
@@ -162,14 +183,28 @@ class Network:
         return shape[axis] if -axis <= len(shape) else 1
 
 
-def same_axes(rank: int, but: Sequence[int] = ()) -> dict[int, int]:
-    left_out = {axis % rank - rank for axis in but}
+def known_sizes(shape: Iterable[object]) -> Sizes:
+    return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def clip_curve(low: float | None, high: float | None) -> Curve | None:
+    if low != 0 or high not in (6, math.inf):
+        return None
+    return "relu6" if high == 6 else "relu"
+
+
+def from_end(axis: int, rank: int) -> int:
+    return axis % rank - rank
+
+
+def same_axes(rank: int, but: Iterable[int] = ()) -> dict[int, int]:
+    left_out = {from_end(axis, rank) for axis in but}
     return {axis: axis for axis in range(-rank, 0) if axis not in left_out}
 
 
 def transposed_axes(permutation: Sequence[int]) -> dict[int, int]:
     rank = len(permutation)
-    return {old % rank - rank: new - rank for new, old in enumerate(permutation)}
+    return {from_end(old, rank): new - rank for new, old in enumerate(permutation)}
 
 
 def reduced_axes(rank: int, reduced: Sequence[int], *, keeps_rank: bool) -> dict[int, int]:

@@ -1,7 +1,6 @@
 """Chooses which activations become int8, and what the steps of each cover."""
 
 import math
-from collections.abc import Mapping
 
 from nbconvert_kit.core.quantization import Range
 from nbconvert_kit.core.specs import Array
@@ -15,7 +14,6 @@ from nbconvert_kit.quantize.network import (
     Sum,
     Window,
 )
-from nbconvert_kit.quantize.plans import is_moderate
 from nbconvert_kit.quantize.statistics import Peaks
 
 EVERYTHING = (-math.inf, math.inf)
@@ -32,19 +30,16 @@ SWISH = (-6.5, math.inf)
 """Below this, its sigmoid is 0 in int8."""
 
 
-def chosen_ranges(
-    network: Network, peaks: Mapping[str, Peaks], scales: Mapping[str, Array]
-) -> dict[str, Range]:
-    """From the least value to the greatest that makes a difference, once channels have these scales."""
-    ranges = {}
-    for name, seen in peaks.items():
-        below, above = (seen.greatest * scales.get(name, 1)).max(1).tolist()
-        least, greatest = _telling(network, name) if is_moderate((-below, above)) else EVERYTHING
-        ranges[name] = max(-below, least), min(above, greatest)
-    return ranges
+def range_of_scaled(peaks: Peaks, scales: Array | None) -> Range:
+    """From the least value to the greatest, once the channels have these scales.
+
+    Narrower ranges, such as those of least squared error, lose more on new inputs than they gain.
+    """
+    below, above = (peaks.greatest if scales is None else peaks.greatest * scales).max(1).tolist()
+    return -below, above
 
 
-def _telling(network: Network, tensor: str) -> Range:
+def telling_values(network: Network, tensor: str) -> Range:
     """The values beyond which nothing that reads the tensor can tell a difference."""
     readers = network.readers.get(tensor, [])
     if tensor in network.outputs or tensor in network.inputs or not readers:

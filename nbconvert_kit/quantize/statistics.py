@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbconvert_kit.core.quantization import Range
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.quantize.network import Window
 
@@ -20,8 +21,9 @@ BUFFERED_ROWS = 256
 class Peaks:
     """How far each channel reaches below zero and above it, as arrays of (2, channels). A NaN is kept."""
 
-    def __init__(self, axis: int = -1, channels: int = 1) -> None:
-        """With one channel, the whole tensor is that channel."""
+    def __init__(self, limits: Range, axis: int = -1, channels: int = 1) -> None:
+        """Values count only up to the `limits`. With one channel, the whole tensor is that channel."""
+        self._limits = np.abs(limits, dtype=np.float32)[:, None]
         self._axis = axis if channels > 1 else -1
         self._channels = channels
         self._samples = 0
@@ -38,7 +40,7 @@ class Peaks:
     def add(self, values: Array) -> None:
         if not values.size:
             return
-        peaks = np.maximum(self._peaks(values), 0)
+        peaks = np.minimum(np.maximum(self._peaks(values), 0), self._limits)
         np.maximum(self.greatest, peaks, out=self.greatest)
         self.places = max(self.places, values.size // self._channels)
         self._sum += peaks

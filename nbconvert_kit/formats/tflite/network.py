@@ -1,13 +1,12 @@
 """Shows calibration a float32 TFLite graph."""
 
 from collections.abc import Mapping
-from typing import TypedDict
 
 import numpy as np
 
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
 from nbconvert_kit.quantize import network
-from nbconvert_kit.quantize.network import Network, Operation, Passage, Product, Window
+from nbconvert_kit.quantize.network import Common, Network, Operation, Passage, Product, Window
 from nbconvert_kit.quantize.weight import Weight
 
 CURVES: dict[str, network.Curve] = {
@@ -19,13 +18,6 @@ CURVES: dict[str, network.Curve] = {
     "TANH": "tanh",
 }
 SCALABLE_ACTIVATIONS = ("NONE", "RELU", "RELU6")
-
-
-class _Common(TypedDict):
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    curve: network.Curve | None
-    is_capped: bool
 
 
 def network_of(graph: Subgraph, weights: Mapping[FileTensor, Weight]) -> Network:
@@ -42,12 +34,12 @@ def network_of(graph: Subgraph, weights: Mapping[FileTensor, Weight]) -> Network
 
 
 def _sizes(tensor: FileTensor) -> network.Sizes:
-    return tuple(size if isinstance(size, int) else None for size in tensor.spec.shape or ())
+    return network.known_sizes(tensor.spec.shape or ())
 
 
 def _operation(operator: Operator, weights: Mapping[FileTensor, Weight]) -> Operation:
     activation = operator.options.get("fused_activation_function", "NONE")
-    common = _Common(
+    common = Common(
         inputs=tuple(tensor.name if tensor else "" for tensor in operator.inputs),
         outputs=tuple(tensor.name for tensor in operator.outputs) or (operator.name,),
         curve=CURVES.get(operator.op),
@@ -67,11 +59,11 @@ def _operation(operator: Operator, weights: Mapping[FileTensor, Weight]) -> Oper
             return network.Multiplication(**common)
         case "CONCATENATION":
             rank = len(operator.outputs[0].stored_shape)
-            return network.Concatenation(**common, axis=operator.options["axis"] % rank - rank)
+            return network.Concatenation(**common, axis=network.from_end(operator.options["axis"], rank))
     return _passage(operator, common) or Operation(**common)
 
 
-def _product(operator: Operator, weights: Mapping[FileTensor, Weight], common: _Common) -> Product | None:
+def _product(operator: Operator, weights: Mapping[FileTensor, Weight], common: Common) -> Product | None:
     position = 2 if operator.op == "TRANSPOSE_CONV" else 0
     data, weight = operator.inputs[position], operator.inputs[1]
     bias_position = max(position + 1, 2)
@@ -107,7 +99,7 @@ def _window(operator: Operator, weight_shape: tuple[int, ...]) -> Window | None:
     )
 
 
-def _passage(operator: Operator, common: _Common) -> Passage | None:
+def _passage(operator: Operator, common: Common) -> Passage | None:
     if not operator.inputs or operator.inputs[0] is None:
         return None
     before, after = _sizes(operator.inputs[0]), _sizes(operator.outputs[0])
