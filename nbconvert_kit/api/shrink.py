@@ -12,9 +12,11 @@ from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats import registry
 from nbconvert_kit.hub.model import OnnxFile
-from nbconvert_kit.quantize.pixels import with_pixels
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker
 from nbconvert_kit.quantize.search import Search
+from nbconvert_kit.samples.pixels import with_pixels
+from nbconvert_kit.samples.stacks import count_samples
+from nbconvert_kit.verify.budget import Budget
 from nbconvert_kit.verify.recording import shapes_of
 
 TARGETS = tuple(name for name, format in registry.FORMATS.items() if format.quantizer)
@@ -30,8 +32,8 @@ class Shrunk:
 
 def shrink(source: OnnxFile, options: Options, samples: Sequence[Feeds]) -> Shrunk:
     to, precision, max_error = options.to, options.lower_precision, options.max_error
-    _validate(to, precision, len(samples), max_error)
-    calibration = _for_calibration(samples, precision, max_error)
+    _validate(to, precision, len(samples), max_error, options.has_budget)
+    calibration = _for_calibration(samples, precision, options.has_budget)
     if options.samples is None:
         # Generated samples can show an overflow, but say nothing about how a layer's inputs go together.
         calibration = with_pixels(calibration) if precision == "float16" else []
@@ -49,21 +51,21 @@ def shrink(source: OnnxFile, options: Options, samples: Sequence[Feeds]) -> Shru
     pinned = dict.fromkeys(overflowing, safe) | dict.fromkeys(
         _named(shrinker, options.keep_float32), Level.FLOAT32
     )
-    if max_error is None:
+    if not options.has_budget:
         plan: Plan = {layer.name: ladder[0] for layer in shrinker.layers} | pinned
     else:
-        plan = Search(shrinker, registry.runtime, samples, max_error).best(ladder, pinned)
+        budget = Budget(source, precision, max_error, options.min_agreement, options.samples is None)
+        plan = Search(shrinker, registry.runtime, samples, max_error, budget.is_met).best(ladder, pinned)
     written = shrinker.write(plan)
     notes = _notes(shrinker.layers, plan, ladder, overflowing, set(pinned))
     if precision == "int8":
-        judged = (
-            "" if max_error is None else f", and judged on those and {len(samples) - len(calibration)} more"
-        )
-        notes.insert(0, f"Calibrated on {counted(len(calibration), 'sample')}{judged}.")
+        used, given = count_samples(calibration), count_samples(samples)
+        judged = f", and judged on those and {given - used} more" if options.has_budget else ""
+        notes.insert(0, f"Calibrated on {counted(used, 'sample')}{judged}.")
     return Shrunk(replace(written, notes=(*written.notes, *notes)), shrinker.in_float32)
 
 
-def _validate(to: str, precision: str, samples: int, max_error: object) -> None:
+def _validate(to: str, precision: str, samples: int, max_error: object, has_budget: bool) -> None:
     if to not in TARGETS:
         raise ModelError(
             f"{registry.TITLES[to]} models are written in float32 only. "
@@ -74,17 +76,17 @@ def _validate(to: str, precision: str, samples: int, max_error: object) -> None:
             f"`max_error` must be above 0, not {max_error!r}. "
             "0.05 allows differences up to 5% of each output's largest value."
         )
-    if samples < (needed := (precision == "int8") + (max_error is not None)):
+    if samples < (needed := (precision == "int8") + has_budget):
         why = "some to calibrate on and others to judge by" if needed == 2 else "to measure the model on"
         raise ModelError(f"This needs at least {counted(needed, 'sample')}, {why}. Pass more as `samples=`.")
 
 
-def _for_calibration(samples: Sequence[Feeds], precision: str, max_error: float | None) -> list[Feeds]:
+def _for_calibration(samples: Sequence[Feeds], precision: str, has_budget: bool) -> list[Feeds]:
     """A budget must also hold on samples that calibration never saw.
 
     Those are spread evenly, since collections are often sorted by class.
     """
-    if max_error is None or precision != "int8":
+    if not has_budget or precision != "int8":
         return list(samples)
     count = min(len(samples) // 2, MOST_HELD_OUT)
     held_out = {(number + 1) * len(samples) // count - 1 for number in range(count)}
@@ -116,5 +118,5 @@ def _notes(
     for level in ladder[1:]:
         if names := [layer.name for layer in chosen if plan[layer.name] is level]:
             share = f"{len(names):,} of {counted(len(chosen), 'layer')}"
-            notes.append(f"To hold `max_error`, kept {share} at {level.value}: {listed(names, 3)}.")
+            notes.append(f"To hold the budget, kept {share} at {level.value}: {listed(names, 3)}.")
     return notes
