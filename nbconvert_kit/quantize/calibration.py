@@ -145,9 +145,7 @@ class _ScaledNetwork:
                 if isinstance(user, Lookup) and product.weight_axes == (0, 1):  # a tied embedding
                     rounded[Operand(user.name, 0)] = weight
         values = ChainMap(biases, cast(MutableMapping[Operand, Array], self._constants))
-        return Choices(
-            self._ranges, values=values, rounded=rounded, rescaled=frozenset(self._constants.scales)
-        )
+        return Choices(self._ranges, values=values, rounded=rounded, rescaled=self._constants.gains)
 
     def _bits(self, product: Product, level: Level) -> int | None:
         """None where the weight stays in float."""

@@ -40,5 +40,5 @@ class Choices:
     """
     rounded: Mapping[Operand, Rounded] = field(default_factory=dict)
     """The weights that are already rounded. Any other is rounded by `Weight`, which needs no samples."""
-    rescaled: frozenset[str] = frozenset()
-    """The inner tensors whose channels `values` scales or shifts, so that they differ from the source's."""
+    rescaled: Mapping[str, Array] = field(default_factory=dict)
+    """The inner tensors that `values` makes larger than the source's, and by what, to broadcast."""

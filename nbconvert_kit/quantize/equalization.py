@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from nbconvert_kit.core.specs import Array
-from nbconvert_kit.quantize.channels import FIXED, ChannelGroups
+from nbconvert_kit.quantize.channels import FIXED, ChannelGroups, Channels
 from nbconvert_kit.quantize.choices import Operand
 from nbconvert_kit.quantize.network import Concatenation, Network, Product
 from nbconvert_kit.quantize.plans import FLOAT16_MAX
@@ -64,6 +64,10 @@ def _shares(peaks: Peaks, room: Array) -> Array:
     return np.asarray(np.minimum(expected / np.maximum(room, tiny), 1).max(0))
 
 
+def _along(channels: Channels, scales: Array) -> Array:
+    return np.asarray(scales[channels.groups]).reshape(-1, *[1] * (-channels.axis - 1))
+
+
 class RescaledConstants(Mapping[Operand, Array]):
     """The constants that change with the scales. A weight is computed whenever it is asked for, not held."""
 
@@ -71,11 +75,12 @@ class RescaledConstants(Mapping[Operand, Array]):
         self._originals = network.operands
         self.scales = {name: scales[channels.groups] for name, channels in groups.of_tensor.items()}
         """Of each tensor's channels."""
+        self.gains = {name: _along(channels, scales) for name, channels in groups.of_tensor.items()}
+        """The same, in shapes that broadcast against the tensors."""
         self._held: dict[Operand, Array] = {}
         self._products: dict[Operand, Product] = {}
         for operand, channels, power in groups.adjustments:
-            shape = (-1, *[1] * (-channels.axis - 1))
-            self._held[operand] = self.value(operand) * scales[channels.groups].reshape(shape) ** power
+            self._held[operand] = self.value(operand) * _along(channels, scales) ** power
         for product in network.products:
             if product.data in self.scales or product.name in self.scales:
                 self._products[product.weight] = product

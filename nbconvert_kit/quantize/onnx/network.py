@@ -44,7 +44,9 @@ def gather(
     return OnnxRuntime(OnnxFile(model, file.blobs)).drive(partial(_add_all, samples, statistics, own_names))
 
 
-def _add_all(samples: Sequence[Feeds], statistics: Statistics, names: Mapping[str, str], call: Call) -> Statistics:
+def _add_all(
+    samples: Sequence[Feeds], statistics: Statistics, names: Mapping[str, str], call: Call
+) -> Statistics:
     for feeds in samples:
         values = {**feeds, **call(feeds)}
         for tensor, name in names.items():
@@ -108,7 +110,9 @@ class _Reader:
     def _curve(self, node: NodeProto) -> Curve | None:
         if node.op_type != "Clip":
             return CURVES.get(node.op_type)
-        return network.clip_curve(self._setting(node, "min", position=1), self._setting(node, "max", np.inf, position=2))
+        return network.clip_curve(
+            self._setting(node, "min", position=1), self._setting(node, "max", np.inf, position=2)
+        )
 
     def _known(self, node: NodeProto, common: Common) -> Operation | None:
         shape = self._sizes(node.output[0])
@@ -132,7 +136,9 @@ class _Reader:
         axes = self._kept_axes(node, before, shape) if before and shape else None
         return Passage(**common, axes=axes) if axes else None
 
-    def _kept_axes(self, node: NodeProto, before: network.Sizes, after: network.Sizes) -> dict[int, int] | None:
+    def _kept_axes(
+        self, node: NodeProto, before: network.Sizes, after: network.Sizes
+    ) -> dict[int, int] | None:
         rank, op = len(before), node.op_type
         if op in ("Relu", "LeakyRelu", "PRelu", "Identity") or (op == "Clip" and self._curve(node)):
             return network.same_axes(rank)
@@ -144,8 +150,13 @@ class _Reader:
             return network.transposed_axes(self._setting(node, "perm", range(rank)[::-1]))
         if op == "ReduceMean" and (reduced := self._setting(node, "axes", position=1)):
             return network.reduced_axes(rank, reduced, keeps_rank=len(after) == rank)
-        is_resize = op == "Resize" and self._setting(node, "coordinate_transformation_mode") != "tf_crop_and_resize"
-        is_forward_slice = op == "Slice" and self._setting(node, "steps", [1], position=4) in ([1], [1] * rank)
+        is_resize = (
+            op == "Resize" and self._setting(node, "coordinate_transformation_mode") != "tf_crop_and_resize"
+        )
+        is_forward_slice = op == "Slice" and self._setting(node, "steps", [1], position=4) in (
+            [1],
+            [1] * rank,
+        )
         if is_resize or is_forward_slice or (op == "Pad" and self._only_adds_zeros(node)):
             return {axis: axis for axis in range(-rank, 0) if before[axis] and before[axis] == after[axis]}
         return None
@@ -164,7 +175,13 @@ class _Reader:
         spatial = tuple(range(2, len(shape)))
         if node.op_type == "Conv":
             groups = self._setting(node, "group", 1)
-            product = Product(**common, weight_axes=(0, *spatial, 1), axis=1 - len(shape), groups=groups, window=self._window(node, shape[2:]))
+            product = Product(
+                **common,
+                weight_axes=(0, *spatial, 1),
+                axis=1 - len(shape),
+                groups=groups,
+                window=self._window(node, shape[2:]),
+            )
         elif node.op_type == "ConvTranspose" and attributes.get("group", 1) == 1:
             product = Product(**common, weight_axes=(1, *spatial, 0), axis=1 - len(shape), window=None)
         elif len(shape) == 2 and _is_plain_dense(node):
@@ -173,7 +190,9 @@ class _Reader:
             return None
         if not bias:
             return product
-        is_vector = bias in self._constants and self._constants[bias].values.shape == (shape[product.weight_axes[0]],)
+        is_vector = bias in self._constants and self._constants[bias].values.shape == (
+            shape[product.weight_axes[0]],
+        )
         return replace(product, bias_position=2) if is_vector else None
 
     def _window(self, node: NodeProto, sizes: tuple[int, ...]) -> Window:
