@@ -120,15 +120,25 @@ def test_the_command_fails_for_a_result_that_differs(tmp_path, capsys, monkeypat
 def test_the_command(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(convnet(), "m.onnx")
+    np.save("x.npy", normal(8, 3, 8, 8))
+    np.save("truth.npy", np.arange(8))
     for line, status, words in (
         ("summary m.onnx --layers --output flat", 0, "flatten"),
         ("diagnose m.onnx --to tensorrt", 0, "info: TensorRT"),
         ("convert m.onnx m.tflite --input image=1,3,8,8", 0, "agrees"),
         ("compare m.onnx m.tflite", 0, "agrees"),
+        ("convert m.onnx new.onnx --set opset=17", 0, "Opset 17"),
+        ("convert m.onnx new.onnx --set to=3", 1, "doesn't suit"),
+        ("convert m.onnx io.tflite --io int8 --samples x.npy", 0, "int8[1, 3, 8, 8]"),
+        ("diagnose m.onnx --to tflite --device tpu", 1, "'gpu'"),
+        ("combine a=m.tflite b=m.tflite both.tflite", 0, "Saved"),
+        ("summary both.tflite --signature b", 0, "image"),
+        ("compare m.onnx m.tflite --samples x.npy --truth truth.npy", 0, "accuracy"),
+        ("tradeoffs m.onnx --to onnx --precision float16", 0, "float16"),
         ("convert m.onnx out", 1, "Pass --to"),
         ("summary missing.onnx", 1, "does not exist"),
     ):
-        assert main(line.split()) == status
+        assert main(line.split()) == status, line
         assert words in "".join(capsys.readouterr())
 
 
