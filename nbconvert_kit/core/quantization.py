@@ -56,14 +56,14 @@ class Quantization:
 
     def for_bias(self, kernel: Quantization) -> Quantization:
         """The steps of the sums that an input with these steps makes with `kernel`."""
-        return Quantization(self.scale * kernel.scale, kernel.zero_point)
+        return Quantization(self.scale * kernel.scale, np.zeros(kernel.scale.shape, np.int64))
 
     def aligned(self, values: Array, rank: int) -> Array:
         """`scale` or `zero_point` as floats that broadcast against a tensor of that rank."""
         shape = [-1] + [1] * (rank - self.axis - 1) if values.size > 1 else []
         return values.astype(np.float32).reshape(shape)
 
-    def _spread(self, values: Array, shape: tuple[int, ...]) -> Array:
+    def spread(self, values: Array, shape: tuple[int, ...]) -> Array:
         """Like `aligned`, for blocks too. The last block may be cut short."""
         if not self.block or values.size == 1:
             return self.aligned(values, len(shape))
@@ -72,19 +72,23 @@ class Quantization:
     def dequantize(self, stored: Array) -> Array:
         steps = stored.astype(np.float32)
         if self.zero_point.any():
-            steps -= self._spread(self.zero_point, stored.shape)
-        steps *= self._spread(self.scale, stored.shape)
+            steps -= self.spread(self.zero_point, stored.shape)
+        steps *= self.spread(self.scale, stored.shape)
         return steps
 
     def quantize(self, real: Array, dtype: DTypeLike | None = np.int8) -> Array:
         limits = np.iinfo(np.dtype(dtype).name)
-        steps = np.rint(real / self._spread(self.scale, real.shape))
-        steps += self._spread(self.zero_point, real.shape)
+        steps = np.rint(real / self.spread(self.scale, real.shape))
+        steps += self.spread(self.zero_point, real.shape)
         return np.asarray(steps.clip(limits.min, limits.max), dtype)
 
     def stored_as(self, dtype: DTypeLike) -> Quantization:
         """These int8 steps for int8 or uint8, whose integers are 128 higher."""
         return replace(self, zero_point=self.zero_point + 128) if dtype == np.uint8 else self
+
+    def transposed(self) -> Quantization:
+        """For the transpose of a matrix."""
+        return Quantization(self.scale.T, self.zero_point.T, 1 - self.axis, self.block)
 
     def is_same(self, other: Quantization) -> bool:
         return np.array_equal(self.scale, other.scale) and np.array_equal(self.zero_point, other.zero_point)

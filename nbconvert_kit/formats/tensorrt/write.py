@@ -92,7 +92,7 @@ def _rebuilt(source: OnnxFile, release: Release, lacks: list[Lack]) -> Translati
         raise BlockedError([*error.findings, *lasting]) from None
     _refuse_if_any(findings.lacks(Subject(result.file, release)), release)
     causes = listed(lack.what for lack in lacks)
-    note = f"Rebuilt from simpler operators, in float32, since TensorRT {release.version} has no {causes}."
+    note = f"Rebuilt from simpler operators, since TensorRT {release.version} has no {causes}."
     return replace(result, notes=(note, *result.notes))
 
 

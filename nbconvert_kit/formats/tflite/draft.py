@@ -13,6 +13,9 @@ from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.schema import TENSOR_TYPES, OperatorCodes, SchemaObject, fb
 
+_LEAST_HALF = np.finfo(np.float16).smallest_subnormal
+"""XNNPACK refuses a scale of 0."""
+
 
 class Draft:
     """Starts with empty subgraphs, and ends with only the tensors, buffers and codes that were added."""
@@ -36,7 +39,10 @@ class Draft:
     def in_blocks(self, steps: Quantization, integers: Array) -> tuple[Array, Array]:
         """The bytes of a 4-bit weight and its scales, made once so that they are stored once."""
         if id(integers) not in self._packed:
-            self._packed[id(integers)] = packed_int4(integers), steps.scale.astype(np.float16)
+            self._packed[id(integers)] = (
+                packed_int4(integers),
+                np.maximum(steps.scale.astype(np.float16), _LEAST_HALF),
+            )
         return self._packed[id(integers)]
 
     def finish(self, signature: SchemaObject | None = None) -> SchemaObject:
@@ -87,7 +93,9 @@ class SubgraphDraft:
         table = copy.copy(tensor.table)
         table.type = TENSOR_TYPES[np.dtype(dtype)]
         table.quantization = quantization and fb.QuantizationParametersT(
-            scale=quantization.scale, zeroPoint=quantization.zero_point, quantizedDimension=quantization.axis
+            scale=quantization.scale,
+            zeroPoint=quantization.zero_point.astype(np.int64),
+            quantizedDimension=quantization.axis,
         )
         return self._append(table, name, content)
 

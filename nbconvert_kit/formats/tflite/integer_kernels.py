@@ -57,6 +57,7 @@ CHANNEL_AXES = {
 }
 """The operands that are learned matrices, and the axis that gets a scale for each index."""
 
+INTEGER_ONLY_DEVICES = ("npu", "micro")
 LARGEST_GAIN = 127
 SMALLEST_PRODUCT_GAIN = 2**-15
 """XNNPACK's kernels take only so much of a change of scale."""

@@ -54,9 +54,8 @@ class QuantizedCopy:
         self._forms.finish()
 
     def _write(self, operator: Operator, level: Level) -> None:
-        if operator.op == "SHAPE" and operator.inputs[0] and self._forms.steps(operator.inputs[0]):
-            result = self._forms.own(operator.outputs[0])
-            self._graph.repeat(operator, [self._in_int8(operator.inputs[0])], [result])
+        if operator.op == "SHAPE" and any(map(self._forms.steps, floats(operator.inputs))):
+            self._write_int8(operator)
         elif level is not Level.INT8 or not self._suits_int8(operator):
             self._write_float(operator, level)
         elif operator.op in kernels.WEIGHTED:
@@ -186,17 +185,10 @@ class QuantizedCopy:
             self._graph.repeat(operator, inputs, [*map(self._forms.own, operator.outputs)])
 
     def _write_int8(self, operator: Operator) -> None:
-        results = floats(operator.outputs)
-        steps = self._result_steps(operator) if results else None
-        input_steps = steps if operator.op in kernels.JOINING else None
-        inputs = [self._in_int8(tensor, input_steps) for tensor in operator.inputs]
-        outputs = [
-            self._forms.integer_result(tensor, steps)
-            if steps and tensor in results
-            else self._forms.own(tensor)
-            for tensor in operator.outputs
-        ]
-        self._graph.repeat(operator, inputs, outputs)
+        result_steps = self._result_steps(operator) if floats(operator.outputs) else None
+        joint_steps = result_steps if operator.op in kernels.JOINING else None
+        steps = {tensor: joint_steps or self._steps(tensor) for tensor in floats(operator.inputs)}
+        self._forms.write_integer(operator, steps, result_steps)
 
     def _result_steps(self, operator: Operator) -> Quantization:
         input_steps = [self._steps(tensor) for tensor in floats(operator.inputs)]
@@ -225,14 +217,6 @@ class QuantizedCopy:
         if result_steps.scale.item() < finest_scale:
             result_steps = Quantization.of(finest_scale, result_steps.zero_point.item())
         self._forms.write_weighted(operator, kernel, data_steps, result_steps)
-
-    # Operands. Each method returns an index in the new subgraph.
-
-    def _in_int8(self, tensor: FileTensor | None, steps: Quantization | None = None) -> int:
-        """What is no float, such as a list of axes, stays as it is."""
-        if tensor is None or tensor.spec.dtype != np.float32:
-            return self._forms.own(tensor)
-        return self._forms.integers(tensor, steps or self._steps(tensor))
 
     def _in_float(self, operator: Operator, position: int, level: Level) -> int:
         """For a float32 kernel. A weight is stored as small as the level allows."""

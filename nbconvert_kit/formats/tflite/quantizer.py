@@ -9,7 +9,7 @@ from nbconvert_kit.core.quantization import Range
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.tflite.draft import Draft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
-from nbconvert_kit.formats.tflite.integer_kernels import floats
+from nbconvert_kit.formats.tflite.integer_kernels import INTEGER_ONLY_DEVICES, floats
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.outline import multiply_adds
 from nbconvert_kit.formats.tflite.pack import pack
@@ -24,7 +24,6 @@ from nbconvert_kit.quantize.ports import integer_ports
 from nbconvert_kit.quantize.weight import FEWEST_WEIGHTS, Weight
 
 _ABOVE_INT8 = (Level.DYNAMIC_INT8, Level.STORED_INT8, Level.STORED_FLOAT16, Level.FLOAT32)
-_INTEGER_ONLY_DEVICES = ("npu", "micro")
 
 
 def shrinker_for(source: OnnxFile, request: Request, options: Mapping[str, object]) -> "TfliteShrinker":
@@ -88,7 +87,7 @@ class TfliteShrinker(Shrinker):
 
     def write(self, plan: Plan) -> Translation[TfliteFile]:
         file, choices = self._full.file, self._choices(plan)
-        is_integer_only = self._request.device in _INTEGER_ONLY_DEVICES
+        is_integer_only = self._request.device in INTEGER_ONLY_DEVICES
         job = Job(plan, choices, self._weights, self._tune, is_integer_only)
         ports = integer_ports(file, self._request.io, choices)
         draft = Draft(file)

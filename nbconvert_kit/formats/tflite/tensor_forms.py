@@ -146,6 +146,21 @@ class TensorForms:
 
     # Operators that take several forms at once
 
+    def write_integer(
+        self, operator: Operator, inputs: Mapping[FileTensor, Quantization], result: Quantization | None
+    ) -> None:
+        """An operator without weights, with these steps for its floats. Other tensors stay as they are."""
+        operands = [
+            self.integers(tensor, inputs[tensor]) if tensor and tensor in inputs else self.own(tensor)
+            for tensor in operator.inputs
+        ]
+        real = floats(operator.outputs)
+        outputs = [
+            self.integer_result(tensor, result) if result and tensor in real else self.own(tensor)
+            for tensor in operator.outputs
+        ]
+        self._graph.repeat(operator, operands, outputs)
+
     def write_weighted(
         self, operator: Operator, kernel: Rounded, data: Quantization, result: Quantization
     ) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,8 @@ from nbconvert_kit.hub.topology import reads
 
 if TYPE_CHECKING:
     from nbconvert_kit.hub.model import OnnxFile
+
+_REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def stated_steps(file: OnnxFile) -> dict[str, Quantization]:
@@ -38,23 +41,35 @@ def _steps_at_ports(
     makers = {name: node for node in file.proto.graph.node for name in node.output}
     readers = defaultdict(list)
     for node in file.proto.graph.node:
-        for name in inputs.intersection(reads(node)):
+        for name in reads(node):
             readers[name].append(node)
     found = {}
     for name in names:
-        if name in inputs:
-            each = [
-                _steps_of(file, node, reader, as_int8) for node in readers[name] if node.op_type != "Shape"
-            ]
-        else:
-            node = makers.get(name)
-            while node is not None and node.op_type == "Identity":
-                node = makers.get(node.input[0])
-            each = [_steps_of(file, node, maker, as_int8)] if node else []
+        nodes = _first_readers(name, readers) if name in inputs else _last_maker(name, makers)
+        each = [_steps_of(file, node, reader if name in inputs else maker, as_int8) for node in nodes]
         first = next(iter(each), None)
         if first and all(steps and steps.is_same(first) for steps in each):
             found[name] = first
     return found
+
+
+def _first_readers(name: str, readers: Mapping[str, list[NodeProto]]) -> Iterator[NodeProto]:
+    for node in readers.get(name, ()):
+        if node.op_type in _REARRANGING and node.output:
+            yield from _first_readers(node.output[0], {**readers, name: []})
+        elif node.op_type != "Shape":
+            yield node
+
+
+def _last_maker(name: str, makers: Mapping[str, NodeProto]) -> Iterator[NodeProto]:
+    for _ in range(len(makers)):  # a damaged graph may have a cycle
+        node = makers.get(name)
+        if node is None:
+            return
+        if node.op_type not in _REARRANGING or not node.input:
+            yield node
+            return
+        name = node.input[0]
 
 
 def _steps_of(file: OnnxFile, node: NodeProto, op: str, as_int8: bool) -> Quantization | None:

@@ -30,6 +30,7 @@ CHANNEL_AXES = {
 }
 """For an operator and the position of a learned matrix among its inputs, the axis with a scale each."""
 _INT4_LEVELS = (Level.DYNAMIC_INT4, Level.STORED_INT4)
+_QUANTIZING_INPUTS = (Level.INT8, Level.DYNAMIC_INT8, Level.DYNAMIC_INT4)
 _ACCURACY_LEVELS = {Level.DYNAMIC_INT4: 4, Level.STORED_INT4: 1}
 """MatMulNBits computes in int8 at 4, and in float32 at 1."""
 
@@ -77,7 +78,7 @@ class SmallWeights:
     def write(self, node: NodeProto, level: Level) -> None:
         matrix = self._matrix(node)
         fits_int4 = matrix and self._emitter.weight(matrix.name).suits_int4(matrix.summed_axis)
-        is_dynamic = level in (Level.DYNAMIC_INT8, Level.DYNAMIC_INT4)
+        is_dynamic = level in _QUANTIZING_INPUTS and not self._job.for_tensorrt
         if matrix and fits_int4 and level in _INT4_LEVELS:
             self._in_int4(node, matrix, level)
         elif matrix and is_dynamic and node.op_type != "Gather":
