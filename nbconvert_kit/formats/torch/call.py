@@ -8,6 +8,8 @@ import numpy as np
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.formats.torch.nesting import Nested
 
+OPSET = 20
+"""Of every export. It is the first with Gelu."""
 Free = Mapping[str, int | Sequence[int] | Mapping[int, str | range | None]]
 """For each input, the axes that stay free; or those axes, each with its name or the sizes that it takes."""
 Sizes = Mapping[str, int]

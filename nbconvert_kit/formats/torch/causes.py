@@ -9,7 +9,6 @@ from pathlib import Path
 from types import FrameType
 
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.text import printable
@@ -40,6 +39,8 @@ def line_text(filename: str, number: int) -> str:
 
 def of(error: BaseException, module: torch.nn.Module) -> str:
     """The cause and, on the next line, the submodule and the line of code."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode  # it imports SymPy
+
     if isinstance(error, GuardOnDataDependentSymNode):
         cause = _DEPENDS_ON_VALUES
     elif isinstance(error, ModelError):

@@ -12,15 +12,14 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.formats.torch import calling, causes, naming
-from nbconvert_kit.formats.torch.call import Call
+from nbconvert_kit.formats.torch.call import OPSET, Call
 from nbconvert_kit.formats.torch.isolation import isolated, private_copy
-from nbconvert_kit.formats.torch.tracing import Flat, Trace, quietly
+from nbconvert_kit.formats.torch.quiet import quietly
+from nbconvert_kit.formats.torch.tracing import Flat, Trace
 from nbconvert_kit.formats.torch.translations import TRANSLATIONS
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.weights import WeightWriter
 
-OPSET = 20
-"""The first with Gelu."""
 # The exporter parses the source of its 500 operators on each call, which is most of a small module's time.
 _registry = functools.cache(ONNXRegistry.from_torchlib)
 

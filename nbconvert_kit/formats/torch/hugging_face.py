@@ -18,9 +18,10 @@ from nbconvert_kit.core.text import printable
 from nbconvert_kit.formats.torch import calling, preprocessing, repositories
 from nbconvert_kit.formats.torch.arguments import calls_for, signature_of
 from nbconvert_kit.formats.torch.call import Call, Sizes
+from nbconvert_kit.formats.torch.isolation import mark_as_own
 from nbconvert_kit.formats.torch.preprocessing import DECODER_IDS, Modality, Preprocessor, Processor
+from nbconvert_kit.formats.torch.quiet import quietly
 from nbconvert_kit.formats.torch.source import Example, Source
-from nbconvert_kit.formats.torch.tracing import quietly
 
 EXAMPLE_TEXT = "The train to the coast leaves at seven, and it is seldom late."
 EXAMPLE_TOKENS, EXAMPLE_DECODER_TOKENS = 12, 5
@@ -69,6 +70,7 @@ def saved(folder: Path, *, trust: bool) -> Source:
     except Exception as error:
         cause = printable(str(error).strip().partition("\n")[0])
         raise ModelError(f"transformers {transformers.__version__} can't load this model: {cause}") from error
+    mark_as_own(model)
     return _source(model, str(folder), trust=trust, missing_weights=frozenset(report["missing_keys"]))
 
 

@@ -18,6 +18,7 @@ HELPER_DEPTH = 2
 _CONTAINERS = (dict, list, tuple, deque)
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _TENSOR_TABLES = ("_parameters", "_buffers")
+_OWN = "_is_nbconvert_kits_own"
 _SWAPPING = threading.RLock()
 """Checks run in threads, and none may take another's copies for the originals."""
 Attributes = dict[str, Any]
@@ -26,6 +27,12 @@ Attributes = dict[str, Any]
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     """16-bit floats as float32, which holds each of their values."""
     return tensor.float() if tensor.dtype in _HALF_TYPES else tensor
+
+
+def mark_as_own(module: torch.nn.Module) -> None:
+    """Nobody else holds these float32 weights, so `isolated` need not copy them."""
+    for parameter in module.parameters():
+        setattr(parameter, _OWN, parameter.dtype not in _HALF_TYPES)
 
 
 def has_half_weights(module: torch.nn.Module) -> bool:
@@ -118,7 +125,7 @@ def _copied(value: Any, copies: dict[int, object]) -> Any:
     """`copies` keeps tied weights tied."""
     if id(value) in copies:
         return copies[id(value)]
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and not getattr(value, _OWN, False):
         dtype = torch.float32 if value.dtype in _HALF_TYPES else value.dtype
         tensor = value.detach().to(dtype, copy=True)
         is_parameter = isinstance(value, torch.nn.Parameter)

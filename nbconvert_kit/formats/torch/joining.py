@@ -7,10 +7,9 @@ import numpy as np
 import sympy
 
 from nbconvert_kit.core.specs import TensorSpec
-from nbconvert_kit.formats.torch.call import Call
+from nbconvert_kit.formats.torch.call import OPSET, Call
 from nbconvert_kit.formats.torch.cases import Case, FreeSizeError
 from nbconvert_kit.formats.torch.conditions import Condition
-from nbconvert_kit.formats.torch.export import OPSET
 from nbconvert_kit.hub import topology
 from nbconvert_kit.hub.builder import Builder, Operand
 from nbconvert_kit.hub.model import OnnxFile

@@ -12,8 +12,8 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats.torch import causes, nesting
 from nbconvert_kit.formats.torch.arguments import signature_of
+from nbconvert_kit.formats.torch.quiet import quietly
 from nbconvert_kit.formats.torch.source import Example, Source
-from nbconvert_kit.formats.torch.tracing import quietly
 
 
 def live(source: torch.nn.Module | torch.export.ExportedProgram) -> Source:

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.core.selection import names_of
 from nbconvert_kit.core.specs import Feeds, TensorSpec
 from nbconvert_kit.core.text import listed
-from nbconvert_kit.formats.torch import calling, cases
+from nbconvert_kit.formats.torch import calling, direct
 from nbconvert_kit.formats.torch.arguments import calls_for
 from nbconvert_kit.formats.torch.call import Call, Free
-from nbconvert_kit.formats.torch.export import export_script
 from nbconvert_kit.formats.torch.isolation import has_half_weights
-from nbconvert_kit.formats.torch.joining import joined
 from nbconvert_kit.formats.torch.model import Export, TorchModule
 from nbconvert_kit.formats.torch.nesting import Nested
 from nbconvert_kit.formats.torch.rehearsal import rehearsed
@@ -23,6 +23,12 @@ from nbconvert_kit.formats.torch.source import Example, Source
 from nbconvert_kit.hub import runtime as onnx_runtime
 from nbconvert_kit.hub import topology
 from nbconvert_kit.hub.model import OnnxFile
+
+if TYPE_CHECKING:
+    from nbconvert_kit.formats.torch import cases, joining
+    from nbconvert_kit.formats.torch import export as exporters
+else:  # PyTorch's exporters take seconds to import
+    cases, exporters, joining = lazy_modules(__package__, "cases", "export", "joining")
 
 MAX_GUESSED_CASES = 2
 """Sizes that nobody asked to be free are not worth a graph many times over."""
@@ -38,7 +44,9 @@ def exported(source: Source, inputs: Nested, outputs: object, free: Free | None)
     call = rehearsed(module, calls_for(module, example.inputs, example.free), names_of(outputs, "outputs"))
     progress.stage("exporting", 0.2)
     if isinstance(module, torch.jit.ScriptModule):
-        export = Export(export_script(module, call), (), ())
+        export = Export(exporters.export_script(module, call), (), ())
+    elif file := direct.export(module, call):
+        export = Export(file, (), ())
     elif example.is_guessed:
         call, export = _with_sizes_that_can_be_free(module, call)
     else:
@@ -76,7 +84,7 @@ def _export(module: torch.nn.Module, call: Call, max_cases: int) -> tuple[Call, 
             f"The module's code branches on free sizes ({listed(conditions, 3)}), so the model holds "
             f"{len(found.cases)} graphs and chooses one as it runs. With fixed sizes it needs only one."
         )
-    return found.call, Export(joined(found.cases, found.call), tuple(found.samples), tuple(notes))
+    return found.call, Export(joining.joined(found.cases, found.call), tuple(found.samples), tuple(notes))
 
 
 def _with_sizes_that_can_be_free(module: torch.nn.Module, call: Call) -> tuple[Call, Export]:

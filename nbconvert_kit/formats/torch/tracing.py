@@ -2,9 +2,6 @@
 
 import contextlib
 import inspect
-import io
-import logging
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from unittest import mock
@@ -18,6 +15,7 @@ from nbconvert_kit.formats.torch import calling, causes
 from nbconvert_kit.formats.torch.call import Call, Sizes
 from nbconvert_kit.formats.torch.conditions import Condition, Formula, Symbols, conditions_of, symbols_of
 from nbconvert_kit.formats.torch.isolation import isolated
+from nbconvert_kit.formats.torch.quiet import quietly
 from nbconvert_kit.formats.torch.substitutes import free_len, substituted
 
 
@@ -137,15 +135,3 @@ def _still_training(layer: str, node: torch.fx.Node) -> ModelError:
         f"{layer} still trains in eval mode.\n  {causes.place_of_node(node)}\n"
         "Pass its function `training=self.training`. Export a program after calling `module.eval()`."
     )
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The exporters print whole graphs and pages of advice."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)

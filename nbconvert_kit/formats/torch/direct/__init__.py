@@ -1,0 +1,92 @@
+"""Exports a module of fixed sizes by running it once, and writing each operator down as it is called.
+
+torch.export and its ONNX exporter follow a module three times on fake tensors, and take seconds to import.
+This takes about as long as one call. It knows the operators of ordinary convolutional networks and
+transformers, and leaves every other module to them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from unittest import mock
+
+import torch
+
+from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.formats.torch import calling
+from nbconvert_kit.formats.torch.call import Call
+from nbconvert_kit.formats.torch.direct.builder import TorchBuilder, require
+from nbconvert_kit.formats.torch.direct.tracer import Tracer
+from nbconvert_kit.formats.torch.isolation import isolated
+from nbconvert_kit.formats.torch.quiet import quietly
+from nbconvert_kit.formats.torch.substitutes import substituted
+from nbconvert_kit.hub.model import OnnxFile
+
+
+def export(module: torch.nn.Module, call: Call, sharing: OnnxFile | None = None) -> OnnxFile | None:
+    """None if the module does anything that isn't followed here.
+
+    `sharing` is another export of the same module, whose weights are then not stored again.
+    """
+    if call.sizes or isinstance(module, torch.fx.GraphModule):  # a graph names its submodules itself
+        return None
+    builder = TorchBuilder(calling.output_names(call), sharing)
+    with isolated(module), quietly(), _as_an_export():
+        try:
+            _trace(module, call, builder)
+        except (ModelError, MemoryError):
+            raise
+        except Exception:  # PyTorch's exporter either does better, or says what is wrong and where
+            return None
+        return builder.finish()
+
+
+def _trace(module: torch.nn.Module, call: Call, builder: TorchBuilder) -> None:
+    tracer = Tracer(builder)
+    examples = calling.tensors_of(module, call, call.example)
+    inputs = [tracer.input(spec, value) for spec, value in zip(call.inputs, examples, strict=True)]
+    _trace_weights(module, tracer)
+    _name_after_submodules(module, builder)
+    random_state = torch.get_rng_state()
+    with substituted():
+        results = calling.results_of(module, call, inputs)
+    require(not tracer.has_failed)
+    # Random numbers that depend on no input have been taken for constants.
+    require(torch.equal(random_state, torch.get_rng_state()))
+    for name, result in zip(calling.output_names(call), results.values(), strict=True):
+        tracer.output(name, result)
+
+
+def _trace_weights(module: torch.nn.Module, tracer: Tracer) -> None:
+    """The module is isolated, so these tables are copies."""
+    for path, part in module.named_modules():
+        for table in (part._parameters, part._buffers):
+            for name, tensor in table.items():
+                if tensor is not None:
+                    table[name] = tracer.weight(f"{path}.{name}".lstrip("."), tensor)
+
+
+def _name_after_submodules(module: torch.nn.Module, builder: TorchBuilder) -> None:
+    outer_scopes: list[str] = []
+
+    def enter(path: str, *hook_arguments: object) -> None:
+        outer_scopes.append(builder.scope)
+        builder.scope = path
+
+    def leave(*hook_arguments: object) -> None:
+        builder.scope = outer_scopes.pop()
+
+    for path, part in module.named_modules():
+        part.register_forward_pre_hook(partial(enter, path), prepend=True)
+        part.register_forward_hook(leave, always_call=True)
+
+
+@contextlib.contextmanager
+def _as_an_export() -> Iterator[None]:
+    """Libraries then skip the shortcuts that read a tensor's values.
+
+    In inference mode a layer such as `linear` arrives whole, and not as the operators that it is made of.
+    """
+    flags = {"_is_compiling_flag": True, "_is_exporting_flag": True}
+    with mock.patch.multiple(torch.compiler, create=True, **flags), torch.inference_mode():
+        yield

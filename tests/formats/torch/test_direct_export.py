@@ -1,0 +1,189 @@
+"""Fixed-size modules that are exported without torch.export, and those that must be left to it."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+torch = pytest.importorskip("torch")
+nn, functional = torch.nn, torch.nn.functional
+
+from nbconvert_kit.formats.torch import direct  # noqa: E402
+from nbconvert_kit.formats.torch.arguments import calls_for  # noqa: E402
+from nbconvert_kit.formats.torch.rehearsal import rehearsed  # noqa: E402
+
+SHAPE = (2, 4, 6, 6)
+
+
+class Formula(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, ids):
+        return self.function(x, ids)
+
+
+class OnImage(nn.Sequential):
+    def forward(self, x, ids):
+        return super().forward(x)
+
+
+def inputs(seed):
+    random = torch.Generator().manual_seed(seed)
+    return 3 * torch.randn(SHAPE, generator=random), torch.randint(0, 4, (2, 3), generator=random)
+
+
+def exported(module):
+    return direct.export(module, rehearsed(module, calls_for(module, inputs(0), None), ()))
+
+
+def with_shared_heads(x, ids):
+    keys = x[:, :2, None].expand(2, 2, 2, 6, 6).reshape(SHAPE)
+    return (x @ keys.transpose(2, 3)).softmax(-1) @ keys
+
+
+def updated_in_place(x, ids):
+    y = x * 2
+    before = y + 0
+    y += 1
+    y.clamp_(max=2).mul_(x)
+    return before, y
+
+
+def with_a_changing_constant(x, ids):
+    step = torch.ones(6)
+    y = x + step
+    step += 1
+    return y * step
+
+
+FOLLOWED = {
+    "unary": lambda x, ids: [
+        f(x.abs() + 1) for f in (torch.log, torch.sqrt, torch.rsqrt, torch.erf, torch.cos)
+    ],
+    "promotion": lambda x, ids: (
+        ids / 2,
+        ids * 0.5,
+        ids.int() + 1,
+        1 - ids,
+        (ids > 1) * x[0, 0, :2, :3],
+        ids.sin(),
+    ),
+    "comparisons": lambda x, ids: ((x > 0) & ~(x >= x.mT), (ids != 1) | (ids == 2), (x * 9).long() <= 3),
+    "choices": lambda x, ids: (x.masked_fill(x < 0, -9), torch.where(x > 1, 0.5, x), torch.min(x, x.mT)),
+    "views": lambda x, ids: (
+        x.flatten(1, 2).unsqueeze(-1).squeeze(-1),
+        x.permute(0, -1, 1, 2),
+        ids.t(),
+        ids.T,
+    ),
+    "slices": lambda x, ids: (
+        x[1, -3:, ::2, 1:-1],
+        x[..., -1],
+        *x.chunk(4, 2),
+        *x.unbind(0),
+        *x.split([1, 3], 1),
+    ),
+    "joins": lambda x, ids: (torch.cat([x[0, 0, :2], ids], -1), torch.stack([x, -x], -1), ids.repeat(2, 3)),
+    "lookups": lambda x, ids: (
+        x[:, ids],
+        x[ids[:, :1] * 0, -ids],
+        x.index_select(1, ids[0]),
+        ids.gather(1, ids.clamp(max=2)),
+    ),
+    "scatter": lambda x, ids: x[0, 0].scatter(1, ids[:, :1], x[1, 1, :2, :1]),
+    "padding": lambda x, ids: functional.pad(x, (1, 2, 0, 3), value=7),
+    "reductions": lambda x, ids: (
+        x.mean(),
+        x.sum((1, -1), keepdim=True),
+        x.amax(2),
+        (ids > 0).sum(1),
+        ids.cumsum(1),
+    ),
+    "attention": lambda x, ids: functional.scaled_dot_product_attention(x, x, x, attn_mask=x[:1] > 2),
+    "shared heads": with_shared_heads,
+    "in place": updated_in_place,
+    "changing constant": with_a_changing_constant,
+    "repeated outputs": lambda x, ids: (x, *[x.exp()] * 2, torch.arange(3), torch.ones_like(x) + x),
+}
+LAYERS = {
+    "convolutions": lambda: OnImage(
+        nn.Conv2d(4, 6, (3, 2), (1, 2), (2, 1), (2, 1), groups=2),
+        nn.BatchNorm2d(6, eps=0.1),
+        nn.ReLU6(inplace=True),
+        nn.Conv2d(6, 3, 3, padding="same", dilation=(1, 2), bias=False),
+        nn.Flatten(2),
+        nn.Conv1d(3, 2, 3, 2),
+    ),
+    "pools": lambda: OnImage(
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.MaxPool2d(3, 2, 1),
+        nn.Upsample((7, 9), mode="bicubic"),
+        nn.AvgPool2d(3, 1, 1, count_include_pad=False),
+        nn.Upsample((8, 6), mode="bilinear", align_corners=True),
+        nn.AdaptiveAvgPool2d(2),
+    ),
+    "dense": lambda: OnImage(
+        *(nn.Linear(6, 5), nn.GELU("tanh"), nn.LayerNorm([6, 5]), nn.SiLU(), nn.Dropout(), nn.Flatten()),
+        *(nn.Linear(120, 7), nn.Hardswish(), nn.LeakyReLU(0.2), nn.LayerNorm(7, elementwise_affine=False)),
+        nn.Hardsigmoid(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", [*FOLLOWED, *LAYERS])
+def test_gives_pytorchs_results_on_other_values(name, tmp_path):
+    torch.manual_seed(0)
+    module = (LAYERS[name]() if name in LAYERS else Formula(FOLLOWED[name])).eval()
+    exported(module).save(tmp_path / "model.onnx")
+    x, ids = inputs(1)
+    results = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
+        None, {"x": x.numpy(), "ids": ids.numpy()}
+    )
+    expected = module(x, ids)
+    for actual, tensor in zip(results, [expected] if torch.is_tensor(expected) else expected, strict=True):
+        np.testing.assert_allclose(actual, tensor.detach().numpy(), rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_shared_heads_are_not_copied():
+    assert "Expand" not in {node.op_type for node in exported(Formula(with_shared_heads)).proto.graph.node}
+
+
+def through_a_view(x, ids):
+    y = x * 2
+    y[0].relu_()
+    return y
+
+
+def into_a_constant(x, ids):
+    total = torch.zeros(SHAPE)
+    total += x
+    return total
+
+
+def swallowing_errors(x, ids):
+    try:
+        return x * x.sum().item()
+    except Exception:
+        return x
+
+
+NOT_FOLLOWED = {
+    "branch": lambda x, ids: x if x.sum() > 0 else -x,
+    "list": lambda x, ids: x * ids.tolist()[0][0],
+    "numpy": lambda x, ids: torch.from_numpy(x.numpy() * 2),
+    "new tensor": lambda x, ids: torch.tensor([x[0, 0, 0, 0]]),
+    "slice by a tensor": lambda x, ids: x[..., : ids[0, 0] + 1],
+    "mask": lambda x, ids: x[x > 0],
+    "noise": lambda x, ids: x + torch.randn(SHAPE),
+    "dropout": lambda x, ids: functional.dropout(x),
+    "float64": lambda x, ids: x.double().exp(),
+    "view": through_a_view,
+    "constant": into_a_constant,
+    "swallowed": swallowing_errors,
+}
+
+
+@pytest.mark.parametrize("name", NOT_FOLLOWED)
+def test_leaves_what_it_cannot_follow(name):
+    assert exported(Formula(NOT_FOLLOWED[name])) is None
