@@ -1,7 +1,7 @@
 """Runs ONNX models. Imported in a worker only."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import onnxruntime
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import ModelError, attempt
+from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Feeds, Results, Size
 from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.hub.stages import Session, Stages
@@ -34,17 +35,26 @@ def run(
 
 
 def run_saved(path: Path, calls: Sequence[Feeds], *, keep: bool, integer_kernels: bool) -> list[Results]:
+    return drive(path, lambda call: list(map(call, calls)), keep=keep, integer_kernels=integer_kernels)
+
+
+def drive(path: Path, driver: Callable[[Call], Result], *, keep: bool, integer_kernels: bool) -> Result:
     key = path, "run_saved"
-    session = _take_kept(key)
+    kept = _take_kept(key)
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not integer_kernels:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     with _explained():
-        session = session or _session(path, options)
-        assert isinstance(session, onnxruntime.InferenceSession)
-        names = [output.name for output in session.get_outputs()]
-        return _results(session, calls, names, key if keep else None)
+        session = kept or _session(path, options)
+    assert isinstance(session, onnxruntime.InferenceSession)
+    names = [output.name for output in session.get_outputs()]
+
+    def call(feeds: Feeds) -> Results:
+        with _explained():
+            return _results(session, [feeds], names, key if keep else None)[0]
+
+    return driver(call)
 
 
 def open_only(path: Path) -> None:

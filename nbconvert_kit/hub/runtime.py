@@ -1,11 +1,12 @@
 """Runs a well-formed ONNX model in onnxruntime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.model_file import cached
-from nbconvert_kit.core.runtime import Runtime
+from nbconvert_kit.core.runtime import Call, Result, Runtime
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.hub import requirements
 from nbconvert_kit.hub.model import OnnxFile
@@ -32,11 +33,16 @@ class OnnxRuntime(Runtime):
         WORKER.start()
 
     def run_saved(self, calls: Sequence[Feeds]) -> list[Results]:
+        return self._open_saved(partial(worker.run_saved, calls=calls))
+
+    def drive(self, driver: Callable[[Call], Result]) -> Result:
+        return self._open_saved(partial(worker.drive, driver=driver))
+
+    def _open_saved(self, work: Callable[..., Result]) -> Result:
         is_small = self.file.size < KEPT_SESSION_BYTES
         saved = self.file.original or (_kept_copy(self.file) if is_small else _saved_copy(self.file))
-        return worker.run_saved(
+        return work(
             saved.path / SAVED_NAME if saved.path.is_dir() else saved.path,
-            calls,
             keep=is_small,
             # onnxruntime's integer kernels saturate on the signed weights that TensorRT needs.
             integer_kernels=not self._stands_in_for_tensorrt,

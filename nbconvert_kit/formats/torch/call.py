@@ -1,19 +1,37 @@
 """How a module is called: the place of each tensor among its arguments, and which sizes are free."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.formats.torch.nesting import Nested
 
 OPSET = 20
 """Of every export. It is the first with Gelu."""
+MAX_LENGTH = 2**17
 Free = Mapping[str, int | Sequence[int] | Mapping[int, str | range | None]]
 """For each input, the axes that stay free; or those axes, each with its name or the sizes that it takes."""
 Sizes = Mapping[str, int]
 """A size for each free axis, by the axis's name."""
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """In tokens, for a model that generates. None stands for the default."""
+
+    cache: int
+    prefill: int | None = None
+    encoder: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, length in vars(self).items():
+            if length is not None and not 1 < length <= MAX_LENGTH:
+                raise ModelError(f"`{name}_length` must be from 2 to {MAX_LENGTH:,} tokens, not {length}.")
+        if self.prefill and self.prefill > self.cache:
+            raise ModelError(f"`prefill_length` can't be over `cache_length`, which is {self.cache}.")
 
 
 @dataclass(frozen=True)
@@ -40,6 +58,8 @@ class Call:
     """The module's own tensors that a call changes. They are the last inputs and the last outputs."""
     outputs: Mapping[str, str] = field(default_factory=dict)
     """Each output's name, with the name that it has in the module's result."""
+    entry: Callable[..., Nested] | None = None
+    """Takes the module and the arguments, and calls it. Without one, the module takes them itself."""
 
     @property
     def sizes(self) -> dict[str, int]:

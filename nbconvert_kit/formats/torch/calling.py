@@ -55,7 +55,8 @@ def results_of(module: torch.nn.Module, call: Call, tensors: Sequence[torch.Tens
     inputs = {spec.name: tensor for spec, tensor in zip(call.inputs, tensors, strict=True)}
     args, kwargs = arguments_of(call, inputs)
     with _holding(module, {name: inputs[name].clone() for name in call.state}):
-        results = _named_tensors(module(*args, **kwargs))
+        result = call.entry(module, *args, **kwargs) if call.entry else module(*args, **kwargs)
+        results = _named_tensors(result)
         state = {state_output(name): getattr(*_place(module, name)) for name in call.state}
     if call.outputs:
         results = {name: results[own] for name, own in call.outputs.items()}

@@ -1,6 +1,7 @@
 """A transformers model, by what its class, its config and its processors say of it."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -123,8 +124,14 @@ def _source(
     def preprocessor_for(inputs: preprocessing.Specs) -> Preprocessor | None:
         return Preprocessor(processors, tuple(inputs), start_token) if is_complete else None
 
+    def tokenizer() -> Processor | None:
+        """A model of speech or images has one only for what it writes."""
+        if "text" in processors or not origin:
+            return processors.get("text")
+        return _processor("text", origin, trust=trust)
+
     example = partial(_example, model, processors)
-    return Source(model, example, _labels(model.config), preprocessor_for, missing_weights)
+    return Source(model, example, _labels(model.config), preprocessor_for, missing_weights, tokenizer)
 
 
 def _modalities(model: PreTrainedModel) -> list[Modality]:
@@ -210,6 +217,11 @@ def _made_up(model: PreTrainedModel, modality: Modality) -> dict[str, Array]:
         return {"pixel_values": random.normal(size=(1, getattr(vision, "num_channels", 3), *sides))}
     if model.main_input_name == "input_values":
         return {"input_values": random.normal(size=(1, EXAMPLE_SAMPLES))}
+    bins, positions = (getattr(config, name, None) for name in ("num_mel_bins", "max_source_positions"))
+    if bins and positions:
+        convolutions = [part for part in model.modules() if isinstance(part, torch.nn.Conv1d)]
+        frames = positions * math.prod(convolution.stride[0] for convolution in convolutions)
+        return {"input_features": random.normal(size=(1, bins, frames))}
     raise ModelError(
         f"{type(model).__name__} came without its feature extractor, so the shape of its input is unknown. "
         "Give an example: nk.load(model, inputs=extractor(audio, return_tensors='pt'))."

@@ -6,17 +6,17 @@ import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nbconvert_kit.core.errors import UnavailableError, as_model_errors
+from nbconvert_kit.core.errors import ModelError, UnavailableError, as_model_errors
 from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.formats.torch import repositories
-from nbconvert_kit.formats.torch.call import Free
+from nbconvert_kit.formats.torch.call import Free, Lengths
 from nbconvert_kit.formats.torch.nesting import Nested
 
 if TYPE_CHECKING:
-    from nbconvert_kit.formats.torch import opening, reading
+    from nbconvert_kit.formats.torch import generating_export, opening, reading
 else:
-    opening, reading = lazy_modules(__package__, "opening", "reading")
+    generating_export, opening, reading = lazy_modules(__package__, "generating_export", "opening", "reading")
 
 _PROGRAM_PARTS = {"archive_format", "serialized_exported_program.json"}
 _SCRIPT_PART = "constants.pkl"
@@ -36,14 +36,22 @@ def read(
     outputs: object = None,
     free: Free | None = None,
     trust: bool = False,
+    cache_length: int | None = None,
+    prefill_length: int | None = None,
+    encoder_length: int | None = None,
 ) -> ModelFile:
+    lengths = None if cache_length is None else Lengths(cache_length, prefill_length, encoder_length)
+    if lengths is None and (prefill_length, encoder_length) != (None, None):
+        raise ModelError("`prefill_length` and `encoder_length` are for generating. Pass `cache_length` too.")
+    if lengths and (outputs, free) != (None, None):
+        raise ModelError("With `cache_length`, all sizes and outputs are fixed. Drop `free=` and `outputs=`.")
     is_folder = isinstance(source, Path) and source.is_dir()
     if isinstance(source, Path) and not is_folder and not trust:
         raise UnavailableError(
             f"{source.name} is a saved PyTorch program, and opening it can run code from it. "
             "If you trust it, pass trust=True."
         )
-    _require("transformers" if is_folder else "torch")
+    _require("transformers" if is_folder or lengths else "torch")
     if not isinstance(source, Path):
         opened = opening.live(source)
     elif is_folder:
@@ -53,6 +61,8 @@ def read(
     else:
         opened = opening.program_file(source)
     with as_model_errors():  # nothing that fails from here on is a damaged file
+        if lengths:
+            return generating_export.exported(opened, inputs, lengths)
         return reading.exported(opened, inputs, outputs, free)
 
 

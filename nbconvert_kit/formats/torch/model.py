@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nbconvert_kit.core.combined import CombinedFile
 from nbconvert_kit.core.errors import ModelError, UnavailableError
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.outline import Outline
@@ -17,6 +18,8 @@ from nbconvert_kit.formats.torch.call import Call
 if TYPE_CHECKING:
     import torch
 
+    from nbconvert_kit.core.generation import Continuation, Prompt
+    from nbconvert_kit.formats.torch.preprocessing import Processor
     from nbconvert_kit.hub.model import OnnxFile
 
 
@@ -99,3 +102,44 @@ class TorchModule(ModelFile):
 
     def save(self, path: Path) -> None:
         self.onnx.save(path)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What is known of how a generating model's prompts are made, and its tokens read."""
+
+    example: Feeds = field(default_factory=dict)
+    """Inputs of the encoder, if there is one."""
+    preprocessor: Callable[..., Feeds] | None = None
+    tokenizer: Processor | None = None
+
+
+class GeneratingModule(CombinedFile):
+    """A transformers model that continues prompts in PyTorch, and in all else is its exports."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        exports: Mapping[str, ModelFile],
+        preparation: Preparation,
+        notes: tuple[str, ...] = (),
+    ) -> None:
+        super().__init__(exports)
+        self.format = "torch"  # type: ignore[misc]
+        self.preparation, self.notes = preparation, notes
+        self.recorded: Sequence[Continuation] = ()
+        """What it made of the prompts of its own check. That stays the reference once the module is gone."""
+        self._module: torch.nn.Module | None = module
+
+    def release(self, recorded: Sequence[Continuation]) -> None:
+        self._module, self.recorded = None, recorded
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_module": None}
+
+    def continuations(self, prompts: Sequence[Prompt]) -> list[Continuation]:
+        from nbconvert_kit.formats.torch import greedy
+
+        if self._module is None:
+            raise UnavailableError("The PyTorch module is gone. Pass it again: nk.compare(module, model).")
+        return greedy.continuations(self._module, prompts)

@@ -52,11 +52,11 @@ def exported(source: Source, inputs: Nested, outputs: object, free: Free | None)
     else:
         call, export = _export(module, call, cases.MAX_CASES)
     call, export = _without_idle_state(call, export)
-    _refuse_missing_weights(source, export.file)
+    refuse_missing_weights(source, export.file)
     export = Export(
         export.file,
         (call.example, *export.samples) if call.is_example_real else export.samples,
-        (*_notes(module, call), *export.notes),
+        (*notes_on(module), *_notes_on_call(call), *export.notes),
         source.labels,
         source.preprocessor_for(call.inputs),
     )
@@ -129,7 +129,7 @@ def _without_idle_state(call: Call, export: Export) -> tuple[Call, Export]:
     return replace(call, inputs=inputs, example=without_state(call.example), state=()), export
 
 
-def _refuse_missing_weights(source: Source, file: OnnxFile) -> None:
+def refuse_missing_weights(source: Source, file: OnnxFile) -> None:
     if used := sorted(source.missing_weights & file.outline.weights):
         raise ModelError(
             f"The saved model lacks weights that {type(source.module).__name__} uses: {listed(used)}. "
@@ -137,10 +137,13 @@ def _refuse_missing_weights(source: Source, file: OnnxFile) -> None:
         )
 
 
-def _notes(module: torch.nn.Module, call: Call) -> Iterator[str]:
+def notes_on(module: torch.nn.Module) -> Iterator[str]:
     yield "Exported from PyTorch in eval mode."
     if has_half_weights(module):
         yield "Its 16-bit weights were exported and checked as float32. `precision=` makes them small again."
+
+
+def _notes_on_call(call: Call) -> Iterator[str]:
     for axis, sizes in call.limits.items():
         yield f"It holds only where {axis} is in {sizes}."
     if call.state:

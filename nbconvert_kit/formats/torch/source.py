@@ -8,6 +8,7 @@ import torch
 from nbconvert_kit.core.specs import Feeds, TensorSpec
 from nbconvert_kit.formats.torch.call import Free
 from nbconvert_kit.formats.torch.nesting import Nested
+from nbconvert_kit.formats.torch.preprocessing import Processor
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,4 @@ class Source:
     preprocessor_for: Callable[[Sequence[TensorSpec]], Callable[..., Feeds] | None] = lambda inputs: None
     missing_weights: frozenset[str] = frozenset()
     """Those that its file lacks, which hold random numbers."""
+    tokenizer: Callable[[], Processor | None] = lambda: None

@@ -81,6 +81,8 @@ class Tracer:
 
     def apply(self, operator: OpOverload, args: Sequence[Nested], kwargs: Mapping[str, Nested]) -> Nested:
         progress.checkpoint()
+        if operator is torch.ops.aten.cat.default:
+            args = [[part for part in args[0] if part.numel()], *args[1:]]
         values, named_values = _values(args), {key: _values(value) for key, value in kwargs.items()}
         if operator.overloadpacket in CONSTANT_RESULTS:
             return operator(*values, **named_values)
@@ -97,6 +99,8 @@ class Tracer:
         symbols = self._symbols(args)
         named_symbols = {key: self._symbols(value) for key, value in kwargs.items()}
         result = operator(*values, **named_values)
+        if isinstance(result, Tensor) and not result.numel():
+            return result
         self._builder.result = self._builder.symbol("", _as_list(result)[0])
         names = translate(self._builder, *symbols, **named_symbols)
         if is_in_place:
