@@ -202,7 +202,7 @@ class Reference:
 
 def _results(continuation: Continuation) -> Results:
     assert continuation.logits is not None
-    return {LOGITS: continuation.logits}
+    return {LOGITS: continuation.logits[None]}
 
 
 def _is_translated(file: ModelFile) -> bool:

@@ -103,9 +103,7 @@ def compare_tokens(pairs: Sequence[Pair], *, have_logits_moved: bool) -> Compari
         "tokens", integers=total, changed_integers=changed, excused=excused, has_moved=have_logits_moved
     )
     note = "Excused: the tokens after a step at which the reference's best two logits are a tie."
-    figures = Figures(
-        "tokens", (total,), float(bool(changed + excused)), np.nan, 1 - (changed + excused) / total
-    )
+    figures = Figures("tokens", (total,), max_difference=np.nan, cosine=np.nan)
     return Comparison(Observations((measured,), len(generated)), (figures,), notes=(note,) if excused else ())
 
 
