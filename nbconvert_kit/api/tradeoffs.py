@@ -328,8 +328,8 @@ def _timed(options: Sequence[Option]) -> Iterator[Option]:
         sample = sample or evidence.sample
         feeds = evidence.pairing.feeds(sample)
         profiler = registry.FORMATS[model.format].profiler
-        yield replace(
-            option,
-            latency=registry.runtime(model.file).latency(feeds),
-            peak_memory=profiler.peak_memory(model.file, feeds) if profiler else None,
-        )
+        if profiler:
+            latency, peak_memory = profiler.cost(model.file, feeds)
+            yield replace(option, latency=latency, peak_memory=peak_memory)
+        else:
+            yield replace(option, latency=registry.runtime(model.file).latency(feeds))

@@ -1,6 +1,17 @@
 """What a runtime's own profiler reports."""
 
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from nbconvert_kit.core import progress
+
+FEWEST_RUNS = 5
+MOST_RUNS = 30
+SECONDS_OF_RUNS = 0.5
 
 
 @dataclass(frozen=True)
@@ -9,8 +20,8 @@ class Kernel:
 
     op: str
     """In the runtime's own words."""
-    nodes: tuple[str, ...]
-    """The file's nodes whose work it does: several if they were fused, none if the runtime added it."""
+    tensors: tuple[str, ...]
+    """The file's tensors that it is known to compute; none if the runtime added the step itself."""
     seconds: float
 
 
@@ -18,6 +29,39 @@ class Kernel:
 class Timings:
     kernels: tuple[Kernel, ...]
     notes: tuple[str, ...] = ()
+
+
+class Cost(NamedTuple):
+    """Of the saved file, in a process of its own."""
+
+    latency: float
+    """Median seconds for one call on one thread."""
+    peak_memory: int | None
+    """The bytes by which opening and running it grow that process; None where the system doesn't say."""
+
+
+def runs() -> Iterator[int]:
+    """Counts the runs of a profile, of which the first is a warm-up."""
+    deadline = time.perf_counter() + SECONDS_OF_RUNS
+    for number in range(MOST_RUNS + 1):
+        if number > FEWEST_RUNS and time.perf_counter() > deadline:
+            return
+        progress.checkpoint()
+        yield number
+
+
+def typical(samples: Sequence[Sequence[Sequence[Kernel]]]) -> tuple[Kernel, ...]:
+    """From the kernels of each run on each sample: the median over runs, and the mean over samples."""
+    seconds: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
+    for repeats in samples:
+        by_run: dict[tuple[str, tuple[str, ...]], list[float]] = {}
+        for number, kernels in enumerate(repeats):
+            for kernel in kernels:
+                times = by_run.setdefault((kernel.op, kernel.tensors), [0.0] * len(repeats))
+                times[number] += kernel.seconds
+        for key, times in by_run.items():
+            seconds[key] += statistics.median(times) / len(samples)
+    return tuple(Kernel(op, tensors, total) for (op, tensors), total in seconds.items())
 
 
 def milliseconds(seconds: float) -> str:

@@ -13,7 +13,7 @@ from nbconvert_kit.core.model_file import File, ModelFile
 if TYPE_CHECKING:
     from nbconvert_kit.core.devices import Device, Survey
     from nbconvert_kit.core.findings import Finding
-    from nbconvert_kit.core.profiling import Timings
+    from nbconvert_kit.core.profiling import Cost, Timings
     from nbconvert_kit.core.runtime import Runtime
     from nbconvert_kit.core.specs import Feeds, Size, TensorSpec
     from nbconvert_kit.core.translation import Request, Translation
@@ -100,8 +100,7 @@ class Profiler(Protocol[File_contra]):
 
     def timings(self, file: File_contra, calls: Sequence[Feeds], /) -> Timings: ...
 
-    def peak_memory(self, file: File_contra, feeds: Feeds, /) -> int | None:
-        """The bytes by which opening and running it grow a new process; None where the system doesn't say."""
+    def cost(self, file: File_contra, feeds: Feeds, /) -> Cost: ...
 
 
 def _no_companions(path: Path) -> Iterable[str]:

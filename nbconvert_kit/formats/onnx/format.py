@@ -6,11 +6,20 @@ from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.formats.format import Format
 
 if TYPE_CHECKING:
-    from nbconvert_kit.formats.onnx import edits, findings, load, quantizer, runtime, to_onnx, write
+    from nbconvert_kit.formats.onnx import (
+        edits,
+        findings,
+        load,
+        profiling,
+        quantizer,
+        runtime,
+        to_onnx,
+        write,
+    )
     from nbconvert_kit.hub.model import OnnxFile
 else:
-    edits, findings, load, quantizer, runtime, to_onnx, write = lazy_modules(
-        __package__, "edits", "findings", "load", "quantizer", "runtime", "to_onnx", "write"
+    edits, findings, load, profiling, quantizer, runtime, to_onnx, write = lazy_modules(
+        __package__, "edits", "findings", "load", "profiling", "quantizer", "runtime", "to_onnx", "write"
     )
 
 FORMAT: "Format[OnnxFile]" = Format(
@@ -25,4 +34,5 @@ FORMAT: "Format[OnnxFile]" = Format(
     runtimes=runtime,
     writer=write,
     quantizer=quantizer,
+    profiler=profiling,
 )

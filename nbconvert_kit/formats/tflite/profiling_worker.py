@@ -1,0 +1,169 @@
+"""Runs LiteRT's profiler, which only its C library offers. Imported in a worker only.
+
+The process ends after one call, so nothing that is created here is destroyed.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from nbconvert_kit.core.errors import ModelError, UnavailableError
+from nbconvert_kit.core.profiling import runs
+from nbconvert_kit.core.specs import Array, Feeds, Results
+from nbconvert_kit.formats.tflite.kernel_matching import Event
+from nbconvert_kit.formats.tflite.ports import Interface, Port
+
+# From litert/c/litert_common.h, litert_tensor_buffer_types.h and litert_profiler_event.h.
+_CPU = 1
+_HOST_MEMORY = 1
+_LOCK_FOR_WRITING = 1
+_OPERATOR_EVENT = 1 << 1
+_DELEGATE_EVENTS = (1 << 2, 1 << 3)
+_SPARE_BYTES = 128
+"""XNNPACK may read past the end of a tensor."""
+
+_PROFILING_ON = ctypes.create_string_buffer(b"enable_profiling = true\n")
+_KEEP_PAYLOAD = ctypes.CFUNCTYPE(None, c_void_p)(lambda payload: None)
+
+
+class _TensorType(ctypes.Structure):
+    _fields_ = (("element", c_int32), ("rank", c_uint32), ("sizes", c_int32 * 8), ("strides", c_uint32 * 8))
+
+
+class _EventData(ctypes.Structure):
+    _fields_ = (
+        ("tag", c_char_p),
+        ("kind", c_int32),
+        ("start", c_uint64),
+        ("microseconds", c_uint64),
+        ("memory", c_size_t * 6),
+        ("position", c_uint64),
+        ("subgraph", c_uint64),
+        ("source", c_int32),
+    )
+
+
+def events(
+    path: Path, interface: Interface, calls: Sequence[Feeds], results: Sequence[Results]
+) -> list[list[list[Event]]]:
+    """For each call, the events of each of its runs. `results` tell how large the outputs will be."""
+    model = _ProfiledModel(path, interface)
+    by_call = []
+    for feeds, outputs in zip(calls, results, strict=True):
+        buffers = (
+            model.buffers("Input", interface.inputs, feeds),
+            model.buffers("Output", interface.outputs, outputs),
+        )
+        by_call.append([model.run(*buffers) for _ in runs()][1:])
+    return by_call
+
+
+class _ProfiledModel:
+    def __init__(self, path: Path, interface: Interface) -> None:
+        self._subgraph = interface.subgraph
+        self._environment = _get("CreateEnvironment", 0, None)
+        model = _get("CreateModelFromFile", self._environment, bytes(path))
+        options = _get("CreateOptions")
+        _call("SetOptionsHardwareAccelerators", options, _CPU)
+        profiling = _get("CreateOpaqueOptions", b"runtime_options_string", _PROFILING_ON, _KEEP_PAYLOAD)
+        _call("AddOpaqueOptions", options, profiling)
+        self._compiled = _get("CreateCompiledModel", self._environment, model, options)
+        self._profiler = _get("CompiledModelGetProfiler", self._compiled)
+
+        count = _number("GetNumModelSignatures", model)
+        signatures = [_get("GetModelSignature", model, c_size_t(index)) for index in range(count)]
+        keys = [ctypes.string_at(_get("GetSignatureKey", signature)).decode() for signature in signatures]
+        self._index = c_size_t(keys.index(interface.signature) if interface.signature else 0)
+        self._signature = signatures[self._index.value]
+
+    def buffers(self, side: str, ports: Sequence[Port], arrays: Feeds) -> ctypes.Array[c_void_p]:
+        """For the "Input" or the "Output" side, in the signature's order."""
+        names = {port.index: port.spec.name for port in ports}
+        buffers = []
+        for position in map(c_size_t, range(_number(f"GetNumSignature{side}s", self._signature))):
+            tensor = _get(f"GetSignature{side}TensorByIndex", self._signature, position)
+            array = arrays[names[_number("GetTensorIndex", tensor)]]
+            tensor_type = _type_for(tensor, array)
+            if side == "Input" and array.ndim:
+                shape = tensor_type.sizes, c_size_t(array.ndim)
+                _call(
+                    "CompiledModelResizeInputTensorNonStrict", self._compiled, self._index, position, *shape
+                )
+            buffers.append(self._buffer(tensor_type, array))
+        return (c_void_p * len(buffers))(*buffers)
+
+    def _buffer(self, tensor_type: _TensorType, array: Array) -> c_void_p:
+        size = c_size_t(array.nbytes + _SPARE_BYTES)
+        buffer = _get("CreateManagedTensorBuffer", self._environment, _HOST_MEMORY, byref(tensor_type), size)
+        address = c_void_p()
+        _call("LockTensorBuffer", buffer, byref(address), _LOCK_FOR_WRITING)
+        contiguous = np.ascontiguousarray(array)
+        ctypes.memmove(address, contiguous.ctypes.data, array.nbytes)
+        _call("UnlockTensorBuffer", buffer)
+        return buffer
+
+    def run(self, inputs: ctypes.Array[c_void_p], outputs: ctypes.Array[c_void_p]) -> list[Event]:
+        """The events of the signature's own graph. A loop's or a branch's includes all that is inside it."""
+        _call("ResetProfiler", self._profiler)
+        _call("StartProfiler", self._profiler)
+        buffers = c_size_t(len(inputs)), inputs, c_size_t(len(outputs)), outputs
+        _call("RunCompiledModel", self._compiled, self._index, *buffers)
+        _call("StopProfiler", self._profiler)
+        recorded = (_EventData * _number("GetNumProfilerEvents", self._profiler))()
+        _call("GetProfilerEvents", self._profiler, len(recorded), recorded)
+        return [
+            Event(event.tag.decode(), event.position, event.microseconds / 1e6, event.kind != _OPERATOR_EVENT)
+            for event in recorded
+            if event.kind in (_OPERATOR_EVENT, *_DELEGATE_EVENTS) and event.subgraph == self._subgraph
+        ]
+
+
+def _type_for(tensor: c_void_p, array: Array) -> _TensorType:
+    if array.dtype.kind in "OSU":
+        raise ModelError(
+            "LiteRT's profiler takes no text. Cut that off, with nk.load(..., inputs=, outputs=)."
+        )
+    tensor_type = _TensorType()
+    _call("GetRankedTensorType", tensor, byref(tensor_type))
+    tensor_type.rank = array.ndim
+    tensor_type.sizes[: array.ndim] = array.shape
+    return tensor_type
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    package = find_spec("ai_edge_litert")
+    assert package and package.origin
+    # On Windows, the structures above have another layout.
+    for name in ("libLiteRt.so", "libLiteRt.dylib"):
+        path = Path(package.origin).with_name(name)
+        if path.exists():
+            return ctypes.CDLL(str(path))
+    raise UnavailableError(
+        "LiteRT's profiler runs on Linux and macOS. Here, profile `model.convert('onnx')`."
+    )
+
+
+def _call(function: str, *arguments: object) -> None:
+    status = getattr(_library(), f"LiteRt{function}")(*arguments)
+    if status:
+        raise ModelError(
+            f"LiteRT's profiler can't run this model: {function} gave the status {status}. "
+            "Profile `model.convert('onnx')` instead."
+        )
+
+
+def _get(function: str, *arguments: object) -> c_void_p:
+    """Call a function whose last parameter receives the result."""
+    result = c_void_p()
+    _call(function, *arguments, byref(result))
+    return result
+
+
+def _number(function: str, *arguments: object) -> int:
+    return _get(function, *arguments).value or 0
