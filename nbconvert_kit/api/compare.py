@@ -8,13 +8,13 @@ from typing import cast
 from nbconvert_kit.api.lineage import Descent, descent, examples_of, runner_of, runners_of
 from nbconvert_kit.api.model import Model, check_model
 from nbconvert_kit.api.recorded import Recorded, compare_with_recording
-from nbconvert_kit.api.samples import _layouts as layouts_of  # noqa: F401
 from nbconvert_kit.api.samples import samples_for
 from nbconvert_kit.api.scoring import Metric, Scorer
 from nbconvert_kit.api.signatures import compare_signatures
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.arguments import check_arguments
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.generation import is_generating
 from nbconvert_kit.core.public_call import public_call
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.display.progress import shown
@@ -98,6 +98,10 @@ def _as_model(source: object, other: object) -> Model:
 
 
 def compare_outputs(reference: Model, candidate: Model, samples: object, terms: Terms) -> Comparison:
+    if is_generating(reference.file) and is_generating(candidate.file):
+        from nbconvert_kit.api.generation_check import compare_generating
+
+        return compare_generating(reference, candidate, samples, terms)
     if len(reference.signatures) > 1 or len(candidate.signatures) > 1:
         return compare_signatures(
             reference, candidate, samples, partial(_compare_signature, reference, terms)

@@ -11,6 +11,7 @@ from nbconvert_kit.api.lineage import Descent, descent, runner_of
 from nbconvert_kit.api.model import Model
 from nbconvert_kit.core.edits import Preprocess
 from nbconvert_kit.core.errors import ModelError, attempt
+from nbconvert_kit.core.images import Image, images_of
 from nbconvert_kit.core.metrics import errors
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.core.translation import Origin
@@ -22,7 +23,7 @@ from nbconvert_kit.verify.pairing import Pairing
 from nbconvert_kit.verify.runner import Runner
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from PIL.Image import Image as Photo
 
 SAME_ROW_ERROR = 1e-3
 """The RMS error up to which a row's result counts as the same, alone and beside another row."""
@@ -40,11 +41,12 @@ def samples_for(
     """Feeds for `model`. Given a `pairing`, they may come in its candidate's names and layout too.
 
     A shape that fits both is taken for the reference's, unless `prefers_candidate`.
+    `images` is that option of a conversion.
     """
     runner = pairing.reference if pairing else runner_of(model)
     layouts = _layouts(pairing) if pairing else [(runner.inputs, dict)]
     stacking = Stacking(layouts[0][0], runner.outputs, partial(_are_rows_independent, runner))
-    statement = _stated_by(model) or _stated_by_candidate(pairing) or Statement()
+    statement = _stated_by(model) or _stated_for_candidate(model, pairing, images) or Statement()
     return Samples(
         source,
         layouts[::-1] if prefers_candidate else layouts,
@@ -114,7 +116,7 @@ def _expected_by(fix: Preprocess) -> Scaling | None:
     return UNIT_RANGE if mean.any() or scale.min() > 1 else None
 
 
-def _processed(model: Model, photo: "Image") -> Feeds:
+def _processed(model: Model, photo: "Photo") -> Feeds:
     try:
         feeds = dict(model.preprocess(images=photo))
     except ModelError as error:
@@ -126,9 +128,16 @@ def _processed(model: Model, photo: "Image") -> Feeds:
     return feeds
 
 
-def _stated_by_candidate(pairing: Pairing | None) -> Statement | None:
-    for scale, bias in pairing.candidate.file.pixel_scaling.values() if pairing else ():
-        return Statement(
-            "the candidate's image input", Scaling(scale.ravel().tolist(), (-bias).ravel().tolist())
-        )
+def _stated_for_candidate(model: Model, pairing: Pairing | None, images: object) -> Statement | None:
+    candidate = pairing.candidate.file if pairing else model.file
+    for image in images_of(images, candidate.inputs).values():
+        return _of_image("`images=`", image)
+    for scale, bias in candidate.pixel_scaling.values():
+        scaling = Scaling(scale.ravel().tolist(), (-bias).ravel().tolist())
+        return Statement("the candidate's image input", scaling)
     return None
+
+
+def _of_image(origin: str, image: Image) -> Statement:
+    scaling = Scaling(image.scale, [-bias for bias in image.bias])
+    return Statement(origin, scaling, "bgr" if image.color == "BGR" else None)

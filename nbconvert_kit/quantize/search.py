@@ -52,7 +52,7 @@ class Search:
         runtime_for: Callable[[ModelFile], Runtime],
         samples: Sequence[Feeds],
         max_error: float | None,
-        is_met: Criterion = lambda samples, expected, actual: True,
+        is_met: Criterion,
     ) -> None:
         self._shrinker = shrinker
         self._runtime_for = runtime_for

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nbconvert_kit.core.arguments import as_list, check_arguments, check_type
-from nbconvert_kit.core.code import keyword, reference
+from nbconvert_kit.core.code import Spelled, keyword, reference
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.public_call import public_call
 from nbconvert_kit.core.specs import Array
@@ -24,14 +24,12 @@ PerChannel = float | Sequence[float]
 
 
 @dataclass(frozen=True, repr=False)
-class Photos:
+class Photos(Spelled):
     """Image files, which are read when a model needs them, in that model's layout."""
 
     files: tuple[Path, ...]
     """In the order of the samples."""
     settings: Settings
-    code: str
-    """The call that made them."""
     notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
@@ -80,7 +78,7 @@ def photos(
         raise ModelError("`folder` is an empty list. Give a folder, or the paths of some photos.")
     keywords = [keyword(name, value) for name, value in given.items() if value is not None]
     code = f"nk.photos({', '.join([reference(folder, 'files'), *keywords])})"
-    return Photos(tuple(files), settings, code, tuple(notes))
+    return Photos(code, tuple(files), settings, tuple(notes))
 
 
 def _framing(size: object, crop: object) -> tuple[Sides | int | None, Sides | bool]:

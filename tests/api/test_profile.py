@@ -46,7 +46,7 @@ def test_layers_have_the_sources_names(model, target):
 
 
 def test_memory_grows_with_what_the_model_holds():
-    text = "g (float[1, 1] x) => (float y) { wide = Expand (x, shape)  e = Exp (wide)  y = ReduceSum <keepdims = 0> (e) }"
+    text = "g (float[1, 1] x) => (float[1, 1] y) { e = Expand (x, shape)  y = ReduceMax (e) }"
     profile = nk.load(parsed(text, shape=np.int64([1000, 10_000]))).profile()
     assert 40e6 < profile.peak_memory < 400e6
 

@@ -114,3 +114,10 @@ def test_a_folder_goes_through_the_models_own_processor(model, folder):
     loaded = replace(model, change=replace(model.change, preprocessor=processor))
     expected = np.asarray(Image.open(folder / "0.png"), np.float32)[:8, :8] - 7
     np.testing.assert_array_equal(first_fed(loaded, folder), expected)
+
+
+def test_a_folder_follows_an_image_input(model, folder):
+    images = {"image": {"scale": 1 / 127.5, "bias": [-1, -0.5, 0], "color": "BGR"}}
+    [feeds, *_] = samples_for(model, folder, calibrates=True, images=images)
+    expected = resized(folder, 8, 8)[..., ::-1] / 127.5 + [-1, -0.5, 0]
+    np.testing.assert_allclose(feeds["image"][0].transpose(1, 2, 0), expected, atol=1e-6)

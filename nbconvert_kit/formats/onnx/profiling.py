@@ -10,7 +10,7 @@ from nbconvert_kit.core.profiling import Cost, Kernel, Timings, typical
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.formats.onnx.runtime import runtime_for
 from nbconvert_kit.hub.model import OnnxFile
-from nbconvert_kit.hub.proto import Message
+from nbconvert_kit.hub.proto import ModelProto
 from nbconvert_kit.workers import measuring
 
 _WORKER_MODULE = "formats.onnx.profiling_worker"
@@ -40,7 +40,7 @@ def timings(file: OnnxFile, calls: Sequence[Feeds]) -> Timings:
     with measuring.new_worker("onnxruntime", _WORKER_MODULE) as worker:
         by_call = worker.call(f"{_WORKER_MODULE}:events", graph.path, calls, optimized_path)
 
-    optimized = type(model).FromString(optimized_path.read_bytes())
+    optimized = ModelProto.FromString(optimized_path.read_bytes())
     outputs = {node.name: tuple(node.output) for node in optimized.graph.node}
     tensors = _tensors_by_kernel(outputs, [tuple(node.output) for node in model.graph.node], file.outline)
     _add_steps_towards(optimized, tensors)
@@ -83,7 +83,7 @@ def _tensors_by_kernel(
     return found
 
 
-def _add_steps_towards(optimized: Message, tensors: dict[str, tuple[str, ...]]) -> None:
+def _add_steps_towards(optimized: ModelProto, tensors: dict[str, tuple[str, ...]]) -> None:
     """The parts of an inlined function, or of a split operator, count towards the kernel that reads them."""
     goals: dict[str, tuple[str, ...]] = {}
     for node in reversed(optimized.graph.node):
