@@ -5,11 +5,11 @@ from operator import methodcaller
 
 import numpy as np
 import pytest
+from support.onnx_text import normal, parsed
 
 import nbconvert_kit as nk
 from nbconvert_kit.core.equal_weights import EqualWeights
 from nbconvert_kit.formats import registry
-from tests.support.onnx_text import normal, parsed
 
 WEIGHT = normal(96, 96)
 X = normal(2, 96, seed=1)

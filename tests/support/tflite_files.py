@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from support.onnx_text import normal
 
 from nbconvert_kit.formats.tflite.pack import pack
 from nbconvert_kit.formats.tflite.schema import TENSOR_TYPES, fb
@@ -60,6 +61,24 @@ class Sketch:
         self.graph.outputs = list(outputs)
         pack(self.model).copy_to(path)
         return path
+
+
+def lstm_file(path, clip=0.0, time_major=False, coupled=False, peepholes=False, width=4):
+    sketch, seeds = Sketch(), iter(range(99))
+
+    def some(count, *shape):
+        return [None if coupled and not n else normal(*shape, seed=next(seeds)) for n in range(count)]
+
+    batch = 12 if time_major else 2
+    weights = [*some(4, 4, 3), *some(4, 4, width), *(some(3, 4) if peepholes else [None] * 3), *some(4, 4)]
+    projection = [normal(width, 4), normal(width)] if width != 4 else [None, None]
+    states = [sketch.tensor(name, (batch, n), isVariable=True) for name, n in (("h", width), ("c", 4))]
+    settings = options(
+        "UnidirectionalSequenceLSTM", fusedActivationFunction=4, cellClip=clip, timeMajor=time_major
+    )
+    inputs = [sketch.input("x", (2, 12, 3)), *weights, *projection, *states, *[None] * 4]
+    y = sketch.add("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [sketch.tensor("y", (2, 12, width))], settings)
+    return sketch.save(path, y)
 
 
 def exported(path, function, *specs, **settings):

@@ -7,7 +7,7 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import InputChoice
 from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.core.text import listed
-from nbconvert_kit.formats.coreml import features, values
+from nbconvert_kit.formats.coreml import features, state, values
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
 from nbconvert_kit.formats.coreml.network_weights import with_inner_layers
 from nbconvert_kit.formats.coreml.proto import (
@@ -39,6 +39,14 @@ def select(file: CoreMLPackage, inputs: InputChoice, outputs: Sequence[str] | No
         )
     _prune(model)
     return CoreMLPackage(model, {name: file.files[name] for name in values.stored_values(model)})
+
+
+def expose_state(file: CoreMLPackage) -> CoreMLPackage:
+    return state.exposed(file)
+
+
+def reset_state(file: CoreMLPackage) -> CoreMLPackage:
+    return state.from_zeros(file)
 
 
 def _spec_named(file: CoreMLPackage, name: str) -> TensorSpec:

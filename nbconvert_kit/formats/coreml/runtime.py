@@ -13,7 +13,7 @@ from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.coreml import load, systems
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
 from nbconvert_kit.formats.coreml.proto import default_function_name
-from nbconvert_kit.formats.coreml.simulation import simulate, simulated_file
+from nbconvert_kit.formats.coreml.simulation import simulate, simulate_steps, simulated_file
 from nbconvert_kit.hub.runtime import OnnxRuntime
 from nbconvert_kit.hub.workers import WORKER as ONNXRUNTIME_WORKER
 from nbconvert_kit.workers.process import Worker
@@ -82,10 +82,17 @@ class SimulatedRuntime(Runtime):
         ONNXRUNTIME_WORKER.start()
 
     def run_saved(self, calls: Sequence[Feeds]) -> list[Results]:
+        return simulate(self._accepting(calls), calls)
+
+    def run_steps(self, calls: Sequence[Feeds]) -> list[Results]:
+        return simulate_steps(self._accepting(calls), calls)
+
+    def _accepting(self, calls: Sequence[Feeds]) -> CoreMLPackage:
+        """The package as it is read back, if Core ML would take these calls."""
         reopened = _reopened(self._file)
         for feeds in calls:
             _check_shapes(reopened, feeds)
-        return simulate(reopened, calls)
+        return reopened
 
     def drive(self, driver: Callable[[Call], Result]) -> Result:
         """onnxruntime knows nothing of Core ML's limits on sizes, so flexible models go call by call."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.core.model_file import InputChoice
+from nbconvert_kit.core.model_file import InputChoice, ModelFile
 from nbconvert_kit.core.names import spelling
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
 from nbconvert_kit.core.specs import Size
@@ -16,6 +16,8 @@ from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
 from nbconvert_kit.formats.tflite.model import TfliteFile, reporting_damage
 from nbconvert_kit.formats.tflite.pack import pack
 from nbconvert_kit.formats.tflite.schema import SchemaObject, fb
+from nbconvert_kit.formats.tflite.state import Variables
+from nbconvert_kit.formats.tflite.to_onnx import translate
 from nbconvert_kit.formats.tflite.to_onnx.shapes import Shape, inferred_shapes
 
 _LARGEST_SIZE = 2**31 - 1
@@ -37,7 +39,7 @@ def select(file: TfliteFile, inputs: InputChoice, outputs: Sequence[str] | None)
     indices = all_indices[number]
     if pins:
         tables = {tensor: draft.subgraphs[number].table.tensors[index] for tensor, index in indices.items()}
-        _resize(subgraphs, number, pins, tables)
+        _resize(subgraphs, file.variables, pins, tables)
     signature = fb.SignatureDefT(
         signatureKey=file.interface.signature or DEFAULT_SIGNATURE,
         subgraphIndex=number,
@@ -46,6 +48,15 @@ def select(file: TfliteFile, inputs: InputChoice, outputs: Sequence[str] | None)
     )
     edited = TfliteFile(pack(draft.finish(signature)), file.chosen_signature)
     return edited.alone() if file.hides_signatures else edited
+
+
+def expose_state(file: TfliteFile) -> ModelFile:
+    """As ONNX, since no TFLite operator takes and gives a fused LSTM's state."""
+    return translate.with_exposed_state(file).file
+
+
+def reset_state(file: TfliteFile) -> ModelFile:
+    return translate.to_onnx(file, trainable=False).file
 
 
 def _named_outputs(file: TfliteFile, names: Sequence[str] | None) -> dict[str, FileTensor]:
@@ -122,17 +133,16 @@ def _copy(graph: Subgraph, copy: SubgraphDraft) -> dict[FileTensor, int]:
 
 def _resize(
     subgraphs: Sequence[Subgraph],
-    number: int,
+    variables: Variables,
     pins: Mapping[FileTensor, Shape],
     tables: Mapping[FileTensor, SchemaObject],
 ) -> None:
     """Carry the pinned sizes to every tensor, since some runtimes trust the shapes that a file stores."""
-    allocated = {
-        tensor: _filled(pins.get(tensor, ()), tensor.stored_shape) for tensor in subgraphs[number].inputs
-    }
+    inputs = subgraphs[variables.main].inputs
+    allocated = {tensor: _filled(pins.get(tensor, ()), tensor.stored_shape) for tensor in inputs}
     with reporting_damage():
-        declared_shapes = inferred_shapes(subgraphs, number, pins)
-        allocated_shapes = inferred_shapes(subgraphs, number, allocated)
+        declared_shapes = inferred_shapes(subgraphs, variables, pins)
+        allocated_shapes = inferred_shapes(subgraphs, variables, allocated)
     for tensor, table in tables.items():
         if tensor.spec.is_static:
             continue

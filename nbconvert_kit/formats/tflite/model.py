@@ -16,14 +16,14 @@ from nbconvert_kit.core.names import resolve
 from nbconvert_kit.core.outline import Outline
 from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE, Signature
-from nbconvert_kit.core.specs import Array, TensorSpec
+from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tflite.graph import FileTensor, Subgraph, link, unpack
 from nbconvert_kit.formats.tflite.interface import read_interface, signature_defs
 from nbconvert_kit.formats.tflite.outline import outline_of
 from nbconvert_kit.formats.tflite.ports import Interface
 from nbconvert_kit.formats.tflite.schema import SchemaObject, fb, operator_name, text_of
-from nbconvert_kit.formats.tflite.state import may_keep_state, state_of
+from nbconvert_kit.formats.tflite.state import Variables, may_keep_state, reached
 from nbconvert_kit.formats.tflite.versions import stated_release
 
 
@@ -49,14 +49,16 @@ class TfliteFile(ModelFile):
 
     format = "tflite"
 
-    def __init__(self, blob: Blob, chosen_signature: str | None = None) -> None:
+    def __init__(
+        self, blob: Blob, chosen_signature: str | None = None, whole: TfliteFile | None = None
+    ) -> None:
         self.blob = blob
         self.chosen_signature = chosen_signature
-        self._whole: TfliteFile | None = None
+        self.whole = whole
         """The file that `with_signature` took this one from, whose tables it shares."""
 
-    def __reduce__(self) -> tuple[type, tuple[Blob, str | None]]:
-        return TfliteFile, (self.blob, self.chosen_signature)
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return TfliteFile, (self.blob, self.chosen_signature, self.whole)
 
     @cached_property
     def root(self) -> SchemaObject:
@@ -77,8 +79,8 @@ class TfliteFile(ModelFile):
     @cached_property
     def tables(self) -> SchemaObject:
         """The whole file as an `fb.ModelT`. Never change it: use a `Draft`."""
-        if self._whole:
-            return self._whole.tables
+        if self.whole:
+            return self.whole.tables
         with _parsing():
             graphs = map(self.root.Subgraphs, range(self.root.SubgraphsLength()))
             count = sum(graph.OperatorsLength() for graph in graphs)
@@ -95,6 +97,16 @@ class TfliteFile(ModelFile):
     @property
     def main(self) -> Subgraph:
         return self.subgraphs[self.interface.subgraph]
+
+    @cached_property
+    def _own_subgraphs(self) -> list[Subgraph]:
+        """The main graph, and then all but those that only other signatures run."""
+        with _parsing():
+            signatures = [signature.subgraphIndex for signature in signature_defs(self.root).values()]
+        own = reached(self.subgraphs, [self.interface.subgraph])
+        of_signatures = {*own, *reached(self.subgraphs, signatures)}
+        rest = [number for number in range(len(self.subgraphs)) if number not in of_signatures]
+        return [self.subgraphs[number] for number in own + rest]
 
     def tensor(self, name: str) -> FileTensor:
         """One of the main graph's, by its own name or that of an output that it is."""
@@ -135,11 +147,7 @@ class TfliteFile(ModelFile):
         }
 
     def with_signature(self, name: str) -> TfliteFile:
-        if len(self.signatures) == 1:
-            return self
-        part = TfliteFile(self.blob, name)
-        part._whole = self
-        return part
+        return self if len(self.signatures) == 1 else TfliteFile(self.blob, name, self)
 
     @property
     def hides_signatures(self) -> bool:
@@ -153,10 +161,43 @@ class TfliteFile(ModelFile):
         return combine({self.interface.signature or DEFAULT_SIGNATURE: self})
 
     def _state_behind(self, interface: Interface) -> tuple[TensorSpec, ...]:
-        # Most files are settled by their operator codes, without being unpacked.
-        if not any(code.customCode or may_keep_state(operator_name(code)) for code in self.operator_codes):
+        if not self._may_keep_state:
             return ()
-        return state_of(self.subgraphs, interface.subgraph)
+        return tuple(self._variables_behind(interface, self._is_alone).state.values())
+
+    @property
+    def _may_keep_state(self) -> bool:
+        """Most files are settled by their operator codes, without being unpacked."""
+        return any(code.customCode or may_keep_state(operator_name(code)) for code in self.operator_codes)
+
+    @property
+    def _is_alone(self) -> bool:
+        """Whether the user has chosen this signature, so that no other is ever called."""
+        return self.chosen_signature is not None and self.whole is None
+
+    @cached_property
+    def variables(self) -> Variables:
+        return self._variables_behind(self.interface, self._is_alone)
+
+    def _variables_behind(self, interface: Interface, is_alone: bool) -> Variables:
+        with _parsing():
+            interfaces = [read_interface(self.root, key) for key in signature_defs(self.root)] or [interface]
+            ports = {port.spec.name for one in interfaces for port in one.inputs + one.outputs}
+            called = [interface.subgraph] if is_alone else [one.subgraph for one in interfaces]
+            return Variables(self.subgraphs, interface.subgraph, called, ports)
+
+    @cached_property
+    def frozen_state(self) -> list[str]:
+        """In a signature that the user has chosen, the variables that only the others change."""
+        if not (self._is_alone and self._may_keep_state):
+            return []
+        shared = self._variables_behind(self.interface, is_alone=False).state
+        return [name for name in shared if name not in self.variables.state]
+
+    @property
+    def initial_state(self) -> Feeds:
+        with reporting_damage():
+            return {spec.name: self.variables.initial_state(spec.name) for spec in self.state}
 
     @property
     def quantization(self) -> dict[str, Quantization]:
@@ -169,7 +210,9 @@ class TfliteFile(ModelFile):
 
     @cached_property
     def outline(self) -> Outline:
-        return outline_of(self.subgraphs, self.interface, self._facts(), lambda tensor: tensor.spec.shape)
+        return outline_of(
+            self._own_subgraphs, self.interface, self._facts(), lambda tensor: tensor.spec.shape
+        )
 
     @cached_property
     def detailed_outline(self) -> Outline:
@@ -181,9 +224,9 @@ class TfliteFile(ModelFile):
         shapes = {tensor: tensor.spec.shape or () for tensor in self.main.inputs}
         batch_of_one = {tensor: (1, *shape[1:]) for tensor, shape in shapes.items() if shape[:1] == (None,)}
         with reporting_damage():
-            inferred = inferred_shapes(self.subgraphs, self.interface.subgraph, batch_of_one)
+            inferred = inferred_shapes(self.subgraphs, self.variables, batch_of_one)
         return outline_of(
-            self.subgraphs,
+            self._own_subgraphs,
             self.interface,
             self.outline.facts,
             lambda tensor: inferred.get(tensor, tensor.spec.shape),

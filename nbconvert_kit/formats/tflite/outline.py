@@ -14,8 +14,8 @@ ShapeOf = Callable[[FileTensor], Sequence[Size] | None]
 def outline_of(
     subgraphs: Sequence[Subgraph], interface: Interface, facts: Mapping[str, str], shape_of: ShapeOf
 ) -> Outline:
-    """`shape_of` gives the shapes for which multiply-adds are counted."""
-    main = subgraphs[interface.subgraph]
+    """The main graph is the first of `subgraphs`. `shape_of` gives the shapes that multiply-adds count by."""
+    main = subgraphs[0]
     nodes = [_node(operator, None, shape_of) for operator in main.operators]
     for graph in subgraphs:
         if graph is not main:

@@ -252,7 +252,7 @@ def test_state_is_shown_and_what_comes_before_it_can_be_cut_out():
         accumulate, minimum_deployment_target=ct.target.iOS18, pass_pipeline=ct.PassPipeline.EMPTY
     )
     assert [str(spec) for spec in nk.load(live).file.state] == ["total: float16[2]"]
-    with pytest.raises(nk.ModelError, match="read_state"):
+    with pytest.raises(nk.ModelError, match="expose_state"):
         nk.load(live).convert("onnx")
     head = nk.load(live, outputs=["step"])
     assert not head.file.state

@@ -9,7 +9,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 from flatbuffers import flexbuffers
 from support.onnx_text import normal, run
-from support.tflite_files import WITHOUT_XNNPACK, Sketch, in_litert, options
+from support.tflite_files import WITHOUT_XNNPACK, Sketch, in_litert, lstm_file, options
 
 import nbconvert_kit as nk
 from nbconvert_kit.core.errors import InternalError, UnavailableError
@@ -26,30 +26,12 @@ def both_results(path, xnnpack=True, **feeds):
         interpreter.set_tensor(details["index"], feeds[details["name"]])
     interpreter.invoke()
     expected = [interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()]
-    return expected, run(nk.load(path).convert("onnx", check=False).native, **feeds)
+    return expected, run(registry.to_onnx(nk.load(path).file).file.native(), **feeds)
 
 
 def assert_same(path, **feeds):
     for expected, actual in zip(*both_results(path, **feeds), strict=True):
         np.testing.assert_allclose(actual, expected, 1e-4, 1e-5)
-
-
-def lstm_file(path, clip=0.0, time_major=False, coupled=False, peepholes=False, width=4):
-    sketch, seeds = Sketch(), iter(range(99))
-
-    def some(count, *shape):
-        return [None if coupled and not n else normal(*shape, seed=next(seeds)) for n in range(count)]
-
-    batch = 12 if time_major else 2
-    weights = [*some(4, 4, 3), *some(4, 4, width), *(some(3, 4) if peepholes else [None] * 3), *some(4, 4)]
-    projection = [normal(width, 4), normal(width)] if width != 4 else [None, None]
-    states = [sketch.tensor(name, (batch, n), isVariable=True) for name, n in (("h", width), ("c", 4))]
-    settings = options(
-        "UnidirectionalSequenceLSTM", fusedActivationFunction=4, cellClip=clip, timeMajor=time_major
-    )
-    inputs = [sketch.input("x", (2, 12, 3)), *weights, *projection, *states, *[None] * 4]
-    y = sketch.add("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [sketch.tensor("y", (2, 12, width))], settings)
-    return sketch.save(path, y)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +159,7 @@ def test_variables(tmp_path, remembers):
     assert list(map(str, model.file.state)) == ["total: float32[4]"]
     for result in registry.runtime(model.file).run_saved([{"x": normal(4)}] * 2):
         np.testing.assert_array_equal(result["y"], 2 * normal(4))
-    with pytest.raises(nk.ModelError, match="keeps state between runs"):
+    with pytest.raises(nk.ModelError, match="keeps state between calls"):
         model.convert("onnx")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,10 +11,12 @@ from numpy.typing import ArrayLike
 
 from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.refusals import MALFORMED, UnsupportedError
-from nbconvert_kit.core.specs import Array
+from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
 from nbconvert_kit.formats.tflite.interface import unused_name
+from nbconvert_kit.formats.tflite.state import Variables, callees, reached
 from nbconvert_kit.formats.tflite.to_onnx import kernels  # noqa: F401  (it adds kernels)
+from nbconvert_kit.formats.tflite.to_onnx.doubles import hidden_doubles
 from nbconvert_kit.hub.tensorflow.analysis.facts import Table
 from nbconvert_kit.hub.tensorflow.graph import Callee, Function, Graph, Op, Shape, constant, placeholder
 
@@ -38,11 +39,18 @@ _FIRST_OPTIONAL_INPUT = {
 
 
 class Restatement:
-    """`channels` gives the last size of convolutions' inputs, where the file leaves it free."""
+    """`channels` gives the last size of convolutions' inputs, where the file leaves it free.
 
-    def __init__(self, subgraphs: Sequence[Subgraph], main: int, channels: Mapping[FileTensor, int]) -> None:
+    State is passed along as values: the main graph, and the branches and loops that need it, take it
+    after their inputs and give it after their outputs.
+    """
+
+    def __init__(
+        self, subgraphs: Sequence[Subgraph], variables: Variables, channels: Mapping[FileTensor, int]
+    ) -> None:
         self.subgraphs = subgraphs
-        self.main = main
+        self.variables = variables
+        self.main = main = variables.main
         self.channels = channels
         self.with_free_channels: list[FileTensor] = []
         """The convolutions' inputs that `channels` lacked."""
@@ -50,32 +58,28 @@ class Restatement:
         self.notes: dict[str, None] = {}
         self.aliases: dict[str, str] = {}
         """The file's name for tensors that had to get another."""
-        self.constant_variables = _constant_variables(subgraphs)
-        functions = {str(number): Body(self, graph).function() for number, graph in enumerate(subgraphs)}
+        numbers = reached(subgraphs, [main])
+        carriers, loop_tests = {main}, set()
+        for number in numbers:
+            for operator in filter(self.carries_state, subgraphs[number].operators):
+                carriers.update(callees(operator))
+                loop_tests.add(operator.options.get("cond_subgraph_index"))
+        functions = {}
+        for number in numbers:
+            state = variables.state if number in carriers else {}
+            body = Body(self, subgraphs[number])
+            functions[str(number)] = body.function(state, gives_state=number not in loop_tests)
         main_function = functions.pop(str(main))
         self.graph = Graph(main_function.ops, functions)
-        self.results = dict(zip(subgraphs[main].outputs, main_function.results, strict=True))
+        inputs, outputs = subgraphs[main].inputs, subgraphs[main].outputs
+        self.results = dict(zip(outputs, main_function.results, strict=False))
+        self.first_state = dict(zip(variables.state, main_function.params[len(inputs) :], strict=True))
+        self.last_state = dict(zip(variables.state, main_function.results[len(outputs) :], strict=True))
 
-
-def _constant_variables(subgraphs: Sequence[Subgraph]) -> dict[FileTensor, FileTensor]:
-    """By handle, the value of each variable that is given a constant once, and never anything else."""
-    operators = [operator for graph in subgraphs for operator in graph.operators]
-    names = {op.outputs[0]: op.options.get("shared_name", "") for op in operators if op.op == "VAR_HANDLE"}
-    assigned: dict[str, list[FileTensor | None]] = defaultdict(list)
-    for handle, value in (operator.inputs for operator in operators if operator.op == "ASSIGN_VARIABLE"):
-        if handle is None or handle not in names:
-            return {}  # it could be any of them
-        assigned[names[handle]].append(value)
-    constants = {}
-    for handle, name in names.items():
-        value = assigned[name][0] if len(assigned[name]) == 1 else None
-        if value and value.content is not None:
-            constants[handle] = value
-    return constants
-
-
-def real_type(tensor: FileTensor) -> np.dtype | None:
-    return FLOAT if tensor.quantization else tensor.spec.dtype
+    def carries_state(self, operator: Operator) -> bool:
+        """Whether it is a branch or a loop that uses state."""
+        state = self.variables.state
+        return bool(state) and not state.keys().isdisjoint(self.variables.used_by(callees(operator)))
 
 
 class Body:
@@ -90,25 +94,45 @@ class Body:
         self._real_values: dict[FileTensor, str] = {}
         self._weights: dict[tuple[FileTensor, Sequence[int]], str] = {}
         self._constants: dict[FileTensor, Array] = {}
+        self._doubles = hidden_doubles(source)
         self._stem = source.name
         self._dtype: np.dtype | None = FLOAT
         self._latest = ""
+        self.state: dict[str, str] = {}
+        """The tensor that holds each variable's value at this point."""
 
-    def function(self) -> Function:
+    def function(self, state: Mapping[str, TensorSpec], *, gives_state: bool) -> Function:
         for tensor in self._source.inputs:
             self._ops[tensor.name] = placeholder(tensor.name, tensor.spec.dtype, tensor.spec.shape)
             self._stem = tensor.name
             self._real_values[tensor] = self.real(tensor.name, tensor)
+        for name, spec in state.items():
+            self.state[name] = unused_name(name, self.file.taken)
+            self._ops[self.state[name]] = placeholder(self.state[name], spec.dtype, spec.shape)
+        params = (*(tensor.name for tensor in self._source.inputs), *self.state.values())
         for operator in self._source.operators:
-            if operator.outputs:
+            if operator.outputs or operator.op == "ASSIGN_VARIABLE" or self.file.carries_state(operator):
                 self._restate(operator)
-        results = tuple(map(self.stored, self._source.outputs))
-        return Function(tuple(tensor.name for tensor in self._source.inputs), self._ops, results)
+        results = list(map(self.stored, self._source.outputs))
+        if gives_state:
+            results += self.state.values()
+        return Function(params, self._ops, tuple(results))
+
+    def real_type(self, tensor: FileTensor) -> np.dtype | None:
+        if tensor in self._doubles:
+            return np.dtype(np.float64)
+        return FLOAT if tensor.quantization else tensor.spec.dtype
+
+    def variable(self, tensor: FileTensor | None) -> str:
+        """The name of the variable that this handle or variable tensor stands for."""
+        if tensor is None or tensor not in self.file.variables.names:
+            raise UnsupportedError("of a variable that is chosen while the model runs")
+        return self.file.variables.names[tensor]
 
     def _restate(self, operator: Operator) -> None:
         self.operator = operator
         self._stem = operator.name
-        self._dtype = real_type(operator.outputs[0])
+        self._dtype = self.real_type(operator.outputs[0]) if operator.outputs else FLOAT
         self._latest = ""
         try:
             results = self._results(operator)
@@ -141,9 +165,9 @@ class Body:
             self._real_values[tensor] for tensor in operator.inputs if tensor in self._real_values
         )
         first, *others = operator.outputs
-        self._ops[first.name] = Op(first.name, kind, sources, {"T": real_type(first)})
+        self._ops[first.name] = Op(first.name, kind, sources, {"T": self.real_type(first)})
         for tensor in others:
-            self._ops[tensor.name] = Op(tensor.name, "Identity", (first.name,), {"T": real_type(tensor)})
+            self._ops[tensor.name] = Op(tensor.name, "Identity", (first.name,), {"T": self.real_type(tensor)})
         self._real_values.update((tensor, tensor.name) for tensor in operator.outputs)
 
     def _define(self, tensor: FileTensor, result: Operand) -> None:
@@ -156,7 +180,7 @@ class Body:
         else:
             if steps:
                 result = self.op("TfliteRound", result, T=FLOAT, steps=steps, to=dtype)
-            self._name(tensor, self.operand(result), real_type(tensor))
+            self._name(tensor, self.operand(result), self.real_type(tensor))
             self._real_values[tensor] = tensor.name
 
     def _name(self, tensor: FileTensor, result: str, dtype: np.dtype | None) -> None:
@@ -179,6 +203,8 @@ class Body:
     def ops(self, kind: str, *inputs: Operand, count: int | None = None, **attrs: object) -> list[str]:
         """An operator with as many results as the one that is being restated, or `count`."""
         added = self._ops[self.op(kind, *inputs, **attrs)]
+        if count:  # it must keep its name, since others read its further results
+            self._latest = ""
         return [added.output(index) for index in range(count or len(self.operator.outputs))]
 
     def operand(self, value: Operand) -> str:
@@ -189,7 +215,9 @@ class Body:
             self._ops[name] = constant(name, self._array(value))
             return name
         if value not in self._real_values:
-            if not (self.is_constant(value) or value.table.isVariable):
+            if value.table.isVariable:
+                return self.state[self.variable(value)]
+            if not self.is_constant(value):
                 raise ValueError(f"no operator computes {value.name} before it is read")
             self._ops[value.name] = constant(value.name, self.value(value))
             self._real_values[value] = value.name
@@ -220,11 +248,11 @@ class Body:
         return tensor.content is not None or tensor in self._constants
 
     def value(self, tensor: FileTensor) -> Array:
-        if tensor.table.isVariable and tensor.content is None:
-            return np.zeros(tensor.stored_shape, real_type(tensor))
         if not self.is_constant(tensor):
             raise UnsupportedError("with a computed tensor in place of a constant")
-        return self._constants[tensor] if tensor in self._constants else tensor.value()
+        if tensor in self._constants:
+            return self._constants[tensor]
+        return tensor.value().view(np.float64) if tensor in self._doubles else tensor.value()
 
     def weight(self, tensor: FileTensor, order: Sequence[int]) -> str:
         """With its axes in TensorFlow's order. Weights of 8 bits stay so."""
@@ -236,7 +264,7 @@ class Body:
         steps, result_type = tensor.quantization, self.operator.outputs[0].spec.dtype
         # Beside int8 weights, onnxruntime would round 16-bit activations to 8 bits.
         if not steps or tensor.content is None or tensor.stored().itemsize > 1 or result_type == np.int16:
-            return self.op("Transpose", tensor, list(order), T=real_type(tensor))
+            return self.op("Transpose", tensor, list(order), T=self.real_type(tensor))
         stored = tensor.stored().transpose(order)
         steps = replace(steps, axis=list(order).index(steps.axis))
         if stored.dtype == np.int8 and self.operator.outputs[0].quantization:

@@ -18,7 +18,7 @@ IMAG LEAKY_RELU LESS LESS_EQUAL LOG LOG_SOFTMAX LOGICAL_AND LOGICAL_NOT LOGICAL_
 NEG NOT_EQUAL ONE_HOT PACK PAD POW RANDOM_STANDARD_NORMAL RANDOM_UNIFORM RANGE RANK REAL RELU RELU6
 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_SEQUENCE REVERSE_V2 ROUND RSQRT SCATTER_ND SELECT SELECT_V2
 SHAPE SIGN SIN SLICE SPACE_TO_DEPTH SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE SUB SUM TANH TILE TRANSPOSE
-UNSORTED_SEGMENT_SUM WHERE ZEROS_LIKE
+UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_SUM WHERE ZEROS_LIKE
 """
 _RENAMED = {
     **{f"REDUCE_{kind.upper()}": kind for kind in ("All", "Any", "Max", "Min", "Prod")},
@@ -121,8 +121,10 @@ def cast(body: Body, x: FileTensor) -> str:
 
 
 @restates("BITCAST")
-def bitcast(body: Body, x: FileTensor) -> str:
-    source, result = np.dtype(x.spec.dtype), np.dtype(body.operator.outputs[0].spec.dtype)
+def bitcast(body: Body, x: FileTensor) -> Operand:
+    source, result = np.dtype(body.real_type(x)), np.dtype(body.real_type(body.operator.outputs[0]))
+    if source == result:
+        return x
     if {source.kind, result.kind} != {"i", "u"} or source.itemsize != result.itemsize:
         raise UnsupportedError(f"from {source} to {result}")
     return body.op("Cast", body.stored(x))
@@ -130,9 +132,19 @@ def bitcast(body: Body, x: FileTensor) -> str:
 
 @restates("READ_VARIABLE")
 def read_variable(body: Body, handle: FileTensor) -> Operand:
-    if handle not in body.file.constant_variables:
-        raise UnsupportedError("of a variable that keeps state between runs")
-    return body.file.constant_variables[handle].value()
+    name = body.variable(handle)
+    if name in body.state:
+        return body.state[name]
+    value = body.file.variables.constant(name)
+    if value is None:
+        raise UnsupportedError("of a variable whose value is computed when the model is opened")
+    return value
+
+
+@restates("ASSIGN_VARIABLE")
+def assign_variable(body: Body, handle: FileTensor, value: FileTensor) -> list[Operand]:
+    body.state[body.variable(handle)] = body.operand(value)
+    return []
 
 
 @restates("RESHAPE")
@@ -285,10 +297,14 @@ def dense(
 def _calling(body: Body, /, kind: str, *inputs: Operand, **subgraphs: int) -> list[str]:
     """Subgraphs take and give tensors as they are stored."""
     operands = [body.stored(value) if isinstance(value, FileTensor) else value for value in inputs]
-    types = [tensor.spec.dtype for tensor in body.operator.outputs]
+    outputs = body.operator.outputs
+    state = body.file.variables.state if body.file.carries_state(body.operator) else {}
+    operands += [body.state[name] for name in state]
+    types = [spec.dtype for spec in (*(tensor.spec for tensor in outputs), *state.values())]
     callees: Options = {key: body.callee(number) for key, number in subgraphs.items()}
-    results = zip(body.ops(kind, *operands, T=types, **callees), body.operator.outputs, strict=True)
-    return [body.real(name, tensor) for name, tensor in results]
+    results = body.ops(kind, *operands, count=len(types) if state else None, T=types, **callees)
+    body.state.update(zip(state, results[len(outputs) :], strict=True))
+    return [body.real(name, tensor) for name, tensor in zip(results, outputs, strict=False)]
 
 
 @restates("IF")

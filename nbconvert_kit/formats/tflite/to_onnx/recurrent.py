@@ -8,6 +8,7 @@ from nbconvert_kit.core.refusals import UnsupportedError
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.tflite.graph import FileTensor
 from nbconvert_kit.formats.tflite.to_onnx.as_tensorflow import FLOAT, Body, Options, restates
+from nbconvert_kit.hub.tensorflow.analysis.facts import Described, Known
 from nbconvert_kit.hub.tensorflow.analysis.shapes import rule
 from nbconvert_kit.hub.tensorflow.to_onnx import table
 from nbconvert_kit.hub.tensorflow.to_onnx.elementwise import Formula
@@ -50,11 +51,12 @@ def lstm(body: Body, x: FileTensor, *rest: FileTensor | None, attrs: Options) ->
         cell_clip=attrs["cell_clip"],
         projection_clip=attrs["proj_clip"],
     )
-    body.file.notes["Each run starts an LSTM from zeros, as LiteRT does after reset_all_variables()."] = None
-    if attrs["time_major"]:
-        return body.op("TfliteLstm", x, cell=cell)
-    steps = body.op("TfliteLstm", body.op("Transpose", x, [1, 0, 2]), cell=cell)
-    return body.op("Transpose", steps, [1, 0, 2])
+    state = [body.variable(tensor) for tensor in rest[17:19]]
+    sequence = x if attrs["time_major"] else body.op("Transpose", x, [1, 0, 2])
+    first = [body.state[name] for name in state]
+    steps, *last = body.ops("TfliteLstm", sequence, *first, count=3, T=[FLOAT] * 3, cell=cell)
+    body.state.update(zip(state, last, strict=True))
+    return steps if attrs["time_major"] else body.op("Transpose", steps, [1, 0, 2])
 
 
 def _gates(input_: Array | None, forget: Array | None, cell: Array | None, output: Array | None) -> Array:
@@ -64,23 +66,38 @@ def _gates(input_: Array | None, forget: Array | None, cell: Array | None, outpu
     return np.concatenate([-forget if input_ is None else input_, output, forget, cell])
 
 
-rule("TfliteLstm")(lambda x, *, cell: (*x.shape[:2], cell.recurrent.shape[1]))
+@rule("TfliteLstm")
+def lstm_shapes(x: Known, *_: Known, cell: Cell) -> list[Described]:
+    """Every step's result, the last of them, and the last memory."""
+    steps, batch = x.shape[:2]
+    width = cell.recurrent.shape[1]
+    return [(steps, batch, width), (batch, width), (batch, len(cell.bias) // 4)]
 
 
 @table.kernel("TfliteLstm")
-def lstm_kernel(builder: Emitter, x: table.Tensor, *, cell: Cell) -> str:
+def lstm_kernel(
+    builder: Emitter, x: table.Tensor, hidden: table.Tensor, memory: table.Tensor, *, cell: Cell
+) -> list[str]:
+    units, width = len(cell.bias) // 4, cell.recurrent.shape[1]
     # ONNX's LSTM can't clip its cell, which grows by less than 1 in each step.
-    never_clips = cell.cell_clip <= 0 or (isinstance(x.shape[0], int) and x.shape[0] <= cell.cell_clip)
+    starts_empty = memory.fact.value is not None and not memory.value.any()
+    is_short = isinstance(x.shape[0], int) and x.shape[0] <= cell.cell_clip
+    never_clips = cell.cell_clip <= 0 or (starts_empty and is_short)
     if cell.projection is not None or not never_clips:
-        return _scanned(builder, x, cell)
+        return _scanned(
+            builder, x, [builder.reshaped(hidden, [-1, width]), builder.reshaped(memory, [-1, units])], cell
+        )
     bias = np.concatenate([cell.bias, np.zeros_like(cell.bias)])
     weights = (cell.kernel[None], cell.recurrent[None], bias[None])
     peepholes = None if cell.peepholes is None else cell.peepholes[None]
-    outputs = builder.add("LSTM", x, *weights, None, None, None, peepholes, hidden_size=len(cell.bias) // 4)
-    return builder.add("Squeeze", outputs, [1])
+    first = [builder.reshaped(value, [1, -1, units]) for value in (hidden, memory)]
+    steps, *last = builder.add_many(
+        "LSTM", x, *weights, None, *first, peepholes, outputs=3, hidden_size=units
+    )
+    return [builder.add("Squeeze", steps, [1]), *(builder.add("Squeeze", value, [0]) for value in last)]
 
 
-def _scanned(builder: Emitter, x: table.Tensor, cell: Cell) -> str:
+def _scanned(builder: Emitter, x: table.Tensor, initial: list[str], cell: Cell) -> list[str]:
     units, width, body = len(cell.bias) // 4, cell.recurrent.shape[1], builder.subgraph()
     batch = x.shape[1] if isinstance(x.shape[1], int) else None
     specs = [
@@ -90,9 +107,9 @@ def _scanned(builder: Emitter, x: table.Tensor, cell: Cell) -> str:
     hidden, memory = _step(body, cell, *map(body.input, specs))
     for value, spec in ((hidden, specs[0]), (memory, specs[1]), (hidden, specs[0])):
         body.output(value, spec)
-    initial = [builder.filled([builder.shape_entries(x)[1], size], 0, FLOAT) for size in (width, units)]
     gates = builder.add("Add", builder.add("MatMul", x, cell.kernel.T), cell.bias)
-    return builder.add_many("Scan", *initial, gates, body=body, num_scan_inputs=1, outputs=3)[2]
+    *last, steps = builder.add_many("Scan", *initial, gates, body=body, num_scan_inputs=1, outputs=3)
+    return [steps, *last]
 
 
 def _step(builder: Emitter, cell: Cell, hidden: str, memory: str, gates: str) -> tuple[str, str]:

@@ -2,20 +2,32 @@
 
 from dataclasses import replace
 
+from nbconvert_kit.core.resetting import frozen_state_note
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Origin, Translation
+from nbconvert_kit.formats.tflite.interface import unused_name
 from nbconvert_kit.formats.tflite.model import TfliteFile, reporting_damage
+from nbconvert_kit.formats.tflite.to_onnx.as_tensorflow import Restatement
 from nbconvert_kit.formats.tflite.to_onnx.shapes import restate
 from nbconvert_kit.hub.model import OnnxFile
-from nbconvert_kit.hub.tensorflow.graph import identity
+from nbconvert_kit.hub.tensorflow.graph import Graph, constant, identity, output_name, rewired
 from nbconvert_kit.hub.tensorflow.to_onnx import graph as tensorflow
 
 
 def to_onnx(file: TfliteFile, *, trainable: bool) -> Translation[OnnxFile]:
+    """Each call starts from the initial state. A finding keeps `convert` from doing that unasked."""
+    return _translate(file, exposes_state=False)
+
+
+def with_exposed_state(file: TfliteFile) -> Translation[OnnxFile]:
+    return _translate(file, exposes_state=True)
+
+
+def _translate(file: TfliteFile, *, exposes_state: bool) -> Translation[OnnxFile]:
     outputs = _onnx_outputs(file)
     with reporting_damage():
-        restated = restate(file.subgraphs, file.interface.subgraph)
+        restated = restate(file.subgraphs, file.variables)
         tensors = [file.main.tensors[port.index] for port in file.interface.outputs]
         results = [restated.results[tensor] for tensor in tensors]
         copies = [
@@ -23,13 +35,24 @@ def to_onnx(file: TfliteFile, *, trainable: bool) -> Translation[OnnxFile]:
             for spec, result in zip(outputs, results, strict=True)
             if spec.name != result
         ]
-        translation = tensorflow.translate(restated.graph.changed(copies), file.inputs, outputs)
+        graph = restated.graph.changed(copies)
+        if exposes_state:
+            graph = _with_state_ports(graph, restated)
+            next_state = [replace(spec, name=f"{spec.name}_next") for spec in file.state]
+            translation = tensorflow.translate(graph, [*file.inputs, *file.state], [*outputs, *next_state])
+        else:
+            first = [
+                constant(restated.first_state[name], value) for name, value in file.initial_state.items()
+            ]
+            translation = tensorflow.translate(graph.changed(first), file.inputs, outputs)
     origins = {}
     for name, origin in translation.origins.items():
         tensor = restated.aliases.get(origin.tensor, origin.tensor)
         if tensor in file.outline.tensors:
             origins[name] = replace(origin, tensor=tensor)
     notes = [*translation.notes, *restated.notes]
+    if file.frozen_state:
+        notes.append(frozen_state_note(file.frozen_state))
     pairs = zip(file.outputs, outputs, strict=True)
     renamed = {new.name: Origin(old.name) for old, new in pairs if new.name != old.name}
     if renamed:
@@ -37,6 +60,24 @@ def to_onnx(file: TfliteFile, *, trainable: bool) -> Translation[OnnxFile]:
             f"An ONNX output can't share its name with an input, so these are new: {listed(renamed)}."
         )
     return Translation(translation.file, origins | renamed, tuple(notes))
+
+
+def _with_state_ports(graph: Graph, restated: Restatement) -> Graph:
+    """With each variable's name on its first value, and `NAME_next` on its last. Inner tensors give way."""
+    taken, new_names, last_values = restated.taken, {}, []
+    for name, spec in restated.variables.state.items():
+        last = identity(unused_name(f"{name}/last", taken), restated.last_state[name], spec.dtype)
+        last_values.append(last)
+        for port in (name, f"{name}_next"):
+            new_names[port] = unused_name(f"{port}/inner", taken)
+        new_names |= {restated.first_state[name]: name, last.name: f"{name}_next"}
+    graph = graph.changed(last_values)
+
+    def rename(tensor: str) -> str:
+        name, index = graph.locate(tensor)
+        return output_name(new_names.get(name, name), index)
+
+    return graph.having(rewired(op, rename) for op in graph.ops.values())
 
 
 def _onnx_outputs(file: TfliteFile) -> list[TensorSpec]:

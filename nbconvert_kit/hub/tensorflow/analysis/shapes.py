@@ -101,7 +101,13 @@ rule("Gather ResourceGather")(lambda x, indices: indices.shape + x.shape[1:])
 rule("GatherNd")(lambda x, indices: indices.shape[:-1] + x.shape[indices.shape[-1] :])
 rule("ScatterNd")(lambda indices, updates, shape: described(shape))
 rule("BroadcastTo")(lambda x, shape: described(shape))
-rule("UnsortedSegmentSum")(lambda x, ids, count: (count.value.item(), *x.shape[len(ids.shape) :]))
+
+
+@rule("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin")
+def segments(x: Known, ids: Known, count: Fact) -> Described:
+    return (None if count.value is None else count.value.item(), *x.shape[len(ids.shape) :])
+
+
 rule("Transpose")(lambda x, order: tuple(x.shape[axis] for axis in order.value))
 rule("ExpandDims")(lambda x, axis: _with_new_axis(x.shape, axis.value.item(), 1))
 rule("Unpack")(lambda x, *, num, axis=0: [with_axis(x.shape, axis)] * num)

@@ -134,12 +134,15 @@ def unique(builder: Emitter, x: Tensor) -> list[str]:
     ]
 
 
-@kernel("UnsortedSegmentSum")
-def segment_sum(builder: Emitter, x: Tensor, segments: Tensor, count: Tensor) -> str:
+@kernel("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin")
+def segment_reduction(builder: Emitter, x: Tensor, segments: Tensor, count: Tensor) -> str:
+    limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
+    forms = {"Sum": ("add", 0), "Prod": ("mul", 1), "Max": ("max", limits.min), "Min": ("min", limits.max)}
+    reduction, when_empty = forms[builder.kind.removeprefix("UnsortedSegment")]
     # A row with a negative segment is dropped: it goes to one more row, which is then cut off.
     [rows] = builder.entries(count)
     row_shape = builder.shape_entries(x)[segments.rank :]
-    zeros = builder.filled([builder.compute("Add", rows, 1), *row_shape], 0, x.dtype)
+    empty = builder.filled([builder.compute("Add", rows, 1), *row_shape], when_empty, x.dtype)
     indices = builder.add("Unsqueeze", builder.add("Max", builder.cast(segments, np.int64), -1), [-1])
-    sums = builder.add("ScatterND", zeros, indices, x, reduction="add")
-    return builder.add("Slice", sums, [0], [-1], [0])
+    reduced = builder.add("ScatterND", empty, indices, x, reduction=reduction)
+    return builder.add("Slice", reduced, [0], [-1], [0])

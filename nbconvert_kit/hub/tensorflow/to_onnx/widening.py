@@ -33,6 +33,7 @@ _LACKING = {
     "Pow": f"{_8_BITS} {_16_BITS}",
     "TensorScatterSub": "uint8 uint16 uint32 uint64 float16",
     "TensorScatterAdd TensorScatterMax TensorScatterMin ScatterNd UnsortedSegmentSum": "float16",
+    "UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin": "float16",
     "IsInf IsFinite Softplus": "float16",
 }
 _WIDENED: Mapping[str, Mapping[DType, DType]] = {
