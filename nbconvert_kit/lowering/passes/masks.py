@@ -14,12 +14,14 @@ import numpy as np
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import BOOL, FLOAT, Graph, Node, Value, constant
 from nbconvert_kit.lowering.matching import match, op
+from nbconvert_kit.lowering.passes.duplicates import merge_duplicates
 from nbconvert_kit.lowering.rebuild import Rewriter, build, rewritten
 from nbconvert_kit.lowering.target import Target
 
 _LOWEST = float(np.finfo(FLOAT).min)
 _SWALLOWING = -1e30
 """Adding a score to a number below this doesn't change it."""
+_HUGE = -1e9
 _LOWEST_FOR_FLOAT16 = -2e4
 """It hides any score, and three of them add up without overflow."""
 _ORDINARY = 1e4
@@ -43,7 +45,10 @@ def simplify_masks(graph: Graph, target: Target) -> Graph:
 
 def soften_masks(graph: Graph, target: Target) -> Graph:
     """For arithmetic in float16, where a mask of -3e38 is infinite, and 0 times it is NaN."""
-    return Rewriter(_in_float16_range)(graph)
+    softmaxes = [node for node in graph.walk() if node.op == "Softmax"]
+    if not any(_split(softmax, _is_huge_mask).masks for softmax in softmaxes):
+        return graph
+    return merge_duplicates(rewritten(graph, _in_float16_range), target)
 
 
 def _select_as_sum(node: Node, rewriter: Rewriter) -> Value | None:
@@ -123,17 +128,35 @@ def _scale_after_product(node: Node, rewriter: Rewriter) -> Value | None:
     return build(node, [found["weights"], node.inputs[1]]) * found["factor"]
 
 
-def _in_float16_range(node: Node) -> Value | None:
+def _in_float16_range(node: Node, rewriter: Rewriter) -> Value | None:
     """In float32, a huge mask swallows the scores of a row that it wholly covers. Here they are cleared."""
     if node.op != "Softmax" or node.output.dtype != FLOAT:
         return None
-    scores, masks = _split(node, lambda term: _lowest_constant(term) < 3 * _LOWEST_FOR_FLOAT16)
+    scores, masks = _split(node, _is_huge_mask)
     if not masks or not scores:
         return None
     mask = ops.with_rank(_total([_softened(term) for term in masks]), node.output.rank)
-    is_open = ops.reduce_max(mask, [node["axis"]]) > _LOWEST_FOR_FLOAT16 / 2
-    kept = _total(scores) if _is_always(is_open) else _total(scores) * ops.cast(is_open, FLOAT)
+    is_open = ops.reduce_max(mask, [node["axis"]]) > _LOWEST_FOR_FLOAT16
+    kept = _total(scores)
+    if not _is_always(is_open):
+        kept = _scaled_by_row(kept, ops.cast(is_open, FLOAT))
     return build(node, [kept + mask])
+
+
+def _scaled_by_row(scores: Value, factor: Value) -> Value:
+    """The queries are scaled where that is the same, since they are fewer."""
+    if scores.node is None or scores.op != "MatMul" or factor.shape[-1] != 1:
+        return scores * factor
+    queries, keys = scores.node.inputs
+    return build(scores.node, [queries * factor, keys])
+
+
+def _is_huge_mask(term: Value) -> bool:
+    """Not if a huge number multiplies real ones, where its size matters."""
+    if _lowest_constant(term) > _HUGE:
+        return False
+    is_clamped = term.op == "Max" and term.operands("Max")[1].is_constant
+    return is_clamped or all(source.is_constant or source.op == "Cast" for source in _sources(term))
 
 
 def _softened(mask: Value, depth: int = _DEPTH) -> Value:

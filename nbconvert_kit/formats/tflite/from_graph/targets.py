@@ -15,6 +15,7 @@ from nbconvert_kit.formats.tflite.from_graph import (
 from nbconvert_kit.formats.tflite.from_graph.builder import INT32, WRITERS
 from nbconvert_kit.formats.tflite.from_graph.edge_values import correct_edge_values
 from nbconvert_kit.formats.tflite.from_graph.exact_integers import exact_integers
+from nbconvert_kit.formats.tflite.from_graph.float16_norms import rescale_norms
 from nbconvert_kit.formats.tflite.from_graph.gpu_faults import GPU_RANK, avoid_gpu_faults
 from nbconvert_kit.formats.tflite.from_graph.gpu_forms import prefer_gpu_forms, require_gpu_forms
 from nbconvert_kit.formats.tflite.from_graph.long_means import refine_long_means
@@ -26,7 +27,7 @@ from nbconvert_kit.lowering.passes.masks import simplify_masks, soften_masks
 from nbconvert_kit.lowering.sizes import same_shape
 from nbconvert_kit.lowering.target import Pass, Target
 
-_SIMPLIFYING = (simplify_masks, *pipeline.SIMPLIFYING)
+_SIMPLIFYING = (simplify_masks, *pipeline.SIMPLIFYING, soften_masks)
 _FITTING = (*pipeline.FITTING, refine_long_means, prefer_gpu_forms, decompose, avoid_gpu_faults)
 _MOST_COMPARISONS = 2**20
 """The formula for a scatter compares every row with every update."""
@@ -116,9 +117,8 @@ def _for_device(lacking: set[str], objection: Callable[[Node], str | None], pass
 
 
 _GPU_PASSES = (
-    simplify_masks,
-    soften_masks,
-    *pipeline.SIMPLIFYING,
+    *_SIMPLIFYING,
+    rescale_norms,
     correct_edge_values,
     *pipeline.FITTING,
     refine_long_means,
