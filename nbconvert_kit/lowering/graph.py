@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.refusals import UnsupportedError as UnsupportedError
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.table import Table
@@ -70,7 +71,7 @@ def _operator(op: str, *, swapped: bool = False) -> Callable[[Value, Operand], V
 class Value:
     """A tensor of known rank: a constant (`data`), a result (`node`), or else an input of its graph."""
 
-    __slots__ = ("data", "dtype", "node", "origin", "serial", "shape", "weight")
+    __slots__ = ("data", "dtype", "node", "origin", "quantization", "serial", "shape", "weight")
     __array_ufunc__ = None  # makes `array * value` come to us
 
     def __init__(self, dtype: Dtype, shape: Iterable[Dim | None], node: Node | None = None) -> None:
@@ -81,6 +82,8 @@ class Value:
         """The ONNX tensor that this holds."""
         self.weight: str | None = None
         """For a constant, the stored ONNX weight that it comes from."""
+        self.quantization: Quantization | None = None
+        """For a constant, the steps of the quantized weight that it comes from. See `quantized_weights`."""
         self.shape: Shape = tuple(
             make("Size", [self], INT, (), axis=axis) if size is None else size
             for axis, size in enumerate(shape)
@@ -280,9 +283,10 @@ def constant(data: ArrayLike, dtype: DTypeLike | None = None, sources: Iterable[
         array = array.astype(FLOAT, copy=False)
     value = Value(array.dtype, array.shape)
     value.data = array
-    weights = [source for source in sources if source.weight]
+    weights = [source for source in sources if source.weight or source.quantization]
     if weights:
-        value.weight = max(weights, key=lambda source: math.prod(source.shape)).weight
+        largest = max(weights, key=lambda source: math.prod(source.shape))
+        value.weight, value.quantization = largest.weight, largest.quantization
     return value
 
 

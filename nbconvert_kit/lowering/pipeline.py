@@ -7,6 +7,7 @@ from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.core.refusals import Refusals
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.hub.quantized.restating import restated, with_real_ports
 from nbconvert_kit.lowering.from_onnx.trace import layer_of, nested_nodes, trace
 from nbconvert_kit.lowering.graph import INT, FreeSizeError, Graph, Node, UnsupportedError
 from nbconvert_kit.lowering.int32_limit import ORDINARY, int32_limit
@@ -18,6 +19,7 @@ from nbconvert_kit.lowering.passes.fold_weights import fold_weights
 from nbconvert_kit.lowering.passes.layout import assign_layouts
 from nbconvert_kit.lowering.passes.patterns import fuse_patterns
 from nbconvert_kit.lowering.passes.ranks import is_too_high, reduce_ranks
+from nbconvert_kit.lowering.passes.rounding import fit_rounding
 from nbconvert_kit.lowering.passes.transposes import merge_transposes
 from nbconvert_kit.lowering.passes.wrap_integers import wrap_integers
 from nbconvert_kit.lowering.rebuild import RewriteError
@@ -65,6 +67,7 @@ class _OverflowError(UnsupportedError):
 
 def lower(source: OnnxFile, target: Target, inputs: Sequence[TensorSpec] = ()) -> LoweredGraph:
     """Raises a BlockedError with every reason. `inputs`, if given, pin free sizes of the source's."""
+    source = restated(with_real_ports(source) if target.trainable else source)
 
     def retry(inputs: Sequence[TensorSpec]) -> Refusals:
         found = Refusals()
@@ -95,6 +98,8 @@ def _lowered(
     source: OnnxFile, inputs: Sequence[TensorSpec], target: Target, refusals: Refusals
 ) -> LoweredGraph:
     graph, warnings = trace(source, inputs, target, refusals)
+    graph, lost = fit_rounding(graph, target)
+    warnings += lost
     misfits: list[tuple[Node, UnsupportedError]] = []
     if target.integer_types is not None and INT not in target.integer_types:
         graph = multiply_in_float(graph)

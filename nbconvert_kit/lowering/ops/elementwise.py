@@ -34,8 +34,8 @@ from nbconvert_kit.lowering.sizes import is_size, same
 __all__ = [
     "ELEMENTWISE", "absolute", "add", "atan", "broadcast_shape", "cast", "ceil", "clip", "cos", "elu",
     "equal", "erf", "exp", "floor", "gelu", "hard_swish", "leaky_relu", "log", "maximum", "minimum",
-    "multiply", "number", "prelu", "relu", "round_even", "rsqrt", "sigmoid", "sign", "sin", "softplus",
-    "sqrt", "tanh", "where",
+    "multiply", "number", "prelu", "relu", "round_even", "rounded", "rounded_as_it_runs", "rsqrt",
+    "sigmoid", "sign", "sin", "softplus", "sqrt", "tanh", "where",
 ]  # fmt: skip
 
 ELEMENTWISE: set[str] = {"Cast", "Where"}
@@ -149,6 +149,19 @@ gelu = _unary("Gelu", _gelu)
 leaky_relu = _unary("LeakyRelu", lambda x, alpha: np.where(x > 0, x, alpha * x))
 clip = _unary("Clip", lambda x, low, high: np.clip(x, low, high))
 """On floats. `low` and `high` are Python floats and may be infinite: ReLU is Clip(0, inf)."""
+rounded = _unary(
+    "Rounded", lambda x, scale, low, high: np.rint(x / np.float32(scale)).clip(low, high) * scale
+)
+"""To the nearest multiple of `scale` from `low` to `high` times it: what quantized integers can stand for."""
+
+
+@core("RoundedAsItRuns")
+def rounded_as_it_runs(x: Value) -> Value:
+    """To 256 steps that span its values. Only a target whose layers do that themselves keeps it."""
+    return make("RoundedAsItRuns", [x], x.dtype, x.shape)
+
+
+ELEMENTWISE.add("RoundedAsItRuns")
 logical_not = _unary("Not", np.logical_not)
 
 add = _binary("Add", np.add, neutral=0)

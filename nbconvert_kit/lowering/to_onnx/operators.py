@@ -10,6 +10,8 @@ from nbconvert_kit.hub.builder import Builder, Value
 from nbconvert_kit.hub.values import AttributeValue
 from nbconvert_kit.lowering.graph import BOOL, Dtype, Node
 from nbconvert_kit.lowering.ops import same_padding, spans
+from nbconvert_kit.lowering.passes.rounding import int8_steps
+from nbconvert_kit.lowering.to_onnx.quantized import rounded
 
 END = 2**63 - 1
 Ints = Sequence[int]
@@ -35,6 +37,8 @@ def objection(node: Node) -> str | None:
             return "is on integers"
         case "Resize" if node["mode"] == "nearest" and not _repeats_elements(node):
             return "may round to other elements"
+        case "Rounded" if int8_steps(node) is None:
+            return "has other than 8 bits"
         case "Scatter" if node["reduction"] != "none":
             return "has a reduction"
     return None
@@ -60,6 +64,9 @@ def _vector(builder: Builder, sizes: Sizes) -> Value:
 )
 def same_operator(builder: Builder, node: Node, *inputs: str, **attributes: AttributeValue) -> str:
     return builder.add(node.op, *inputs, **attributes)
+
+
+writes("Rounded")(rounded)
 
 
 @writes("Where")

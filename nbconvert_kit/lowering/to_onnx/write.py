@@ -14,6 +14,7 @@ from nbconvert_kit.lowering.graph import DOUBLE, FLOAT, INT, Dtype, Graph, Node,
 from nbconvert_kit.lowering.rebuild import as_list, interpret
 from nbconvert_kit.lowering.target import Target
 from nbconvert_kit.lowering.to_onnx.operators import FIRST_OPSETS, WRITERS, held, objection
+from nbconvert_kit.lowering.to_onnx.quantized import with_integer_weights
 
 Cast = Callable[[Builder, str, Dtype, Dtype], str]
 """Adds what turns a tensor of the first type into one of the second."""
@@ -48,7 +49,9 @@ def _plain_cast(builder: Builder, x: str, old: Dtype, new: Dtype) -> str:
 def rebuilt(source: OnnxFile, target: Target, opset: int, cast: Cast = _plain_cast) -> Translation[OnnxFile]:
     """Raises BlockedError."""
     graph = pipeline.lower(source, target)
-    return replace(written(graph, source.inputs, source.outputs, opset, cast), notes=graph.notes)
+    result = written(graph, source.inputs, source.outputs, opset, cast)
+    file, notes = with_integer_weights(result.file, graph)
+    return replace(result, file=file, notes=(*graph.notes, *notes))
 
 
 def written(
