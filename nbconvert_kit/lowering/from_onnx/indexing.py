@@ -4,6 +4,7 @@ import math
 
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.formulas.arithmetic import in_reverse_order
+from nbconvert_kit.lowering.formulas.slice_updates import as_slice_update
 from nbconvert_kit.lowering.from_onnx.registry import Setting, rule
 from nbconvert_kit.lowering.graph import BOOL, FLOAT, INT, UnsupportedError, Value, constant
 from nbconvert_kit.lowering.sizes import dim, fixed
@@ -55,6 +56,8 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
+    if reduction == "none" and (updated := as_slice_update(x, indices, updates, axis % x.rank)) is not None:
+        return updated
     positions = ops.positions_along(x, ops.from_end(indices, x.shape[axis]), axis % x.rank)
     flat = _scatter(ops.flatten(x), ops.flatten(positions), ops.flatten(updates), reduction)
     return ops.reshape(flat, x.shape)

@@ -14,6 +14,7 @@ from nbconvert_kit.lowering.sizes import is_size
 
 __all__ = [
     "flat_index", "from_end", "gather", "gather_along", "non_zero", "positions_along", "scatter", "suppress",
+    "update_slice",
 ]  # fmt: skip
 
 
@@ -52,6 +53,15 @@ def scatter(x: Value, indices: Value, updates: Value, *, reduction: str = "none"
         rows[indices.data] = x.shape[0] + np.arange(indices.data.size)
         return gather(concat(x, updates, axis=0), constant(rows, INT), axis=0)
     return make("Scatter", [x, indices, updates], x.dtype, x.shape, reduction=reduction)
+
+
+@core("UpdateSlice")
+def update_slice(x: Value, update: Value, starts: Value, *, axis: int) -> Value:
+    """`x` with `update` written over a part of one axis, as into a cache. Both have fixed sizes.
+
+    `starts` is an int32 for each axis, and 0 for all others. The part lies within `x`.
+    """
+    return make("UpdateSlice", [x, update, starts], x.dtype, x.shape, axis=axis)
 
 
 @core("NonZero")

@@ -8,7 +8,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nbconvert_kit.lowering import ops
-from nbconvert_kit.lowering.formulas import arithmetic, core_resize, movement, recurrence, windows
+from nbconvert_kit.lowering.formulas import (
+    arithmetic,
+    core_resize,
+    movement,
+    recurrence,
+    slice_updates,
+    windows,
+)
 from nbconvert_kit.lowering.graph import Graph, Node, UnsupportedError
 from nbconvert_kit.lowering.rebuild import Built, Rewriter, Rule
 from nbconvert_kit.lowering.target import Target
@@ -46,6 +53,7 @@ _FORMULAS: dict[str, Callable[..., Built]] = {
     "Softmax": arithmetic.softmax,
     "Softplus": arithmetic.softplus,
     "Tile": movement.tile,
+    "UpdateSlice": slice_updates.update_slice,
 }
 """Each takes what the operator's builder takes, and gives None for a use that it has no formula for."""
 _LOOPS: dict[str, Callable[..., Built]] = {

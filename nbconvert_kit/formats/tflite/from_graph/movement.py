@@ -162,6 +162,13 @@ def scatter(
     return builder.cast(result, x.dtype)
 
 
+@writes("UpdateSlice")
+def update_slice(
+    builder: GraphBuilder, x: NewTensor, update: NewTensor, starts: NewTensor, *, axis: int
+) -> NewTensor:
+    return builder.add("DYNAMIC_UPDATE_SLICE", [x, update, starts])
+
+
 def _overwritten(
     builder: GraphBuilder, x: NewTensor, indices: NewTensor, updates: NewTensor, rows: NewTensor
 ) -> NewTensor:
