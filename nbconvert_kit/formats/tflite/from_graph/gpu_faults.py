@@ -33,6 +33,8 @@ def objection(node: Node) -> str | None:
     """The faults that the usual decomposition of an operator avoids."""
     if node.op == "LeakyRelu" and not 0 <= node["alpha"] <= 1:
         return "has a slope outside 0 to 1, which the GPU gets wrong"
+    if node.op == "Mod" and node.output.dtype == FLOAT:
+        return "is on floats, where the GPU rounds twice"
     if node.op == "Conv" and node["group"] > 1:
         weight = node.inputs[1]
         if not weight.is_constant and weight.is_static and weight.shape[1] > 1:
@@ -166,6 +168,18 @@ def _top_k(node: Node) -> list[Value] | None:
     return ops.top_k(ops.concat(x, filling, axis=x.rank - 1), count)
 
 
+def _scatter(node: Node) -> Value | None:
+    """One row is written by DYNAMIC_UPDATE_SLICE, which misreads the start of a batch."""
+    x, indices, update = node.inputs
+    is_one_row = node["reduction"] == "none" and indices.shape == (1,)
+    if not (is_one_row and _is_misaligned(x) and x.is_static and x.dtype in (FLOAT, np.int32)):
+        return None
+    starts = movement.pad(
+        ops.cast(indices, np.int32), before=[1], after=[x.rank - 1], mode="constant", value=0
+    )
+    return ops.squeeze(ops.update_slice(ops.unsqueeze(x, 0), ops.unsqueeze(update, 0), starts, axis=1), 0)
+
+
 def _conv(node: Node) -> Value | None:
     """It can't take a computed bias, nor several filters for a channel that are computed or 1 by 1."""
     x, weight, bias = node.inputs
@@ -195,6 +209,7 @@ _RULES: dict[str, Callable[[Node], Built | None]] = {
     "CumSum": _along_axis,
     "Pad": _pad,
     "Reverse": _reverse,
+    "Scatter": _scatter,
     "Softmax": _along_axis,
     "TopK": _top_k,
 }
