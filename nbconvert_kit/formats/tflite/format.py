@@ -7,14 +7,23 @@ from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.formats.format import Format
 
 if TYPE_CHECKING:
-    from nbconvert_kit.formats.tflite import combine, edits, load, quantizer, runtime, write
+    from nbconvert_kit.formats.tflite import (
+        combine,
+        edits,
+        findings,
+        load,
+        profiling,
+        quantizer,
+        runtime,
+        write,
+    )
     from nbconvert_kit.formats.tflite.devices import tools
     from nbconvert_kit.formats.tflite.from_graph import fixed_sizes
     from nbconvert_kit.formats.tflite.model import TfliteFile
     from nbconvert_kit.formats.tflite.to_onnx import translate
 else:
-    combine, edits, load, quantizer, runtime, write = lazy_modules(
-        __package__, "combine", "edits", "load", "quantizer", "runtime", "write"
+    combine, edits, findings, load, profiling, quantizer, runtime, write = lazy_modules(
+        __package__, "combine", "edits", "findings", "load", "profiling", "quantizer", "runtime", "write"
     )
     fixed_sizes, tools, translate = lazy_modules(
         __package__, "from_graph.fixed_sizes", "devices.tools", "to_onnx.translate"
@@ -25,11 +34,13 @@ FORMAT: "Format[TfliteFile]" = Format(
     title="TFLite",
     suffixes=(".tflite",),
     loader=load,
+    diagnoser=findings,
     editor=edits,
     translator=translate,
     runtimes=runtime,
     writer=write,
     quantizer=quantizer,
+    profiler=profiling,
     combiner=combine,
     pins=lambda inputs, options: fixed_sizes.pins(inputs, options),
     devices={
