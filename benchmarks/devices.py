@@ -8,7 +8,7 @@ Without --device, the default conversion is run. It needs a Vulkan driver or Chr
 
 whole    right, with every operator on the GPU
 split    right, with some operators on the CPU
-refused  the rules say that the GPU can't run the file: it has an empty tensor, or sizes that depend on the data
+refused  by the rules, the GPU can't run a file with an empty tensor, or sizes that depend on the data
 wrong    a result is off by more than 0.1% of its largest value, or the accelerator fails
 """
 
