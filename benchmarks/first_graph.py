@@ -36,7 +36,7 @@ def main(model: Path) -> None:
     with (
         tempfile.TemporaryDirectory() as home,
         jupyter.serve(Path(home)) as server,
-        jupyter.chromium() as browser,
+        jupyter.browser() as browser,
     ):
         for title, cell in CELLS.items():
             runs = [first_graph(jupyter.Notebook(browser, server, [load, cell])) for _ in range(RUNS)]

@@ -20,7 +20,7 @@ def described(model: Model) -> str:
         return "the recording"
     kind = f"the {registry.TITLES[model.format]} model"
     if model.change.before is not None:
-        return f"{kind} after step {len(model.history)} ({model.change.title})"
+        return f"{kind} after “{model.change.title}”"
     return f"{kind} from {model.change.files[0].name}" if model.change.files else f"{kind} as loaded"
 
 

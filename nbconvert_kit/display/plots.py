@@ -14,12 +14,18 @@ from nbconvert_kit.core.metrics import TOP_K, peak, real
 from nbconvert_kit.core.quantization import range_of
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import counted, listed
-from nbconvert_kit.display.plots_style import BLUE, GREY, VERMILION, Plot, label, shortened
+from nbconvert_kit.display.plots_style import BLUE, GREY, VERMILION, Plot, fitted, label
 from nbconvert_kit.verify.result import Comparison
 
 POINTS = 4000
 CHANNELS = 4
-NAMED_LAYERS = 10
+CELL_INCHES = 9.0
+"""The width that a notebook's cell has room for."""
+MAP_INCHES = 2.1
+MARGIN_INCHES = 0.9
+"""What the ticks and the label of the vertical axis take."""
+NAME_INCHES = 0.7
+"""With less room than this, layers are numbered and not named."""
 EXACT = 1e-8
 """Where an error of zero is drawn on a logarithmic axis."""
 USUALLY_CHANNELS_LAST = ("tflite", "keras", "tensorflow")
@@ -28,26 +34,27 @@ USUALLY_CHANNELS_LAST = ("tflite", "keras", "tensorflow")
 Pair = tuple[Array, Array]
 
 
-def plot(comparison: Comparison, kind: str, of: str | None) -> Figure:
+def plot(comparison: Comparison, kind: str, of: str | None, width: float = CELL_INCHES) -> Figure:
+    """No wider than `width` inches, so that its text needs no shrinking."""
     check_arguments(plot, kind=kind, of=of)
     if kind not in _KINDS:
         raise ModelError(f"There is no plot {kind!r}. Choose from {listed(map(repr, _KINDS), len(_KINDS))}.")
     if comparison.evidence is None and kind != "overview":
         raise ModelError(f"There is nothing to plot, because {comparison.reason}")
-    figure = _KINDS[kind](comparison, of)
+    figure = _KINDS[kind](comparison, of, width)
     if kind == "overview" or comparison.simulated:
         title = textwrap.fill(comparison.headline if kind == "overview" else "simulated", 110, max_lines=3)
         figure.suptitle(title, x=0.01, ha="left", fontsize=10, fontweight="bold", parse_math=False)
     return figure
 
 
-def _overview(comparison: Comparison, of: str | None) -> Figure:
+def _overview(comparison: Comparison, of: str | None, width: float) -> Figure:
     if comparison.evidence is None:
-        return Plot(height=0.8)
+        return Plot(width, 0.8)
     rows = [["scatter", "histogram"]]
     if comparison.layers:
         rows.insert(0, ["layers", "layers"])
-    figure = Plot(height=0.3 + 2.9 * len(rows))
+    figure = Plot(width, 0.3 + 2.9 * len(rows))
     panels = figure.subplot_mosaic(rows)  # type: ignore[arg-type]
     if comparison.layers:
         _draw_layers(panels["layers"], comparison)
@@ -62,22 +69,34 @@ def _subject(comparison: Comparison, of: str | None) -> tuple[str, Pair]:
     expected, actual = comparison.values(name)
     if expected.dtype.kind in "OSU":
         raise ModelError(f"{name!r} holds text, which can't be plotted.")
-    return shortened(name), (real(expected), real(actual))
+    return name, (real(expected), real(actual))
 
 
-def _single(draw: Callable[[Axes, str, Pair], None]) -> Callable[[Comparison, str | None], Figure]:
-    def make(comparison: Comparison, of: str | None) -> Figure:
-        figure = Plot(5.5, 4)
+def _small_plot(width: float) -> Plot:
+    width = min(width, 5.5)
+    return Plot(width, 0.7 * width)
+
+
+def _room(axes: Axes) -> float:
+    """The inches that a title has. The figure is not laid out yet, so its columns count as equal."""
+    figure, place = axes.figure, axes.get_subplotspec()
+    assert isinstance(figure, Figure) and place
+    return figure.get_figwidth() * len(place.colspan) / place.get_gridspec().ncols - MARGIN_INCHES
+
+
+def _single(draw: Callable[[Axes, str, Pair], None]) -> Callable[[Comparison, str | None, float], Figure]:
+    def make(comparison: Comparison, of: str | None, width: float) -> Figure:
+        figure = _small_plot(width)
         draw(figure.subplots(), *_subject(comparison, of))
         return figure
 
     return make
 
 
-def _layers(comparison: Comparison, of: str | None) -> Figure:
+def _layers(comparison: Comparison, of: str | None, width: float) -> Figure:
     if not comparison.layers:
         raise ModelError("No layers were matched. Compare with `layers=True`.")
-    figure = Plot(height=3.6)
+    figure = Plot(width, min(3.6, 0.75 * width))
     _draw_layers(figure.subplots(), comparison)
     return figure
 
@@ -111,7 +130,7 @@ def _draw_layers(axes: Axes, comparison: Comparison) -> None:
         axes.axvline(depth[index], color=VERMILION, linestyle=":", linewidth=1)
         axes.plot(depth[index], heights[index], "D", color=VERMILION, markersize=7)
         axes.annotate(
-            f"first to differ: {shortened(divergence.name)}",
+            fitted("first to differ: ", divergence.name, _room(axes) / 2, 9),
             (depth[index], 0.97),
             (6 if is_left else -6, 0),
             xycoords=("data", "axes fraction"),
@@ -123,12 +142,14 @@ def _draw_layers(axes: Axes, comparison: Comparison) -> None:
             parse_math=False,
         )
     axes.set_ylim(EXACT / 2, top * 10)
-    if len(errors) <= NAMED_LAYERS:
-        axes.set_xticks(depth, [shortened(layer.name, 12) for layer in comparison.layers], parse_math=False)
+    name_inches = _room(axes) / len(errors)
+    if name_inches >= NAME_INCHES:
+        names = [fitted("", layer.name, 0.85 * name_inches, 8) for layer in comparison.layers]
+        axes.set_xticks(depth, names, parse_math=False)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(axis="y", alpha=0.25)
-    title = f"Error along depth: {len(errors):,} of {counted(comparison.layer_count, 'layer')} compared"
+    title = f"Error along depth, in {len(errors):,} of {counted(comparison.layer_count, 'layer')}"
     label(axes, title, "layers, from input to output", "largest difference / largest value")
 
 
@@ -155,7 +176,7 @@ def _draw_scatter(axes: Axes, name: str, pair: Pair) -> None:
     middle = float(expected.mean()) if expected.size else 0.0
     axes.axline((middle, middle), slope=1, color=GREY, linewidth=0.8, linestyle="--")
     axes.scatter(expected, actual, s=18 if expected.size < 200 else 5, color=BLUE, alpha=0.6, linewidths=0)
-    label(axes, f"Values of {name}", "reference", "candidate")
+    label(axes, fitted("Values of ", name, _room(axes)), "reference", "candidate")
 
 
 def _draw_histogram(axes: Axes, name: str, pair: Pair) -> None:
@@ -166,10 +187,10 @@ def _draw_histogram(axes: Axes, name: str, pair: Pair) -> None:
     if difference.size <= 200:
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.ticklabel_format(axis="x", scilimits=(-2, 3))
-    label(axes, f"Differences in {name}", "candidate − reference", "values")
+    label(axes, fitted("Differences in ", name, _room(axes)), "candidate − reference", "values")
 
 
-def _maps(comparison: Comparison, of: str | None) -> Figure:
+def _maps(comparison: Comparison, of: str | None, width: float) -> Figure:
     if of is None and comparison.first_divergence:
         of = comparison.first_divergence.layer.name
     name, (expected, actual) = _subject(comparison, of)
@@ -183,15 +204,16 @@ def _maps(comparison: Comparison, of: str | None) -> Figure:
     with np.errstate(invalid="ignore"):
         differences = actual - expected
     channel_errors = np.nan_to_num(np.abs(differences), nan=np.inf).max((1, 2))
-    worst = np.argsort(-channel_errors, kind="stable")[:CHANNELS]
-    figure = Plot(2.3 * len(worst) + 0.3 if len(worst) > 1 else 6, 5.4)
+    worst = np.argsort(-channel_errors, kind="stable")[: min(CHANNELS, int(width / MAP_INCHES))]
+    figure = Plot(min(width, 2.25 * len(worst) if len(worst) > 1 else 6), 5.0)
     grid = figure.subplots(3, len(worst), squeeze=False)
     for column, channel in zip(grid.T, worst, strict=True):
         _draw_maps(figure, column, expected[channel], actual[channel], differences[channel])
         column[0].set_title(f"channel {channel}" if len(expected) > 1 else "", fontsize=9)
     for axes, title in zip(grid[:, 0], ("reference", "candidate", "difference"), strict=True):
         axes.set_ylabel(title, fontsize=9)
-    caption = f"{name}: the channels that differ most" if len(expected) > 1 else name
+    start = "Channels that differ most in " if len(expected) > 1 else ""
+    caption = fitted(start, name, figure.get_figwidth() - 0.2)
     figure.supxlabel(caption, fontsize=10, parse_math=False)
     return figure
 
@@ -208,7 +230,7 @@ def _draw_maps(figure: Figure, column: Iterable[Axes], *maps: Array) -> None:
             picture, cmap=colours, vmin=bottom, vmax=top, aspect="equal" if is_square else "auto"
         )
         axes.set(xticks=[], yticks=[], facecolor="black")
-        figure.colorbar(image, ax=axes, shrink=0.85, format="%.2g").ax.tick_params(labelsize=7)
+        figure.colorbar(image, ax=axes, shrink=0.85, format="%.2g").ax.tick_params(labelsize=8)
 
 
 def _as_maps(value: Array, is_channels_last: bool) -> Array:
@@ -223,7 +245,7 @@ def _as_maps(value: Array, is_channels_last: bool) -> Array:
     return value[0].reshape(value.shape[1], -1, value.shape[-1])
 
 
-def _top_k(comparison: Comparison, of: str | None) -> Figure:
+def _top_k(comparison: Comparison, of: str | None, width: float) -> Figure:
     assert comparison.evidence
     ranks = comparison.evidence.ranks
     name = next(iter(ranks), "") if of is None else of
@@ -233,17 +255,17 @@ def _top_k(comparison: Comparison, of: str | None) -> Figure:
         )
     count = min(TOP_K, comparison.evidence.outputs[name][0].shape[-1])
     shares = 100 * np.cumsum(ranks[name])[:count] / ranks[name].sum()
-    figure = Plot(5.5, 3.4)
+    figure = _small_plot(width)
     axes = figure.subplots()
     bars = axes.bar(np.arange(1, count + 1), shares, color=BLUE)
     axes.bar_label(bars, [f"{np.floor(share * 10) / 10:g}" for share in shares], fontsize=8)
     axes.set(xticks=range(1, count + 1), ylim=(0, 108))
-    title = f"Top-k agreement in {shortened(name, 30)}, on {counted(int(ranks[name].sum()), 'row')}"
-    label(axes, title, "the reference's best is among the candidate's best k", "% of rows")
+    title = fitted(f"Top-k agreement on {counted(int(ranks[name].sum()), 'row')} of ", name, _room(axes))
+    label(axes, title, "the reference's best is in the candidate's top k", "% of rows")
     return figure
 
 
-_KINDS: dict[str, Callable[[Comparison, str | None], Figure]] = {
+_KINDS: dict[str, Callable[[Comparison, str | None, float], Figure]] = {
     "overview": _overview,
     "layers": _layers,
     "scatter": _single(_draw_scatter),

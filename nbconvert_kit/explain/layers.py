@@ -18,7 +18,7 @@ from nbconvert_kit.explain.matches import CLOSE, Match, MatchedTraces
 from nbconvert_kit.explain.matching import match_tensors
 from nbconvert_kit.explain.tracing import Trace, trace
 from nbconvert_kit.verify.alignment import Alignment
-from nbconvert_kit.verify.result import Basis, Comparison, Evidence, Layer
+from nbconvert_kit.verify.result import Basis, Comparison, Divergence, Evidence, Layer
 from nbconvert_kit.workers.background import Background
 from nbconvert_kit.workers.process import wait
 
@@ -36,14 +36,34 @@ def compare_layers(comparison: Comparison, origins: Mapping[str, Origin]) -> Com
     lasting = _lasting_errors(traces.reference, measured, wrong_outputs)
     layers = _layers(traces, measured, lasting, ROUNDING[comparison.precision])
     faulty = first_faulty_layer(comparison, traces, layers, lasting)
+    divergence = divergence_at(faulty, layers, traces) if faulty else None
+    layers = _as_reported(layers, comparison, divergence)
+    if divergence:
+        reported = next(layer for layer in layers if layer.tensor == divergence.layer.tensor)
+        divergence = replace(divergence, layer=reported)
     alignments = {layer.tensor: traces.matches[layer.tensor].alignment for layer in layers}
     return replace(
         comparison,
         layers=tuple(layers),
         layer_count=len(traces.reference.producers.keys() & traces.reference.values.keys()),
-        first_divergence=divergence_at(faulty, layers, traces) if faulty else None,
+        first_divergence=divergence,
         evidence=replace(comparison.evidence, alignments=alignments),
     )
+
+
+def _as_reported(layers: list[Layer], comparison: Comparison, divergence: Divergence | None) -> list[Layer]:
+    """So that no tensor has two errors, and no layer two names.
+
+    An output keeps its error over all samples. The first layer that differs is measured after those that it
+    was fused with, and keeps its own name.
+    """
+    output_errors = {output.name: output.error for output in comparison.outputs}
+    reported = []
+    for layer in layers:
+        if divergence and layer.tensor == divergence.layer.tensor:
+            layer = replace(layer, name=divergence.name, op=divergence.op)
+        reported.append(replace(layer, error=output_errors.get(layer.tensor, layer.error)))
+    return reported
 
 
 def _matched_traces(evidence: Evidence, origins: Mapping[str, Origin]) -> MatchedTraces:

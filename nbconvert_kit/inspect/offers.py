@@ -32,11 +32,13 @@ class Field:
     default: str = ""
     choices: tuple[str, ...] = ()
     read: Callable[[str], object] = ast.literal_eval
+    hint: str = ""
+    """What an empty field shows."""
 
     def parse(self, text: str) -> object:
         try:
             return self.read(text)
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        except (ValueError, SyntaxError, TypeError, ArithmeticError, MemoryError, RecursionError):
             raise ModelError(
                 f"{self.name}: {text!r} is no Python literal. Write it like 0.5, True, 'text' or [1, None]."
             ) from None

@@ -86,14 +86,14 @@ def find(outline: Outline, op: str | Iterable[str] | None, name: str | None) -> 
         ops = {str(kind).lower() for kind in kinds}
         nodes = [node for node in nodes if node.op.lower() in ops]
     if name is not None:
-        part = name.lower().removesuffix(":0")
-        nodes = [node for node in nodes if _is_named(node, part)]
+        nodes = [node for node in nodes if is_named([node.name, *node.outputs], name)]
     return Matches(_match(node, outline) for node in nodes)
 
 
-def _is_named(node: Node, part: str) -> bool:
-    names = [name.lower() for name in (node.name, *node.outputs)]
-    return any(part in name or ("*" in part and fnmatchcase(name, part)) for name in names)
+def is_named(names: Iterable[str], query: str) -> bool:
+    """Whether one of the names holds the query or, if that has a `*`, matches it. Case doesn't count."""
+    part = query.lower().removesuffix(":0")
+    return any(part in name or ("*" in part and fnmatchcase(name, part)) for name in map(str.lower, names))
 
 
 def _match(node: Node, outline: Outline) -> Match:

@@ -19,6 +19,19 @@ ARCHIVE_DEPTH = 3
 MODELS_SHOWN = 20
 
 
+class SeveralModelsError(ModelError):
+    """A folder or an archive that needs `member=`. `members` has the kind of each."""
+
+    def __init__(self, headline: str, members: dict[str, str]) -> None:
+        super().__init__(headline, members)
+        self.headline = headline
+        self.members = members
+
+    def __str__(self) -> str:
+        lines = [f"  member={member!r}  ({kind})" for member, kind in self.members.items()]
+        return "\n".join([f"{self.headline}. Choose one with nk.load(..., member=):", *lines[:MODELS_SHOWN]])
+
+
 @dataclass(frozen=True)
 class Found:
     format: str
@@ -166,9 +179,8 @@ def _only_model(folder: Path, models: dict[Path, str], label: str) -> Path:
 
 
 def _choice(folder: Path, kinds: dict[Path, str], noun: str, label: str) -> ModelError:
-    lines = [f"  member={path.relative_to(folder).as_posix()!r}  ({kind})" for path, kind in kinds.items()]
-    headline = f"{label} holds {len(lines):,} {noun}. Choose one with nk.load(..., member=):"
-    return ModelError("\n".join([headline, *lines[:MODELS_SHOWN]]))
+    members = {path.relative_to(folder).as_posix(): kind for path, kind in kinds.items()}
+    return SeveralModelsError(f"{label} holds {len(members):,} {noun}", members)
 
 
 def _next_to_try(folder: Path, entries: list[Path], label: str) -> Path:

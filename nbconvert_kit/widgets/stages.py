@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nbconvert_kit.api.model import Model
+from nbconvert_kit.display.labels import described
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Stages:
 
     def __init__(self) -> None:
         self.all: list[Model] = []
+        self.names: dict[Model, str] = {}
+        """What each model that was opened here is called."""
         self.current: Model | None = None
         self._tip: Model | None = None
 
@@ -26,6 +29,27 @@ class Stages:
         self.current = model
         if self._tip is None or model not in _ancestry(self._tip):
             self._tip = next(stage for stage in reversed(self.all) if model in _ancestry(stage))
+
+    def number(self, model: Model) -> int:
+        """As the timeline shows it, from 1."""
+        return self.all.index(model) + 1
+
+    def numbered(self, number: int | str) -> Model:
+        return self.all[int(number) - 1]
+
+    def name(self, model: Model) -> str:
+        """That of the file from which it descends."""
+        loaded = model.history[0].model
+        if loaded in self.names:
+            return self.names[loaded]
+        return loaded.change.files[0].name if loaded.change.files else "model"
+
+    def title(self, model: Model) -> str:
+        return model.change.title if model.change.before else f"Load {self.name(model)}"
+
+    def label(self, model: Model) -> str:
+        """A stage's number and title. A model that is no stage, such as a live module, is described."""
+        return f"{self.number(model)}. {self.title(model)}" if model in self.all else described(model)
 
     @property
     def next(self) -> Model | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import ipywidgets
@@ -11,12 +13,15 @@ from IPython.display import DisplayHandle, display
 from nbconvert_kit.api.model import Model
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.display import html
-from nbconvert_kit.widgets.actions import Actions
-from nbconvert_kit.widgets.panels import Graph, Panel
-from nbconvert_kit.widgets.session import Message, Session
+from nbconvert_kit.widgets.actions import perform
+from nbconvert_kit.widgets.actions.opening import open_now
+from nbconvert_kit.widgets.graph import Graph
+from nbconvert_kit.widgets.panels import TABS, Panel
+from nbconvert_kit.widgets.session import Opening, Session
 
-TABS = ("model", "findings", "edit", "convert", "compare", "save")
 PANELS = ("open", "timeline", "graph", *TABS)
+WIDE_TABS = ("tradeoffs",)
+"""These take the graph's place as well."""
 
 
 def workbench(source: object = None) -> Workbench:
@@ -29,25 +34,21 @@ def workbench(source: object = None) -> Workbench:
 
 class Workbench(ipywidgets.VBox):
     def __init__(self, source: object = None) -> None:
-        self._session = session = Session()
-        self._panels = {
-            name: Panel(name, session) for name in ("open", "timeline", "tools", "tabs", *TABS, "status")
-        }
+        self._session = session = Session(self._refresh, self._show_progress)
+        names = ("open", "timeline", "tabs", *TABS, "tools", "status")
+        self._panels = {name: Panel(name, session) for name in names}
         self._graph = Graph(session)
         self._shown_alone: set[str] = set()
         self._records: list[DisplayHandle] = []
         self._recorded: object = None
         self._drawing = threading.RLock()
-        self._act = Actions(session, self._show_progress)
         super().__init__(self._arrange(), _dom_classes=("nk-bench",))
         self.add_class(f"nk-live-{self.model_id}")
         for widget in (self._graph, *self._panels.values()):
             widget.on_msg(self._hear)
-        session.observers.append(self._refresh)
-        if source is None:
-            self._refresh()
-        else:
-            self._act("adopt", source=source)
+        if source is not None:
+            session.attempt(lambda: open_now(session, Opening(source)))
+        self._refresh()
 
     @property
     def model(self) -> Model | None:
@@ -71,16 +72,17 @@ class Workbench(ipywidgets.VBox):
     def _arrange(self) -> list[ipywidgets.Widget]:
         panels = self._panels
         self._sheets = {name: _box("nk-sheet", panels[name]) for name in ("open", *TABS)}
-        side = _box("nk-column", panels["tabs"], *(self._sheets[name] for name in TABS))
-        self._body = _box("nk-body", _box("nk-column", panels["tools"], self._graph), side)
-        return [panels["timeline"], self._sheets["open"], self._body, panels["status"]]
+        side = _box("nk-column", *(self._sheets[name] for name in TABS))
+        self._body = _box("nk-body", side, _box("nk-column", panels["tools"], self._graph))
+        return [panels["timeline"], self._sheets["open"], panels["tabs"], self._body, panels["status"]]
 
     def _hear(self, sender: ipywidgets.Widget, message: dict[str, Any], buffers: list[bytes]) -> None:
-        if buffers:  # a piece of an upload; the page sends the next when it hears back
-            succeeded = self._act("upload", **message["values"], piece=buffers[0])
-            sender.send({"id": message["values"]["id"], "failed": not succeeded})
-        else:
-            self._act(message["action"], **message["values"])
+        values = dict(message["values"])
+        if message.get("wants_reply"):
+            values["reply"] = partial(_reply, sender, values["id"])
+        if buffers:
+            values["piece"] = buffers[0]
+        perform(self._session, message["action"], values)
 
     def _show_progress(self) -> None:
         with self._drawing:
@@ -92,18 +94,15 @@ class Workbench(ipywidgets.VBox):
             hidden = self._sheets.keys() - self._shown_alone - {session.tab}
             shown = [panel for name, panel in self._panels.items() if name not in hidden]
             for widget in (self._graph, *shown):
-                try:
-                    widget.refresh()
-                except Exception as error:  # one panel's trouble must not freeze the others
-                    session.message = Message.of(error)
+                session.attempt(widget.refresh)  # one panel's trouble must not freeze the others
             for name, sheet in self._sheets.items():
-                sheet.layout.display = None if name == session.tab else "none"
-            self._body.layout.display = "none" if session.tab == "open" else None
-            if session.job:
-                self.add_class("nk-busy")
-            else:
-                self.remove_class("nk-busy")
-            if not session.job and self._recorded is not self.model:
+                _set_shown(sheet, name == session.tab)
+            for widget in (self._panels["tabs"], self._body):
+                _set_shown(widget, session.tab != "open")
+            _set_class(self._body, "nk-wide", session.tab in WIDE_TABS)
+            is_busy = session.jobs.current is not None
+            _set_class(self, "nk-busy", is_busy)
+            if not is_busy and self._recorded is not self.model:
                 self._recorded = self.model
                 for record in self._records:
                     record.update(self._record(), raw=True)
@@ -125,3 +124,18 @@ class Workbench(ipywidgets.VBox):
 
 def _box(style: str, *children: ipywidgets.Widget) -> ipywidgets.VBox:
     return ipywidgets.VBox(children, _dom_classes=(style,))
+
+
+def _set_shown(widget: ipywidgets.DOMWidget, is_shown: bool) -> None:
+    widget.layout.display = None if is_shown else "none"
+
+
+def _set_class(widget: ipywidgets.DOMWidget, name: str, is_set: bool) -> None:
+    if is_set:
+        widget.add_class(name)
+    else:
+        widget.remove_class(name)
+
+
+def _reply(sender: ipywidgets.Widget, id: str, values: Mapping[str, object], buffers: list[bytes]) -> None:
+    sender.send({"id": id, **values}, buffers)

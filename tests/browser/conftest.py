@@ -7,25 +7,32 @@ from support import jupyter
 
 
 @pytest.fixture(scope="module")
-def notebook_factory(tmp_path_factory):
+def browser():
     with ExitStack() as stack:
         try:
-            browser = stack.enter_context(jupyter.chromium())
+            launched = stack.enter_context(
+                jupyter.browser(os.environ.get("NBCONVERT_KIT_BROWSER", "chromium"))
+            )
         except Error:
             if os.environ.get("CI"):
                 raise
-            pytest.skip("No Chromium launches. Install it, or run `playwright install chromium`.")
-        server = stack.enter_context(jupyter.serve(tmp_path_factory.mktemp("jupyter")))
-        yield lambda *args: jupyter.Notebook(browser, server, *args)
+            pytest.skip("No browser launches. Install Chromium, or run `playwright install chromium`.")
+        yield launched
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with jupyter.serve(tmp_path_factory.mktemp("jupyter")) as running:
+        yield running
 
 
 @pytest.fixture
-def open_notebook(notebook_factory):
+def open_notebook(browser, server):
     """Whatever a test does, no request may leave the server's prefix and no name may run as a script."""
     opened = []
 
     def open_notebook(cells, front_end="lab"):
-        opened.append(notebook_factory(cells, front_end))
+        opened.append(jupyter.Notebook(browser, server, cells, front_end))
         return opened[-1]
 
     yield open_notebook

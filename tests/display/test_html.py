@@ -76,7 +76,7 @@ def test_a_report_needs_no_plot_of_an_output_of_text(tmp_path):
 
 def test_a_verdict_names_both_models(tmp_path):
     model = nk.load(nk.load(dense()).save(tmp_path / "net.onnx")).convert("onnx")
-    sides = "the ONNX model after step 2 (Convert to ONNX), against the ONNX model from net.onnx"
+    sides = "the ONNX model after “Convert to ONNX”, against the ONNX model from net.onnx"
     assert sides in text_of(model)
     assert sides in text_of(model.comparison)
 

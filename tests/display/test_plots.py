@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from support.compared import model_of, spec, unary
 from support.planted import planted
 
 import nbconvert_kit as nk
+from nbconvert_kit.display.plots import plot
 
 KINDS = ["overview", "layers", "scatter", "histogram", "maps", "top_k"]
 
@@ -64,3 +66,30 @@ def test_the_view_is_coloured_by_error(faulty, monkeypatch):
     assert model is faulty.reference
     assert options["highlight"] == [faulty.first_divergence.name]
     assert options["errors"][faulty.layers[3].tensor] == faulty.layers[3].error
+
+
+@pytest.mark.parametrize("kind", ["layers", "histogram", "maps"])
+def test_a_long_name_stays_inside_a_narrow_plot(kind):
+    name = "W" * 80
+
+    def rooted(op):
+        return model_of(
+            lambda g, x: g.add(op, x, name=name), [spec("x", (1, 4, 5, 5))], [spec(name, (1, 4, 5, 5))]
+        )
+
+    figure = plot(nk.compare(rooted("Abs"), rooted("Relu"), layers=True), kind, None, width=4.2)
+    figure.draw_without_rendering()
+    named = [text for text in figure.findobj(Text) if "WW" in text.get_text()]
+    assert named
+    assert figure.get_figwidth() <= 4.2
+    for text in named:
+        assert 0 <= text.get_window_extent().x0 < text.get_window_extent().x1 <= figure.bbox.width
+
+
+def test_a_layer_that_was_fused_has_one_name(tmp_path):
+    source = nk.load(nk.examples.digits(tmp_path))
+    wrong = source.patch(nk.fixes.set_attribute("conv2", "pads", [0, 0, 1, 1]), check=False)
+    comparison = nk.compare(source, wrong.convert("tflite", check=False), layers=True)
+    assert comparison.first_divergence.name == comparison.first_divergence.layer.name == "conv2"
+    assert "relu2" not in [layer.name for layer in comparison.layers]
+    assert comparison.layers[-1].error == pytest.approx(comparison.outputs[0].error)

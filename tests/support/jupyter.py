@@ -1,4 +1,4 @@
-"""A real Jupyter server, and notebooks opened on it in Chromium."""
+"""A real Jupyter server, and notebooks opened on it in a browser."""
 
 import contextlib
 import json
@@ -17,6 +17,14 @@ from playwright.sync_api import expect, sync_playwright
 PREFIX = "/user/someone/"  # as SageMaker and Binder serve it
 LAPTOP = {"width": 1366, "height": 900}
 PATIENCE_MS = 60_000
+SLOW_LINK = """(delay) => {
+    const send = WebSocket.prototype.send;
+    let line = Promise.resolve();
+    WebSocket.prototype.send = function (data) {
+        line = line.then(() => new Promise((done) => setTimeout(done, delay)));
+        line.then(() => send.call(this, data));
+    };
+}"""
 
 
 @dataclass
@@ -60,14 +68,21 @@ def serve(home):
 
 
 @contextlib.contextmanager
-def chromium():
-    """The system's Chromium, or else Playwright's. It can reach no host but this one."""
+def browser(name="chromium"):
+    """The system's Chromium or else Playwright's, or the system's Firefox. It resolves no host name."""
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        blocked = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=[blocked, "--disable-gpu"]
-        )
+        if name == "firefox":  # a stock Firefox is driven over WebDriver BiDi
+            path = shutil.which("firefox-esr") or shutil.which("firefox")
+            blocked = {"network.dns.disabled": True}
+            yield playwright.firefox.launch(
+                channel="moz-firefox", executable_path=path, firefox_user_prefs=blocked
+            )
+        else:
+            blocked = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+            yield playwright.chromium.launch(
+                executable_path=shutil.which("chromium"), args=[blocked, "--disable-gpu"]
+            )
 
 
 class Notebook:
@@ -80,8 +95,7 @@ class Notebook:
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
         sources = [nbformat.v4.new_code_cell(cell) for cell in cells]
         nbformat.write(nbformat.v4.new_notebook(cells=sources, metadata=kernel), self.path)
-        permissions = ["clipboard-read", "clipboard-write"]
-        self.context = browser.new_context(viewport=LAPTOP, permissions=permissions, color_scheme="null")
+        self.context = browser.new_context(viewport=LAPTOP, color_scheme="null")
         self.context.set_default_timeout(PATIENCE_MS)
         self.requests, self.alerts = [], []
         self.context.on("request", lambda request: self.requests.append(request.url))
@@ -121,6 +135,13 @@ class Notebook:
 
     def output(self, index):
         return self.page.locator(f'.jp-Cell[data-windowed-list-index="{index}"] .jp-OutputArea')
+
+    def slow_down(self, seconds):
+        """From now on, each message to the kernel takes this long, one after another."""
+        self.page.evaluate(SLOW_LINK, 1000 * seconds)
+
+    def restart_kernel(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
 
     def stop_kernel(self):
         self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")

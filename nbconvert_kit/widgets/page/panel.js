@@ -1,6 +1,4 @@
-// Shows the HTML that Python renders, and sends its clicks and forms back as actions.
-
-const CHUNK_BYTES = 2 << 20; // Jupyter's socket refuses messages over 10 MB
+// Shows the HTML that Python renders, and sends its clicks and forms back as actions. It follows `transfers.js`.
 
 const identity = (control) => {
   const owner = control.closest('[data-action]');
@@ -9,7 +7,8 @@ const identity = (control) => {
 
 // What the user typed, opened and focused survives the new HTML.
 function replace(el, html, touched) {
-  const focused = el.contains(document.activeElement) && identity(document.activeElement);
+  const focused = el.contains(document.activeElement) && document.activeElement;
+  const [focusedIdentity, focusedKey] = focused ? [identity(focused), focused.dataset.key] : [];
   const subject = el.firstElementChild?.dataset.subject;
   el.innerHTML = html;
   if (el.firstElementChild?.dataset.subject !== subject) el.parentNode?.scrollTo(0, 0);
@@ -20,33 +19,25 @@ function replace(el, html, touched) {
     else if (old && control.type !== 'file') Object.assign(control, { value: old.value, checked: old.checked });
     if (old) touched.set(identity(control), control);
   }
-  if (focused) (controls.find((control) => identity(control) === focused) ?? el).focus({ preventScroll: true });
+  if (focused) {
+    const same = controls.find((control) => identity(control) === focusedIdentity);
+    const successor = focusedKey && el.querySelector(`button[data-key="${CSS.escape(focusedKey)}"]:enabled`); // such as Undo
+    (same || successor || el).focus({ preventScroll: true });
+  }
   const current = el.querySelector('[aria-current=step]');
   current?.closest('ol').scrollTo({ left: current.offsetLeft - el.clientWidth / 2 });
 }
 
-async function upload(model, input) {
-  const [file] = input.files;
-  input.value = ''; // or choosing the same file again would be no change
-  if (!file) return;
-  const id = Math.random().toString(36).slice(2); // uploads may overlap
-  for (let offset = 0; offset === 0 || offset < file.size; offset += CHUNK_BYTES) {
-    const chunk = await file.slice(offset, offset + CHUNK_BYTES).arrayBuffer();
-    const reply = replyTo(model, id);
-    model.send({ action: 'upload', values: { id, name: file.name, offset, size: file.size } }, undefined, [chunk]);
-    if ((await reply).failed) return;
+// The values in data-with, and the fields of a form. A field may belong to a group, or a tick to a list.
+function valuesOf(control, form) {
+  const values = JSON.parse(control.dataset.with ?? '{}');
+  for (const { name, value, type, checked, dataset } of form?.elements ?? []) {
+    if (!name || dataset.action || (type === 'checkbox' && !checked)) continue;
+    if (dataset.list) values[dataset.list].push(name);
+    else if (dataset.group) values[dataset.group][name] = value;
+    else values[name] ??= value;
   }
-}
-
-function replyTo(model, id) {
-  return new Promise((resolve) => {
-    const hear = (message) => {
-      if (message.id !== id) return;
-      model.off('msg:custom', hear);
-      resolve(message);
-    };
-    model.on('msg:custom', hear);
-  });
+  return values;
 }
 
 function copy(button, text) {
@@ -55,26 +46,23 @@ function copy(button, text) {
   button.textContent = document.execCommand('copy') ? 'Copied' : 'Selected: press Ctrl+C';
 }
 
-function render({ model, el }) {
-  const touched = new Map();
-  const send = ({ dataset }, fields = {}) => {
-    model.send({ action: dataset.action, values: { ...JSON.parse(dataset.with ?? '{}'), ...fields } });
-  };
-  el.classList.add('nk', 'nk-panel', 'mathjax_ignore');
-  el.tabIndex = -1;
-  el.dataset.lmSuppressShortcuts = 'true'; // or Enter on a button would edit the cell
+function listen(model, el, touched) {
+  const send = (control, values) => model.send({ action: control.dataset.action, values });
   el.addEventListener('click', (event) => {
     const { target } = event;
     // The second half of a double click would land on the next stage's button.
     if (event.detail > 1 && target.closest('.nk-work')) return event.preventDefault();
     const control = target.closest('button, summary') ?? target.closest('[data-lights]')?.querySelector('.nk-link');
-    if (control?.tagName === 'SUMMARY') touched.set(identity(control), control);
-    else if (control?.dataset.action) send(control);
-    else if (control?.dataset.copy) copy(control, el.querySelector(control.dataset.copy));
+    if (!control) return;
+    const { dataset } = control;
+    if (control.tagName === 'SUMMARY') touched.set(identity(control), control);
+    else if (dataset.action) send(control, valuesOf(control, dataset.fields && el.querySelector(dataset.fields)));
+    else if (dataset.copy) copy(control, el.querySelector(dataset.copy));
+    else if ('download' in dataset) download(model, valuesOf(control.form, control.form));
   });
   el.addEventListener('submit', (event) => {
     event.preventDefault();
-    send(event.target, Object.fromEntries(new FormData(event.target)));
+    send(event.target, valuesOf(event.target, event.target));
   });
   el.addEventListener('keydown', (event) => {
     if (event.key !== 'Enter' || event.isComposing || !event.target.matches('input:not([type=file])')) return;
@@ -91,7 +79,35 @@ function render({ model, el }) {
   el.addEventListener('toggle', ({ target }) => {
     if (target.open && target.contains(document.activeElement)) target.scrollIntoView({ block: 'nearest' });
   }, true);
-  const show = () => replace(el, model.get('html'), touched);
+}
+
+function render({ model, el }) {
+  const touched = new Map();
+  let shown = null;
+  let isPressed = false;
+  const show = () => {
+    if (isPressed || shown === model.get('html')) return;
+    shown = model.get('html');
+    replace(el, shown, touched);
+  };
+  // A button that is replaced between press and release gets no click, and progress replaces Cancel all the time.
+  el.addEventListener('pointerdown', ({ target, button }) => {
+    if (button !== 0 || !target.closest('button')) return;
+    isPressed = true;
+    const pressed = new AbortController();
+    const release = () => {
+      pressed.abort();
+      setTimeout(() => {
+        isPressed = false;
+        show();
+      });
+    };
+    for (const name of ['pointerup', 'pointercancel', 'blur']) addEventListener(name, release, { signal: pressed.signal });
+  });
+  el.classList.add('nk', 'nk-panel', 'mathjax_ignore');
+  el.tabIndex = -1;
+  el.dataset.lmSuppressShortcuts = 'true'; // or Enter on a button would edit the cell
+  listen(model, el, touched);
   model.on('change:html', show);
   show();
 }
