@@ -19,7 +19,7 @@ from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.display import marks
 from nbconvert_kit.display.changes import Side, last_step
-from nbconvert_kit.display.scene import Scene, pack
+from nbconvert_kit.display.scene import Scene, own_names, pack
 
 if TYPE_CHECKING:
     from nbconvert_kit.api.model import Model
@@ -141,7 +141,7 @@ def _known_names(chosen: object, scene: Scene) -> list[str]:
     for item in as_list(chosen):
         name = getattr(item, "name", None)  # of a match, a node or a tensor
         if isinstance(item, Finding):
-            names += item.nodes
+            names += own_names(scene.outline, item.nodes)
         elif isinstance(name, str):
             names.append(name)
         elif not isinstance(item, str):

@@ -54,6 +54,17 @@ def constants(outline: Outline, apart: Collection[str] = ()) -> dict[str, str]:
     return found
 
 
+def own_names(outline: Outline, names: Iterable[str]) -> tuple[str, ...]:
+    """A finding may name a part of a layer's translation, as "layer/Equal". The graph has only the layer."""
+    known = {node.name for node in outline.nodes} | outline.producers.keys() | outline.consumers.keys()
+    found = []
+    for name in names:
+        while name not in known and "/" in name:
+            name = name.rpartition("/")[0]
+        found.append(name)
+    return tuple(found)
+
+
 class Scene:
     """The nodes to draw. A node that only holds a constant is drawn inside those that read it.
 

@@ -38,7 +38,7 @@ class Panel(AnyWidget):
     def __init__(self, name: str, session: Session) -> None:
         super().__init__()
         self._name, self._session = name, session
-        self._kept = {"plot": lru_cache(16)(plots.image), "preview": lru_cache(1)(preview)}
+        self._kept = {"plot": lru_cache(16)(plots.images), "preview": lru_cache(1)(preview)}
 
     def refresh(self) -> None:
         needs_model = self._name not in ("timeline", "status", "open")

@@ -9,8 +9,10 @@ import numpy as np
 from PIL import Image
 
 from nbconvert_kit.api.model import Model
+from nbconvert_kit.api.samples import samples_for
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array, Feeds
+from nbconvert_kit.samples.pixels import channel_axis
 
 SAMPLES_SHOWN = 6
 THUMBNAIL_PIXELS = 192
@@ -26,8 +28,6 @@ class Preview:
 
 
 def preview(model: Model, source: object) -> Preview:
-    from nbconvert_kit.api.samples import samples_for
-
     try:
         samples = samples_for(model, source)
         feeds = list(islice(samples, SAMPLES_SHOWN))
@@ -40,12 +40,11 @@ def preview(model: Model, source: object) -> Preview:
 
 def _as_picture(array: Array) -> Array | None:
     """The first of a batch as [height, width, channel], with the channels in the order that they are fed."""
-    if array.ndim not in (3, 4) or array.dtype.kind not in "fiu" or not array.size:
+    axis = channel_axis(array.shape)
+    if axis is None or array.ndim > 4 or array.dtype.kind not in "fiu" or not array.size:
         return None
-    picture = np.nan_to_num((array[0] if array.ndim == 4 else array).astype(np.float32))
-    if picture.shape[-1] in (1, 3, 4):
-        return picture[..., :3]
-    return np.moveaxis(picture[:3], 0, -1) if picture.shape[0] in (1, 3, 4) else None
+    picture = np.moveaxis(array, axis, -1)[..., :3]
+    return np.nan_to_num((picture[0] if picture.ndim == 4 else picture).astype(np.float32))
 
 
 def _images(pictures: list[Array]) -> tuple[str, ...]:

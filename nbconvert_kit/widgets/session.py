@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from nbconvert_kit.api.model import Model
 from nbconvert_kit.core.findings import Findings
+from nbconvert_kit.display.scene import own_names
 from nbconvert_kit.formats import registry
 from nbconvert_kit.widgets.files import Browser
 from nbconvert_kit.widgets.jobs import Job, Jobs
@@ -139,7 +140,8 @@ class Session:
     @property
     def nodes_on_cpu(self) -> tuple[str, ...]:
         fallbacks = [finding for finding in self.findings or () if finding.code == FALLS_TO_CPU]
-        return tuple(name for finding in fallbacks for name in finding.nodes)
+        names = [name for finding in fallbacks for name in finding.nodes]
+        return own_names(self.model.file.outline, names) if names else ()
 
     @property
     def overlays(self) -> dict[Overlay, str]:

@@ -177,6 +177,7 @@ def test_a_large_graph_opens_folded_and_the_keyboard_keeps_its_place(browser):
     netron = page.frame_locator("iframe")
     search, focused = netron.get_by_label("Find a name or operator"), netron.locator(":focus")
     expect(netron.locator(".graph-node")).to_have_count(30)
+    expect(netron.locator("body")).to_have_attribute("data-drawn", "ONNX")
     search.focus()
     for key in ("Tab", "Tab", "ArrowDown"):  # past the button that folds
         page.keyboard.press(key)

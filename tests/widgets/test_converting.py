@@ -160,3 +160,34 @@ def test_a_signature_can_be_shown_by_itself():
     user.click("model", "Show wide")
     user.convert("onnx")
     assert user.bench.model.inputs[0].shape == (1, 16)
+
+
+def test_the_graph_shows_what_a_device_leaves_to_the_cpu():
+    user = User(parsed("g (float[1, 8] x) => (float[1, 8] y) { [wave] t = Sin (x) [scale] y = Add (t, x) }"))
+    user.choose("findings", "device", "npu")
+    user.click("findings", "Diagnose for TFLite on")
+    assert user.marks == {"falls to the CPU": ["wave"]}
+    assert "int8, as this device needs" in user.reads("convert")
+    user.choose("findings", "target", "onnx")
+    assert user.marks == {}
+
+
+def test_a_profile_colours_the_graph():
+    user = User(dense(256))
+    user.click("profile", "Time each layer")
+    assert "dense" in user.marks["over 20% of the time"]
+    assert "MatMul" in user.reads("profile")
+
+
+def test_a_comparison_scores_both_models_and_lists_the_samples_that_changed():
+    Path("rows").mkdir()
+    for index, row in enumerate([[1, 2, 3], [3, 2, 1], [-1, -3, -2]]):
+        np.save(f"rows/{index}.npy", np.float32([row]))
+    Path("truth.txt").write_text("2\n0\n0\n")
+    text = "g (float[1, 3] x) => (float[1, 3] y) { [first] t = Identity (x) y = Softmax (t) }"
+    user = User(parsed(text))
+    user.edit("first", "Replace", op="Abs")
+    user.click("samples", "Use these samples", path="rows")
+    user.click("compare", "Compare", truth="truth.txt")
+    assert "reference 1 candidate 0.6667" in user.reads("compare")
+    assert "The answer changed on 1 sample" in user.reads("compare")

@@ -1,5 +1,6 @@
 """Actions that change only what is shown."""
 
+from nbconvert_kit.display.scene import own_names
 from nbconvert_kit.formats import registry
 from nbconvert_kit.widgets.search import search as find_hits
 from nbconvert_kit.widgets.session import Focus, Goal, Overlay, Session
@@ -30,7 +31,8 @@ def show_overlay(session: Session, name: Overlay) -> None:
 
 
 def show_finding(session: Session, index: int) -> None:
-    session.focus = Focus(highlighted=(session.findings or ())[index].nodes)
+    finding = (session.findings or ())[index]
+    session.focus = Focus(highlighted=own_names(session.model.file.outline, finding.nodes))
 
 
 def search(session: Session, query: str) -> None:

@@ -39,7 +39,9 @@ def compare(session: Session, reference: str, layers: str = "", **texts: str) ->
         result = nk.compare(other, model, samples, layers=bool(layers), **scoring)
         session.comparisons[model] = result
         session.message = Message(f"{stages.label(model)}, against {stages.label(other)}:", result)
-        if result.layers:
+        if result.changed:
+            session.plot = "changed"
+        elif result.layers:
             session.plot = "layers"
 
     session.start("Comparing", work)
