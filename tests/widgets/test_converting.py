@@ -173,7 +173,7 @@ def test_the_graph_shows_what_a_device_leaves_to_the_cpu():
 
 
 def test_a_profile_colours_the_graph():
-    user = User(dense(256))
+    user = User(dense(1024))
     user.click("profile", "Time each layer")
     assert "dense" in user.marks["over 20% of the time"]
     assert "MatMul" in user.reads("profile")
