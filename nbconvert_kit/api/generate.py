@@ -6,13 +6,14 @@ import numpy as np
 
 from nbconvert_kit.api.model import Model, check_model
 from nbconvert_kit.core import generation
+from nbconvert_kit.core.combined import CombinedFile
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.generation import DECODE, DECODER_IDS, ENCODE, PREFILL
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.public_call import public_call
 from nbconvert_kit.core.specs import Array
-from nbconvert_kit.formats import registry
 from nbconvert_kit.samples.prompts import prompts_of
+from nbconvert_kit.verify.generation import continuations
 
 _HOW_TO_COMBINE = (
     "If its signatures were saved to several files, put them together: "
@@ -31,22 +32,18 @@ def generate(model: Model, feeds: object, *, max_new_tokens: int = 20) -> Array:
     check_model(model, "generate")
     if not isinstance(max_new_tokens, Integral) or isinstance(max_new_tokens, bool) or max_new_tokens < 1:
         raise ModelError(f"`max_new_tokens` must be a whole number of at least 1, not {max_new_tokens!r}.")
-    files = _signatures(model.file)
-    interface = generation.interface_of(
-        {name: next(iter(file.signatures.values())) for name, file in files.items()}
-    )
-    if interface.ids == DECODER_IDS and ENCODE not in files:
+    file = _with_named_signatures(model.file)
+    interface = generation.interface_of(file.signatures)
+    if interface.ids == DECODER_IDS and not interface.encode:
         raise ModelError(f"This model has a decoder, and lacks the signature 'encode'. {_HOW_TO_COMBINE}")
-    prompts = prompts_of(interface, feeds, int(max_new_tokens))
-    runtimes = {name: registry.runtime(file) for name, file in files.items()}
-    rows = list(generation.continue_prompts(interface, runtimes, prompts))
+    rows = continuations(file, prompts_of(interface, feeds, int(max_new_tokens)), keeps_logits=False)
     tokens = np.full((len(rows), max(len(row.tokens) for row in rows)), rows[0].pad_token, np.int64)
     for index, row in enumerate(rows):
         tokens[index, : len(row.tokens)] = row.tokens
     return tokens
 
 
-def _signatures(file: ModelFile) -> dict[str, ModelFile]:
+def _with_named_signatures(file: ModelFile) -> ModelFile:
     """`decode` is known by its inputs and outputs, since a file that holds it alone doesn't name it."""
     decoders = [name for name, signature in file.signatures.items() if generation.is_decoder(signature)]
     if not decoders:
@@ -54,8 +51,8 @@ def _signatures(file: ModelFile) -> dict[str, ModelFile]:
             "This model has no `decode` signature to generate with. Load a transformers model with "
             f"nk.load(source, cache_length=256). {_HOW_TO_COMBINE}"
         )
-    files = {name: file.with_signature(name) for name in (ENCODE, PREFILL) if name in file.signatures}
-    files[DECODE] = file.with_signature(decoders[0])
-    if any(part.quantization for part in files.values()):
+    parts = {name: file.with_signature(name) for name in (ENCODE, PREFILL) if name in file.signatures}
+    parts[DECODE] = file.with_signature(decoders[0])
+    if any(part.quantization for part in parts.values()):
         raise ModelError("Generating needs a cache and logits in floats. Convert the model without `io=`.")
-    return files
+    return file if decoders[0] == DECODE else CombinedFile(parts)

@@ -1,15 +1,17 @@
 """The check of a generating model: both models continue the same prompts."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from nbconvert_kit.api.conversion import LARGE_BYTES
 from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.api.model import Change, Model
 from nbconvert_kit.api.recorded import Recorded, compare_recordings
 from nbconvert_kit.api.signatures import saving_notes
-from nbconvert_kit.core import generation, progress
+from nbconvert_kit.core import generation, heap, progress
 from nbconvert_kit.core.combined import CombinedFile
 from nbconvert_kit.core.errors import MismatchError, ModelError, UnavailableError, attempt
 from nbconvert_kit.core.generation import DECODE, LOGITS, Continuation, Prompt
@@ -37,6 +39,9 @@ def loaded(module: GeneratingModule, change: Change) -> Model:
     change = replace(change, notes=notes, preprocessor=module.preparation.preprocessor, source=module)
     reference = Reference(Model(module, change), None)
     module.release(reference.continuations)
+    if file.size > LARGE_BYTES:  # a module that was loaded from files is cycles, and nobody else's
+        gc.collect()
+        heap.trim()
     model = Model(file, change)
     advice = "Its code may take the cache to end at the last token. Without `cache_length`, it needs none."
     return confirmed(model, reference.compare(model, Terms()), "The export differs from the module", advice)
@@ -58,6 +63,7 @@ def converted(model: Model, options: Options, convert: Callable[[Options], Model
         reason = "a signature was left out, so the result can't generate as its source does."
         return with_comparison(result, Comparison.not_made(reason))
 
+    heap.trim()
     progress.stage("generating with both models", 0.7)
     heading = f"The {options.title} model differs from its source"
     if not options.shrinks:

@@ -9,10 +9,11 @@ Names and shapes say all that the loop needs, so it works on a saved file of any
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -47,6 +48,13 @@ class Drivable(Protocol):
     """The part of a Runtime that the loop needs."""
 
     def drive(self, driver: Callable[[Call], Made], /) -> Made: ...
+
+
+@runtime_checkable
+class DrivesSignatures(Protocol):
+    """A Runtime whose loader opens all signatures of a file together."""
+
+    def drive_signatures(self, driver: Callable[[Mapping[str, Call]], Made], /) -> Made: ...
 
 
 @dataclass(frozen=True)
@@ -151,24 +159,49 @@ class _Sequence:
 
 def continue_prompts(
     interface: Interface,
-    runtimes: Mapping[str, Drivable],
+    runtimes: Mapping[str, Drivable] | DrivesSignatures,
     prompts: Sequence[Prompt],
     *,
     keeps_logits: bool = False,
-) -> Iterator[Continuation]:
-    """Each signature is opened once for a group of prompts, and its loop runs beside it."""
-    held_bytes = sum(np.prod(fixed_shape(spec)) * 4 for spec in interface.decode.inputs)
-    group_size = max(GROUP_BYTES // int(held_bytes), 1)
-    for start in range(0, len(prompts), group_size):
-        sequences = [_Sequence(prompt, prompt.source) for prompt in prompts[start : start + group_size]]
-        if interface.encode:
-            sequences = runtimes[ENCODE].drive(partial(_each, _encode, interface, sequences))
-        for sequence in sequences:
-            _refuse_overflow(sequence.prompt, interface.cache_length)
-        if interface.prefill and any(_prefilled_length(sequence.prompt) for sequence in sequences):
-            sequences = runtimes[PREFILL].drive(partial(_each, _prefill, interface, sequences))
-        decode = partial(_decode, keeps_logits=keeps_logits)
-        yield from runtimes[DECODE].drive(partial(_each, decode, interface, sequences))
+) -> list[Continuation]:
+    """The loops run beside the model, which is opened as seldom as memory allows."""
+    if isinstance(runtimes, DrivesSignatures):
+        return runtimes.drive_signatures(partial(_one_by_one, interface, prompts, keeps_logits))
+    cache_bytes = sum(4 * math.prod(fixed_shape(spec)) for spec in interface.decode.inputs)
+    size = max(GROUP_BYTES // cache_bytes, 1)
+    continuations = []
+    for start in range(0, len(prompts), size):
+        continuations += _together(interface, runtimes, prompts[start : start + size], keeps_logits)
+    return continuations
+
+
+@dataclass(frozen=True)
+class _Opened:
+    call: Call
+
+    def drive(self, driver: Callable[[Call], Made], /) -> Made:
+        return driver(self.call)
+
+
+def _one_by_one(
+    interface: Interface, prompts: Sequence[Prompt], keeps_logits: bool, calls: Mapping[str, Call]
+) -> list[Continuation]:
+    opened = {name: _Opened(call) for name, call in calls.items()}
+    return [_together(interface, opened, [prompt], keeps_logits)[0] for prompt in prompts]
+
+
+def _together(
+    interface: Interface, runtimes: Mapping[str, Drivable], prompts: Sequence[Prompt], keeps_logits: bool
+) -> list[Continuation]:
+    sequences = [_Sequence(prompt, prompt.source) for prompt in prompts]
+    if interface.encode:
+        sequences = runtimes[ENCODE].drive(partial(_each, _encode, interface, sequences))
+    for sequence in sequences:
+        _refuse_overflow(sequence.prompt, interface.cache_length)
+    if interface.prefill and any(_prefilled_length(sequence.prompt) for sequence in sequences):
+        sequences = runtimes[PREFILL].drive(partial(_each, _prefill, interface, sequences))
+    decode = partial(_decode, keeps_logits=keeps_logits)
+    return runtimes[DECODE].drive(partial(_each, decode, interface, sequences))
 
 
 def _each(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from nbconvert_kit.core import progress
+from nbconvert_kit.core import heap, progress
 from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Feeds, Results, Size
@@ -39,6 +39,13 @@ def run_saved(path: Path, calls: Sequence[Feeds], *, keep: bool, integer_kernels
 
 
 def drive(path: Path, driver: Callable[[Call], Result], *, keep: bool, integer_kernels: bool) -> Result:
+    result = driver(_opened(path, keep=keep, integer_kernels=integer_kernels))
+    if not keep:
+        heap.trim()
+    return result
+
+
+def _opened(path: Path, *, keep: bool, integer_kernels: bool) -> Call:
     key = path, "run_saved"
     kept = _take_kept(key)
     options = onnxruntime.SessionOptions()
@@ -54,7 +61,7 @@ def drive(path: Path, driver: Callable[[Call], Result], *, keep: bool, integer_k
         with _explained():
             return _results(session, [feeds], names, key if keep else None)[0]
 
-    return driver(call)
+    return call
 
 
 def open_only(path: Path) -> None:

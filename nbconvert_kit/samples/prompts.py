@@ -12,7 +12,8 @@ from nbconvert_kit.samples.fitting import SampleError, fit
 
 Tokenize = Callable[[str], list[int]]
 NEW_TOKENS = 20
-FORCED_TOKENS = 16
+FEWER_TOKENS = 8
+"""For each made-up prompt but the first."""
 LONGEST_PROMPT = 1024
 """Filling a longer cache would take minutes."""
 TEXTS = (
@@ -62,7 +63,7 @@ def _within_cache(interface: Interface, prompt: Prompt) -> Prompt:
         raise SampleError(
             f"A prompt of {len(prompt.tokens):,} tokens doesn't fit the cache of {interface.cache_length:,}."
         )
-    return replace(prompt, max_new_tokens=max(min(NEW_TOKENS, room), 1))
+    return replace(prompt, max_new_tokens=max(min(prompt.max_new_tokens, room), 1))
 
 
 def _arrays(interface: Interface, feeds: object) -> dict[str, Array]:
@@ -160,10 +161,12 @@ def made_up(interface: Interface, tokenize: Tokenize | None, example: Feeds) -> 
     for number, text in enumerate(texts[:-1]):
         tokens = () if interface.encode else tuple(text[: length // 2])
         source = _made_up_source(interface, text, example, is_varied=number > 0)
-        prompts.append(_within_cache(interface, Prompt(tokens, source)))
+        prompts.append(
+            _within_cache(interface, Prompt(tokens, source, FEWER_TOKENS if number else NEW_TOKENS))
+        )
 
     whole = (np.resize(texts[-1], length) % interface.vocabulary).tolist()
-    count = min(FORCED_TOKENS, length // 2)
+    count = min(FEWER_TOKENS, length // 2)
     source = _made_up_source(interface, whole, example, is_varied=False)
     return [*prompts, Prompt(tuple(whole[:-count]), source, count, forced=tuple(whole[-count:]))]
 

@@ -12,7 +12,8 @@ from functools import partial
 import numpy as np
 
 from nbconvert_kit.core import generation
-from nbconvert_kit.core.generation import Continuation, Made, Prompt
+from nbconvert_kit.core.combined import CombinedFile
+from nbconvert_kit.core.generation import Continuation, DrivesSignatures, Made, Prompt
 from nbconvert_kit.core.metrics import peak
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.runtime import Call, Runtime
@@ -28,11 +29,24 @@ KEPT_CALL_BYTES = 1 << 28
 Spell = Callable[[Sequence[int]], str]
 
 
-def continuations(file: ModelFile, prompts: Sequence[Prompt]) -> list[Continuation]:
-    """With their logits, from the saved bytes in the stock loader."""
-    runtimes = {name: registry.runtime(file.with_signature(name)) for name in file.signatures}
+def continuations(
+    file: ModelFile, prompts: Sequence[Prompt], *, keeps_logits: bool = True
+) -> list[Continuation]:
+    """From the saved bytes, in the stock loader."""
+    if not prompts:
+        return []
+    whole = registry.runtime(file)
+    runtimes = (
+        whole
+        if isinstance(whole, DrivesSignatures) and not isinstance(file, CombinedFile)
+        else _runtimes(file)
+    )
     interface = generation.interface_of(file.signatures)
-    return list(generation.continue_prompts(interface, runtimes, prompts, keeps_logits=True))
+    return generation.continue_prompts(interface, runtimes, prompts, keeps_logits=keeps_logits)
+
+
+def _runtimes(file: ModelFile) -> dict[str, Runtime]:
+    return {name: registry.runtime(file.with_signature(name)) for name in file.signatures}
 
 
 @dataclass(frozen=True)
@@ -130,8 +144,8 @@ def texts(pairs: Sequence[Pair], titles: tuple[str, str], spell: Spell) -> Itera
 
 def calls_by_signature(file: ModelFile, prompts: Sequence[Prompt]) -> dict[str, list[Feeds]]:
     """Some of what each signature is fed while the model continues these prompts."""
-    runtimes = {name: _Overheard(registry.runtime(file.with_signature(name))) for name in file.signatures}
-    list(generation.continue_prompts(generation.interface_of(file.signatures), runtimes, prompts))
+    runtimes = {name: _Overheard(runtime) for name, runtime in _runtimes(file).items()}
+    generation.continue_prompts(generation.interface_of(file.signatures), runtimes, prompts)
     return {name: runtime.calls for name, runtime in runtimes.items()}
 
 
