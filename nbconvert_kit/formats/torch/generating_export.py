@@ -86,7 +86,7 @@ def _signatures(model: PreTrainedModel, example: Feeds, lengths: Lengths) -> Sig
 
 
 def _export(model: PreTrainedModel, call: Call, sharing: OnnxFile | None, lengths: Lengths) -> OnnxFile:
-    file = direct.export(model, call, sharing)
+    file = direct.export(model, call, sharing, are_sizes_final=True)
     if file:
         return file
     try:

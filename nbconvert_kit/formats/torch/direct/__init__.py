@@ -23,14 +23,16 @@ from nbconvert_kit.formats.torch.substitutes import substituted
 from nbconvert_kit.hub.model import OnnxFile
 
 
-def export(module: torch.nn.Module, call: Call, sharing: OnnxFile | None = None) -> OnnxFile | None:
+def export(
+    module: torch.nn.Module, call: Call, sharing: OnnxFile | None = None, *, are_sizes_final: bool = False
+) -> OnnxFile | None:
     """None if the module does anything that isn't followed here.
 
     `sharing` is another export of the same module, whose weights are then not stored again.
     """
     if call.sizes or isinstance(module, torch.fx.GraphModule):  # a graph names its submodules itself
         return None
-    builder = TorchBuilder(calling.output_names(call), sharing)
+    builder = TorchBuilder(calling.output_names(call), sharing, are_sizes_final=are_sizes_final)
     with isolated(module), quietly(), _as_an_export():
         try:
             _trace(module, call, builder)

@@ -54,8 +54,10 @@ class TorchBuilder(Builder):
     result: Symbol
     """The type and shape that PyTorch gave for the operator that is being translated."""
 
-    def __init__(self, outputs: Sequence[str], sharing: OnnxFile | None) -> None:
+    def __init__(self, outputs: Sequence[str], sharing: OnnxFile | None, *, are_sizes_final: bool) -> None:
+        """Unless `are_sizes_final`, a layer that takes any size in PyTorch does so here, too."""
         super().__init__(OPSET, reserved=outputs)
+        self.are_sizes_final = are_sizes_final
         self.sources: dict[str, tuple[str, Symbol]] = {}
         """For each result of `move`: the operator, and the tensor that it read."""
         self._outputs = set(outputs)
