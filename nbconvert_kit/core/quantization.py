@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -86,6 +87,10 @@ class Quantization:
         """These int8 steps for int8 or uint8, whose integers are 128 higher."""
         return replace(self, zero_point=self.zero_point + 128) if dtype == np.uint8 else self
 
+    def centred(self) -> Quantization:
+        """The same scales, with every zero point at 0."""
+        return replace(self, zero_point=np.zeros_like(self.zero_point))
+
     def transposed(self) -> Quantization:
         """For the transpose of a matrix."""
         return Quantization(self.scale.T, self.zero_point.T, 1 - self.axis, self.block)
@@ -108,6 +113,14 @@ class Quantization:
             rounded = _rounded_without_bias(block.reshape(len(block), -1) / scales[part, None])
             np.moveaxis(stored, self.axis, 0)[part] = rounded.reshape(block.shape)
         return stored
+
+
+class Rounded(NamedTuple):
+    """A weight as integers. Layers that get the same `integers` object share one stored copy."""
+
+    steps: Quantization
+    integers: Array
+    """int8, in the weight's own shape; from -8 to 7 for four bits."""
 
 
 def _rounded_without_bias(exact: Array) -> Array:

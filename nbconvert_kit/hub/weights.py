@@ -81,9 +81,13 @@ def read_array(tensor: TensorProto, views: Views) -> Array:
     return inline_array(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(content)))
 
 
+def int4_dtype() -> np.dtype[Any]:
+    """The one that stands for ONNX's INT4. It holds each number in a byte."""
+    return np.dtype(dtype_of(TensorProto.INT4))
+
+
 def as_int4(integers: Array) -> Array:
-    """Numbers from -8 to 7, in the dtype that stands for ONNX's INT4."""
-    return integers.astype(dtype_of(TensorProto.INT4))
+    return integers.astype(int4_dtype())
 
 
 class WeightWriter:

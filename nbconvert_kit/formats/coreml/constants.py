@@ -4,13 +4,15 @@ Each function is the operator `constexpr_<its name>`, and has that operator's pa
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.coreml import values
 from nbconvert_kit.formats.coreml.proto import Message
+from nbconvert_kit.hub.quantized.weights import KnownWeight, signed
 
 
 def affine_dequantize(quantized_data: Array, zero_point: Array, scale: Array, axis: Array) -> Array:
@@ -86,16 +88,33 @@ CONSTANT_OPERATORS: dict[str, Callable[..., Array | list[Array]]] = {
     "constexpr_sparse_blockwise_shift_scale": sparse_blockwise_shift_scale,
     "constexpr_sparse_to_dense": sparse_to_dense,
 }
+_QUANTIZED = ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale")
 
 
-def evaluate(
+def _arguments(
     operation: Message, earlier: Callable[[str], Array], files: Mapping[str, memoryview]
-) -> list[Array]:
-    """The results of a constant operator. `earlier` gives those of the constants that it reads."""
+) -> dict[str, Array]:
     arguments = {key: values.array_of(value, files) for key, value in values.literals(operation)}
     for key, argument in operation.inputs.items():
         if key not in arguments:
             arguments[key] = earlier(argument.arguments[0].name)
+    return arguments
+
+
+def evaluate(
+    operation: Message,
+    earlier: Callable[[str], Array],
+    files: Mapping[str, memoryview],
+    *,
+    widen: bool = False,
+) -> list[Array]:
+    """The results of a constant operator. `earlier` gives those of the constants that it reads.
+
+    With `widen`, quantized weights are expanded in float32, where they lie exactly on their steps.
+    """
+    arguments = _arguments(operation, earlier, files)
+    if widen and operation.type in _QUANTIZED:
+        arguments["scale"] = arguments["scale"].astype(np.float32)
     results = CONSTANT_OPERATORS[operation.type](**arguments)
     return results if isinstance(results, list) else [results]
 
@@ -114,3 +133,26 @@ class Constants:
     def __getitem__(self, name: str) -> Array:
         operation, index = self._makers[name]
         return np.asarray(evaluate(operation, self.__getitem__, self._files)[index])
+
+    def quantized(self) -> Iterator[KnownWeight]:
+        """Those that are integers with one scale, one for each channel, or blocks along one axis."""
+        for name, (operation, _) in self._makers.items():
+            if operation.type in _QUANTIZED:
+                arguments = _arguments(operation, self.__getitem__, self._files)
+                integers = arguments.get("quantized_data", arguments.get("data"))
+                assert integers is not None
+                steps = _steps_of(arguments, integers.shape)
+                if steps and integers.dtype.kind in "iu":
+                    yield KnownWeight(name, integers.size, signed(steps, integers))
+
+
+def _steps_of(arguments: Mapping[str, Array], shape: tuple[int, ...]) -> Quantization | None:
+    zero_point = arguments.get("zero_point", arguments.get("offset", np.zeros((), np.int8)))
+    scale, zero_point = np.broadcast_arrays(arguments["scale"], zero_point)
+    if scale.size == max(scale.shape, default=1) and (scale.size == 1 or scale.size in shape):
+        return Quantization(scale.ravel(), zero_point.ravel())
+    blocked = [axis for axis, size in enumerate(shape) if scale.shape[axis] < size]
+    if len(blocked) != 1:
+        return None
+    [axis] = blocked
+    return Quantization(scale, zero_point, axis, shape[axis] // scale.shape[axis])

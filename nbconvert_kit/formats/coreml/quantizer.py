@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.coreml.from_graph.precision import Kept
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
 from nbconvert_kit.formats.coreml.write import Writer
 from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.quantize.choices import Choices
 from nbconvert_kit.quantize.onnx.facts import Facts
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker
 
@@ -21,6 +23,8 @@ class CoreMLShrinker(Shrinker):
         self.ladders = {
             "int8": (Level.INT8, Level.STORED_INT8, Level.FLOAT16, Level.FLOAT32),
             "int8-weights": (Level.STORED_INT8, Level.FLOAT32),
+            "int8-weights-only": (Level.STORED_INT8, Level.FLOAT32),
+            "int4-weights": (Level.STORED_INT4, Level.STORED_INT8, Level.FLOAT32),
             "float16": (Level.FLOAT16, Level.FLOAT32),
         }
 
@@ -31,6 +35,9 @@ class CoreMLShrinker(Shrinker):
     def overflowing(self) -> set[str]:
         return self._facts.overflowing()
 
+    def _choices(self, plan: Plan) -> Choices:
+        return Choices(self._writer.ranges if Level.INT8 in plan.values() else {})
+
     def write(self, plan: Plan) -> Translation[CoreMLPackage]:
         if all(level is Level.FLOAT32 for level in plan.values()):
             return self._writer.write("float32")
@@ -38,8 +45,9 @@ class CoreMLShrinker(Shrinker):
             arithmetic=self._names_at(plan, Level.FLOAT32),
             weights=self._names_at(plan, Level.FLOAT32, Level.FLOAT16),
             activations=self._names_at(plan, Level.FLOAT32, Level.FLOAT16, Level.STORED_INT8),
+            eight_bits=self._names_at(plan, Level.STORED_INT8),
         )
-        return self._writer.write(self._precision, kept)
+        return self._writer.write(self._precision, kept, self._choices(plan))
 
     def _names_at(self, plan: Plan, *levels: Level) -> frozenset[str]:
         """The ONNX nodes and tensors of the layers that the plan puts at these levels."""
@@ -51,4 +59,8 @@ class CoreMLShrinker(Shrinker):
 
 
 def shrinker_for(source: OnnxFile, request: Request, options: Mapping[str, object]) -> CoreMLShrinker:
+    if request.io:
+        raise ModelError(
+            "Core ML takes and gives no quantized tensors. Leave `io` out; for pixels, pass `images=`."
+        )
     return CoreMLShrinker(source, request, options)

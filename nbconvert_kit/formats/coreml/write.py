@@ -1,17 +1,18 @@
 """Core ML as a target."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from enum import Enum
 from functools import cached_property
 from os import PathLike
 
 from nbconvert_kit.core.findings import Finding
-from nbconvert_kit.core.quantization import ranges_over
+from nbconvert_kit.core.quantization import Range, ranges_over
 from nbconvert_kit.core.specs import Feeds, Results, Size, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.coreml import storage
-from nbconvert_kit.formats.coreml.from_graph import precision
+from nbconvert_kit.formats.coreml.from_graph import precision, quantized
 from nbconvert_kit.formats.coreml.from_graph.interface import (
     LARGEST_BATCH,
     LARGEST_SIZE,
@@ -28,6 +29,14 @@ from nbconvert_kit.formats.coreml.systems import OLDEST_SYSTEMS
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.selecting import select
 from nbconvert_kit.lowering import pipeline
+from nbconvert_kit.lowering.graph import Value
+from nbconvert_kit.quantize.choices import Choices
+from nbconvert_kit.quantize.weight import Weight
+
+_WITHOUT_ROUNDING = replace(
+    TARGET, title="Core ML before iOS 17", operators=set(TARGET.operators) - {"Rounded"}
+)
+_NO_CHOICES = Choices()
 
 
 def blockers(source: OnnxFile) -> list[Finding]:
@@ -88,47 +97,73 @@ class Writer:
         self._options.version_for(request.precision)  # refuses before the slow work
         pinned = self._options.pins()
         self._source = select(source, pinned, None) if pinned else source
-        self._graph = pipeline.lower(self._source, TARGET)
-        self._int8_weights: precision.QuantizedWeights = {}
+        is_too_old = (
+            self._options.target_version or quantized.BLOCKS_VERSION
+        ) < quantized.ACTIVATIONS_VERSION
+        self.graph = pipeline.lower(self._source, _WITHOUT_ROUNDING if is_too_old else TARGET)
+        self._weights: dict[Value, Weight] = {}
 
-    def write(self, level: str, kept: precision.Kept = precision.NONE_KEPT) -> Translation[CoreMLPackage]:
+    def write(
+        self, level: str, kept: precision.Kept = precision.NONE_KEPT, choices: Choices = _NO_CHOICES
+    ) -> Translation[CoreMLPackage]:
         """`level` is one of `convert`'s precisions."""
-        program = Program(self._options.version_for(level))
-        is_flexible = not all(value.is_static for value in self._graph.inputs)
+        for_source = quantized.version_for(self.graph)
+        version = self._options.version_for(level)
+        program = Program(self._options.target_version or max(version, for_source))
+        is_flexible = not all(value.is_static for value in self.graph.inputs)
         interface = Interface(program, self._options, self._request.example_shapes() if is_flexible else {})
-        walk = self._planned_walk(program, level, kept)
+        walk = self._planned_walk(program, level, kept, choices)
         package = self._package(walk, interface)
-        notes = [f"It needs {OLDEST_SYSTEMS[program.version]}.", *interface.notes, *self._graph.notes]
-        searches = dict.fromkeys(node.name for node in self._graph.walk() if node.op == "NonZero")
+        notes = [f"It needs {OLDEST_SYSTEMS[program.version]}.", *interface.notes, *self.graph.notes]
+        notes += [finding.message for finding in walk.operands.source_weights.warnings()]
+        if program.version < for_source:
+            notes.append(
+                f"The source's quantized weights become floats: to keep them, it would need "
+                f"{OLDEST_SYSTEMS[for_source]}. Raise minimum_deployment_target, or leave it out."
+            )
+        searches = dict.fromkeys(node.name for node in self.graph.walk() if node.op == "NonZero")
         if searches:
             notes.append(
                 f"If {listed(searches, 3)} finds nothing, its result has no elements. The simulation allows "
                 "that, but Core ML can fail on it: try such an input on a device."
             )
-        return Translation(package, walk.origins | interface.origins, tuple(notes))
+        rescaled = {
+            var.name for value, var in walk.written.items() if quantized.name_of(value) in choices.rescaled
+        }
+        origins = {name: origin for name, origin in walk.origins.items() if name not in rescaled}
+        return Translation(package, origins | interface.origins, tuple(notes))
 
-    def _planned_walk(self, program: Program, level: str, kept: precision.Kept) -> Walk:
-        graph = self._graph
-        walk = Walk(program, int8_weights=self._int8_weights)
+    def _planned_walk(self, program: Program, level: str, kept: precision.Kept, choices: Choices) -> Walk:
+        graph = self.graph
+        shrinking = quantized.Shrinking(choices, weights=self._weights)
+        weighted = {node for node in graph.walk() if node.op in quantized.WEIGHTS}
+        if level not in ("float32", "float16"):
+            shrinking.int8_weights = weighted - precision.nodes_of(graph, kept.weights)
+        if level == "int4-weights":
+            shrinking.int4_weights = weighted - precision.nodes_of(graph, kept.eight_bits)
+        if level == "int8":
+            layers = set(filter(quantized.has_int8_input, shrinking.int8_weights))
+            shrinking.int8_inputs = layers - precision.nodes_of(graph, kept.activations)
+        walk = Walk(program, quantized.Operands(program, graph, shrinking))
         if level in ("float16", "int8"):
             walk.float32_nodes = precision.needing_float32(graph, precision.nodes_of(graph, kept.arithmetic))
-        if level in ("int8-weights", "int8"):
-            weighted = {node for node in graph.walk() if node.op in precision.WEIGHTS}
-            walk.int8_nodes = weighted - precision.nodes_of(graph, kept.weights)
-        if level == "int8":
-            unrounded = precision.nodes_of(graph, kept.activations)
-            walk.ranges = {node: span for node, span in self._ranges.items() if node not in unrounded}
         return walk
 
+    def plain_program(self) -> tuple[CoreMLPackage, dict[Value, str]]:
+        """In float32 and with the source's own interface, to measure on; and the name of each value in it."""
+        program = Program(max(FIRST_PROGRAM_VERSION, quantized.version_for(self.graph)))
+        walk = Walk(program, quantized.Operands(program, self.graph, quantized.Shrinking()))
+        package = self._package(walk, Interface(program, Options(self._source.inputs), {}))
+        return package, {value: var.name for value, var in walk.written.items()}
+
     @cached_property
-    def _ranges(self) -> precision.Ranges:
-        """Measured on a float32 program with a plain interface, a sample at a time."""
-        layers = list(filter(precision.has_int8_input, self._graph.nodes))
+    def ranges(self) -> dict[str, Range]:
+        """Of the input of each layer that can take it in int8, measured a sample at a time."""
+        layers = list(filter(quantized.has_int8_input, self.graph.nodes))
         if not layers:
             return {}
-        walk = Walk(Program(FIRST_PROGRAM_VERSION))
-        package = self._package(walk, Interface(walk.program, Options(self._source.inputs), {}))
-        tensors = {node: walk.written[node.inputs[0]].name for node in layers}
+        package, names = self.plain_program()
+        tensors = {quantized.name_of(node.inputs[0]): names[node.inputs[0]] for node in layers}
         inputs = list(zip(self._source.inputs, package.inputs, strict=True))
         runtime = SimulatedRuntime(package)
 
@@ -137,15 +172,15 @@ class Writer:
             return runtime.run([feeds], list(tensors.values()))[0]
 
         ranges = ranges_over(measure(sample).items() for sample in self._request.calibration)
-        return {node: ranges[name] for node, name in tensors.items() if name in ranges}
+        return {value: ranges[name] for value, name in tensors.items() if name in ranges}
 
     def _package(self, walk: Walk, interface: Interface) -> CoreMLPackage:
         source, program, labels = self._source, walk.program, interface.options.labels
         names = interface.claim(source.inputs + source.outputs)
         input_names, output_names = names[: len(source.inputs)], names[len(source.inputs) :]
-        inputs = list(map(interface.add_input, source.inputs, self._graph.inputs, input_names))
+        inputs = list(map(interface.add_input, source.inputs, self.graph.inputs, input_names))
         # A classifier's first name is for its dictionary, not for the tensor behind that.
-        results = walk.graph(self._graph, inputs, ["", *output_names[1:]] if labels else output_names)
+        results = walk.graph(self.graph, inputs, ["", *output_names[1:]] if labels else output_names)
         program.read_unused_inputs()
         outputs = list(zip(source.outputs, results, output_names, strict=True))
         for spec, result, name in outputs[1:] if labels else outputs:

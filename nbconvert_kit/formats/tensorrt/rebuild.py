@@ -10,6 +10,9 @@ from nbconvert_kit.formats.tensorrt import rules
 from nbconvert_kit.formats.tensorrt.releases import Release
 from nbconvert_kit.hub.builder import Builder
 from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.hub.proto import NodeProto
+from nbconvert_kit.hub.quantized.storing import BLOCKS_OPSET
+from nbconvert_kit.hub.values import all_nodes
 from nbconvert_kit.lowering.graph import FLOAT, INT, Dtype, Node
 from nbconvert_kit.lowering.to_onnx import operators, write
 
@@ -18,7 +21,9 @@ OPSET = 17
 
 
 def rebuilt(source: OnnxFile, release: Release) -> Translation[OnnxFile]:
-    general = write.target_for(OPSET)
+    has_blocks = any(map(_reads_blocks, all_nodes(source.proto.graph)))
+    opset = BLOCKS_OPSET if has_blocks and not release.is_8 else OPSET
+    general = write.target_for(opset)
     absent = () if "LayerNormalization" in release.operators else ("LayerNorm",)
     target = replace(
         general,
@@ -29,12 +34,18 @@ def rebuilt(source: OnnxFile, release: Release) -> Translation[OnnxFile]:
         integer_types={np.dtype("int32")} if release.is_8 else {np.dtype("int32"), INT},
         float64_operators=(),
     )
-    return write.rebuilt(source, target, OPSET, _cast)
+    return write.rebuilt(source, target, opset, _cast)
+
+
+def _reads_blocks(node: NodeProto) -> bool:
+    return any(attribute.name == "block_size" and attribute.i for attribute in node.attribute)
 
 
 def _objection(release: Release, node: Node) -> str | None:
     if node.op in ("MaxPool", "AveragePool") and node.output.rank not in (4, 5):
         return "is not two- or three-dimensional"
+    if node.op == "Rounded" and node["low"] != -128:
+        return "has a zero point"
     # The writer has its own way with MatMul.
     takes_floats_only = node.op in rules.floats_only(release) and node.op != "MatMul"
     if takes_floats_only and node.inputs[0].dtype.kind != "f":

@@ -79,7 +79,14 @@ class SubgraphDraft:
         self._draft = draft
 
     def copy(self, tensor: FileTensor, *, as_input: bool = False) -> int:
-        return self._append(copy.copy(tensor.table), tensor.name, None if as_input else tensor.content)
+        table = copy.copy(tensor.table)
+        if tensor.quantization and tensor.quantization.block:  # it refers to other tensors by their index
+            table.quantization = copy.deepcopy(table.quantization)
+            details = table.quantization.details
+            details.scales = self.copy(self.source.tensors[details.scales])
+            if details.zeroPoints >= 0:
+                details.zeroPoints = self.copy(self.source.tensors[details.zeroPoints])
+        return self._append(table, tensor.name, None if as_input else tensor.content)
 
     def retyped(
         self,

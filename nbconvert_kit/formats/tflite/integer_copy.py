@@ -16,7 +16,7 @@ import numpy as np
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.model_file import ModelFile
-from nbconvert_kit.core.quantization import Quantization, range_of
+from nbconvert_kit.core.quantization import Quantization, Rounded, range_of
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.core.translation import Request
 from nbconvert_kit.formats.tflite import integer_kernels as kernels
@@ -27,9 +27,9 @@ from nbconvert_kit.formats.tflite.integer_kernels import activations, floats
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.schema import SchemaObject
 from nbconvert_kit.formats.tflite.tensor_forms import TensorForms
+from nbconvert_kit.hub.quantized.weights import WeightFinder, has_four_bits
 from nbconvert_kit.lowering.graph import Graph
-from nbconvert_kit.lowering.quantized_weights import QuantizedWeights, has_four_bits
-from nbconvert_kit.quantize.choices import Rounded
+from nbconvert_kit.lowering.quantized_weights import finder_for
 from nbconvert_kit.quantize.ports import IntegerPort
 from nbconvert_kit.quantize.weight import FEWEST_WEIGHTS, LARGEST_BIAS_STEPS
 
@@ -44,7 +44,7 @@ _NEWEST_KERNELS = frozenset({"DIV", "SQRT"})
 class _Job:
     """What the copies of a file's subgraphs share."""
 
-    weights: QuantizedWeights
+    weights: WeightFinder
     steps_by_bounds: Mapping[tuple[float, float], Quantization]
     is_dynamic: bool
     """Whether the source's layers quantize their inputs as they run."""
@@ -59,8 +59,7 @@ class _Job:
         if tensor is None or tensor.content is None or tensor.spec.dtype != np.float32:
             return None
         if tensor not in self.stored:
-            found = self.weights.find(tensor.stored(), axis)
-            self.stored[tensor] = found and Rounded(*found)
+            self.stored[tensor] = self.weights.find(tensor.stored(), axis)
         return self.stored[tensor]
 
 
@@ -70,7 +69,7 @@ def in_integers(
     """A new `fb.ModelT`, and what it can't hold. `marked` comes from `graph`, and that from `source`."""
     is_dynamic = any(node.op == "RoundedAsItRuns" for node in graph.walk())
     is_integer_only = request.device in kernels.INTEGER_ONLY_DEVICES
-    job = _Job(QuantizedWeights(graph), steps_by_bounds(graph), is_dynamic, is_integer_only)
+    job = _Job(finder_for(graph), steps_by_bounds(graph), is_dynamic, is_integer_only)
     draft, dtype = Draft(marked), _kernel_type(marked, job)
     for subgraph in draft.subgraphs:
         copy = _IntegerCopy(subgraph, job, dtype)

@@ -17,7 +17,14 @@ from nbconvert_kit.formats.coreml.systems import OLDEST_SYSTEMS
 
 FIRST_PROGRAM_VERSION = 6
 NO_INPUTS_VERSION = 9
-PRECISION_VERSIONS = {"float32": 6, "float16": 6, "int8-weights": 7, "int8": 8}
+PRECISION_VERSIONS = {
+    "float32": 6,
+    "float16": 6,
+    "int8-weights": 7,
+    "int8-weights-only": 7,
+    "int8": 8,
+    "int4-weights": 9,
+}
 _TARGETS = {version: oldest for version, oldest in OLDEST_SYSTEMS.items() if version >= FIRST_PROGRAM_VERSION}
 TARGET_VERSIONS = {
     **{f"iOS{oldest.ios}": version for version, oldest in _TARGETS.items()},

@@ -229,14 +229,28 @@ class Program:
         (var,) = self.emit(self.main, kind, name, [(like.shape, like.dtype)], {})
         operation = self.main.operations[-1]
         for key, data in attributes.items():
-            value = operation.attributes[key]
-            if data.size >= STORED_ELEMENTS and data.dtype.name in storage.TYPE_CODES:
-                set_type(value.type, data.dtype, data.shape)
-                value.blobFileValue.fileName = storage.FILE_NAME
-                value.blobFileValue.offset = self.weights.append(data)
-            else:
-                set_value(value, data)
+            self._store(operation.attributes[key], data)
         return var
+
+    def blockwise_constant(self, like: Var, inputs: dict[str, Array], *, in_four_bits: bool) -> Var:
+        """Unlike the older constant operators, it has inputs, though they hold their values themselves."""
+        var = self.constant("constexpr_blockwise_shift_scale", like.name, like)
+        for key, data in inputs.items():
+            value = self.main.operations[-1].inputs[key].arguments.add().value
+            self._store(value, data, in_four_bits=in_four_bits and data.dtype == np.int8)
+        return var
+
+    def _store(self, value: Message, data: Array, *, in_four_bits: bool = False) -> None:
+        if not in_four_bits and (data.size < STORED_ELEMENTS or data.dtype.name not in storage.TYPE_CODES):
+            set_value(value, data)
+            return
+        set_type(value.type, data.dtype, data.shape)
+        value.blobFileValue.fileName = storage.FILE_NAME
+        if in_four_bits:
+            value.type.tensorType.dataType = mil.INT4
+        value.blobFileValue.offset = (
+            self.weights.append_int4(data) if in_four_bits else self.weights.append(data)
+        )
 
     def rename(self, x: Var, name: str) -> None:
         """Give a claimed name to `x`, which the last operation made."""

@@ -1,6 +1,6 @@
 """Writes a lowered graph, node by node, with its branches and loops."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbconvert_kit.core.blobs import release
@@ -9,7 +9,6 @@ from nbconvert_kit.formats.coreml.from_graph import (
     arithmetic,  # noqa: F401
     movement,  # noqa: F401
     neural,  # noqa: F401
-    precision,
 )
 from nbconvert_kit.formats.coreml.from_graph.program import (
     FLOAT,
@@ -21,6 +20,7 @@ from nbconvert_kit.formats.coreml.from_graph.program import (
     Var,
     narrowed,
 )
+from nbconvert_kit.formats.coreml.from_graph.quantized import Operands
 from nbconvert_kit.formats.coreml.from_graph.table import OBJECTIONS, WRITERS
 from nbconvert_kit.formats.coreml.proto import Message
 from nbconvert_kit.lowering import pipeline
@@ -59,14 +59,10 @@ TARGET = Target(
 @dataclass
 class Walk:
     program: Program
+    operands: Operands
     float32_nodes: set[Node] | None = None
     """Where the other nodes compute in float16; None if all compute in float32."""
-    int8_nodes: set[Node] = field(default_factory=set)
-    """Those whose weights are stored as int8."""
-    ranges: precision.Ranges = field(default_factory=dict)
-    int8_weights: precision.QuantizedWeights = field(default_factory=dict)
     written: dict[Value, Var] = field(default_factory=dict)
-    _dequantized: dict[Hashable, Var] = field(default_factory=dict)
 
     def graph(self, graph: Graph, inputs: Sequence[Var], names: Sequence[str] = ()) -> list[Var]:
         """The graph's outputs, under these claimed `names` where they are made in their final form."""
@@ -110,28 +106,7 @@ class Walk:
             return self._if(node, list(filter(None, operands)))
         if node.op == "While":
             return self._while(node, list(filter(None, operands)))
-        if node in self.int8_nodes:
-            index, axis = precision.WEIGHTS[node.op]
-            operands[index] = self._int8_weight(node.inputs[index], axis) or operands[index]
-            if node in self.ranges and operands[0]:
-                operands[0] = precision.int8_activation(program, operands[0], self.ranges[node])
-        return as_list(WRITERS[node.op](program, *operands, **attributes))
-
-    def _int8_weight(self, weight: Value, axis: int) -> Var | None:
-        """None for a weight that is not worth quantizing. Layers that share one share its int8 form too."""
-        program = self.program
-        key = (weight, program.float, axis)
-        if key not in self.int8_weights:
-            self.int8_weights[key] = precision.quantized(weight.data, program.float, axis)
-        parameters = self.int8_weights[key]
-        if parameters is None:
-            return None
-        if key not in self._dequantized:
-            like = Var("", program.float, weight.known_shape)
-            self._dequantized[key] = program.constant(
-                "constexpr_affine_dequantize", weight.weight or "", like, **parameters
-            )
-        return self._dequantized[key]
+        return as_list(WRITERS[node.op](program, *self.operands.of(node, operands), **attributes))
 
     def _result_types(self, node: Node) -> list[TensorType]:
         return [(value.known_shape, self.program.type_for(value.dtype)) for value in node.outputs]

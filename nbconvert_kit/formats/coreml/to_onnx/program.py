@@ -78,7 +78,7 @@ class ProgramReader:
 
     def _read_operation(self, operation: Message) -> None:
         if operation.type in constants.CONSTANT_OPERATORS:
-            arrays = constants.evaluate(operation, self._constant, self.files)
+            arrays = constants.evaluate(operation, self._constant, self.files, widen=not self.rounding)
             for declared, array in zip(operation.outputs, arrays, strict=True):
                 self.builder.store(array, None if declared.name in self.outputs else declared.name)
                 self.known[declared.name] = array

@@ -7,10 +7,11 @@ import numpy as np
 from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.formats.tflite.from_graph.builder import GraphBuilder, NewTensor, writes
 from nbconvert_kit.formats.tflite.schema import fb
+from nbconvert_kit.hub.quantized.weights import has_four_bits
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import Graph, Node, Value, constant
 from nbconvert_kit.lowering.passes.rounding import int8_steps
-from nbconvert_kit.lowering.quantized_weights import QuantizedWeights, has_four_bits, real_weight
+from nbconvert_kit.lowering.quantized_weights import finder_for, real_weight
 from nbconvert_kit.lowering.rebuild import Rewriter, build
 from nbconvert_kit.lowering.target import Target
 
@@ -63,7 +64,7 @@ def centre_blocks(graph: Graph, target: Target) -> Graph:
     Before:  Dense(x, (w - zero) * scale)
     After:   Dense(x, w * scale) + Dense(the sum of x over each block, -zero * scale)
     """
-    weights = QuantizedWeights(graph)
+    weights = finder_for(graph)
     if not weights:
         return graph
 
@@ -79,9 +80,7 @@ def centre_blocks(graph: Graph, target: Target) -> Graph:
         is_centred = not steps.zero_point.any()
         if is_centred or steps.axis != 1 or steps.block % BLOCK_MULTIPLE or weight.shape[1] % steps.block:
             return None
-        centred = real_weight(
-            integers, replace(steps, zero_point=np.zeros_like(steps.zero_point)), weight.weight
-        )
+        centred = real_weight(integers, steps.centred(), weight.weight)
         blocks = ops.reshape(x, (*x.shape[:-1], weight.shape[1] // steps.block, steps.block))
         sums = ops.squeeze(ops.reduce_sum(blocks, [x.rank]), -1)
         return build(node, [x, centred, bias]) + build(

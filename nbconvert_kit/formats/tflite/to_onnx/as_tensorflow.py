@@ -263,7 +263,8 @@ class Body:
     def _reordered(self, tensor: FileTensor, order: Sequence[int]) -> str:
         steps, result_type = tensor.quantization, self.operator.outputs[0].spec.dtype
         # Beside int8 weights, onnxruntime would round 16-bit activations to 8 bits.
-        if not steps or tensor.content is None or tensor.stored().itemsize > 1 or result_type == np.int16:
+        is_narrow = tensor.content is not None and tensor.stored().itemsize == 1
+        if not steps or steps.block or not is_narrow or result_type == np.int16:
             return self.op("Transpose", tensor, list(order), T=self.real_type(tensor))
         stored = tensor.stored().transpose(order)
         steps = replace(steps, axis=list(order).index(steps.axis))

@@ -52,10 +52,10 @@ def formula(kinds: str, compute: Callable[..., str]) -> None:
 
     @kernel(kinds)
     def translate(builder: Emitter, *operands: Tensor, attrs: Attributes) -> Laid:
-        return _computed(Formula(builder, operands[-1].dtype, attrs), compute, *operands)
+        return computed(Formula(builder, operands[-1].dtype, attrs), compute, *operands)
 
 
-def _computed(f: Formula, compute: Callable[..., str], *operands: Tensor) -> Laid:
+def computed(f: Formula, compute: Callable[..., str], *operands: Tensor) -> Laid:
     layout = shared_layout(*operands)
     return Laid(compute(f, *(f.builder.laid(x, layout) for x in operands)), layout)
 
@@ -181,7 +181,7 @@ formula("SelectV2", where)
 @kernel("FloorDiv")
 def floor_divide(builder: Emitter, x: Tensor, y: Tensor) -> Laid:
     rounds_down_anyway = _is_natural(x) and _is_natural(y)
-    return _computed(
+    return computed(
         Formula(builder, y.dtype), _one_node("Div") if rounds_down_anyway else _floor_divide, x, y
     )
 
@@ -200,7 +200,7 @@ def power(builder: Emitter, x: Tensor, exponent: Tensor) -> Laid:
     f = Formula(builder, x.dtype)
     is_one_number = exponent.fact.is_constant and exponent.shape == ()
     if f.is_float or not is_one_number or not 1 < exponent.value.item() <= _LARGEST_MULTIPLIED_POWER:
-        return _computed(f, _one_node("Pow"), x, exponent)
+        return computed(f, _one_node("Pow"), x, exponent)
     # Runtimes raise integers as floats, which rounds large results.
     factors = [builder.held(x)] * exponent.value.item()
     return Laid(functools.reduce(f.Mul, factors), x.permutation)
@@ -212,7 +212,7 @@ def select(builder: Emitter, condition: Tensor, x: Tensor, y: Tensor) -> Laid:
     if chooses_rows:
         rows = builder.add("Unsqueeze", condition, list(range(1, x.rank)))
         condition = Tensor(Fact(condition.dtype, condition.shape + (1,) * (x.rank - 1)), rows)
-    return _computed(Formula(builder, y.dtype), where, condition, x, y)
+    return computed(Formula(builder, y.dtype), where, condition, x, y)
 
 
 @kernel("Cast")
@@ -234,7 +234,7 @@ def bias_add(builder: Emitter, x: Tensor, bias: Tensor, *, data_format: str = "N
             bias = constant(bias.value.reshape(-1, *[1] * trailing_axes), bias.name)
         else:
             bias = Tensor(Fact(bias.dtype, shape), builder.reshaped(bias, shape))
-    return _computed(Formula(builder, bias.dtype), _one_node("Add"), x, bias)
+    return computed(Formula(builder, bias.dtype), _one_node("Add"), x, bias)
 
 
 @kernel("FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel")
@@ -251,7 +251,7 @@ def fake_quantize(builder: Emitter, x: Tensor, *limits: Tensor, attrs: Attribute
         return f.Add(f.Mul(level, unit), least)
 
     settings = (constant(np.asarray(number)) for number in (low, high, step, np.reciprocal(step)))
-    return _computed(Formula(builder, x.dtype), rounded, x, *settings)
+    return computed(Formula(builder, x.dtype), rounded, x, *settings)
 
 
 def _nudged(low: Array, high: Array, attrs: Attributes) -> tuple[Array, Array, Array]:
