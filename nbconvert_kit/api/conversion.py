@@ -117,7 +117,8 @@ class Conversion:
         options = self._options
         if options.shrinks:
             return Terms(options.lower_precision, options.max_error, min_agreement=options.min_agreement)
-        return Terms()
+        keeps_integers = self._in_float32 is not None
+        return Terms(rounds_otherwise=keeps_integers or options.format.is_trainable)
 
     def _surveyed(
         self, written: Translation[ModelFile], comparison: Comparison

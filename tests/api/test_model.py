@@ -129,7 +129,7 @@ def test_the_command(tmp_path, capsys, monkeypatch):
         ("compare m.onnx m.tflite", 0, "agrees"),
         ("convert m.onnx new.onnx --set opset=17", 0, "Opset 17"),
         ("convert m.onnx new.onnx --set to=3", 1, "doesn't suit"),
-        ("convert m.onnx io.tflite --io int8 --samples x.npy", 0, "int8[1, 3, 8, 8]"),
+        ("convert m.onnx io.tflite --io int8 --samples x.npy", 0, "zero point"),
         ("diagnose m.onnx --to tflite --device tpu", 1, "'gpu'"),
         ("combine a=m.tflite b=m.tflite both.tflite", 0, "Saved"),
         ("summary both.tflite --signature b", 0, "image"),
