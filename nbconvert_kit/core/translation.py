@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from nbconvert_kit.core.model_file import ModelFile
-from nbconvert_kit.core.specs import Feeds
+from nbconvert_kit.core.specs import Array, Feeds
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,21 @@ class Origin:
 
     tensor: str
     permutation: tuple[int, ...] | None = None
+    gains: Array | None = field(default=None, compare=False)
+    """Where a lower precision has scaled the channels: `converted / gains` is what equals the source."""
 
     def after(self, earlier: Origin) -> Origin:
         """Follow this origin through `earlier`, the origin of `self.tensor`."""
-        if self.permutation is None or earlier.permutation is None:
-            return Origin(earlier.tensor, self.permutation or earlier.permutation)
-        return Origin(earlier.tensor, tuple(earlier.permutation[axis] for axis in self.permutation))
+        permutation = self.permutation or earlier.permutation
+        if self.permutation and earlier.permutation:
+            permutation = tuple(earlier.permutation[axis] for axis in self.permutation)
+        gains = earlier.gains
+        if gains is not None and self.permutation:
+            missing_axes = (1,) * (len(self.permutation) - gains.ndim)
+            gains = gains.reshape(missing_axes + gains.shape).transpose(self.permutation)
+        if self.gains is not None:
+            gains = self.gains if gains is None else self.gains * gains
+        return Origin(earlier.tensor, permutation, gains)
 
 
 Made = TypeVar("Made", bound=ModelFile, covariant=True)
