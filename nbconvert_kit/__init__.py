@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from nbconvert_kit import fixes as fixes
     from nbconvert_kit.api.combine import combine as combine
     from nbconvert_kit.api.compare import compare as compare
+    from nbconvert_kit.api.generate import generate as generate
     from nbconvert_kit.api.load import load as load
     from nbconvert_kit.api.model import Model as Model
     from nbconvert_kit.api.model import Step as Step
@@ -31,6 +32,7 @@ _HOMES = {
     "TensorSpec": "core.specs",
     "combine": "api.combine",
     "compare": "api.compare",
+    "generate": "api.generate",
     "load": "api.load",
     "photos": "samples.photos",
     "recorded": "api.recorded",

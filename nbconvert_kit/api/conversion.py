@@ -67,7 +67,7 @@ class Conversion:
 
     def write(self) -> ModelFile:
         options = self._options
-        if options.samples is None and (options.check or options.shrinks):
+        if options.samples is None and self._runs_the_source:
             count = BUDGET_SAMPLES if options.has_budget else 2
             self._check.start_generated(count, examples_of(self._source))
         progress.stage("reading the graph", 0.1)
@@ -111,6 +111,12 @@ class Conversion:
         comparison = self._compare(written, self._terms)
         seen = replace(comparison.observations, in_float32=exact.observations)
         return self._confirmed(*self._surveyed(written, replace(comparison, observations=seen)))
+
+    @property
+    def _runs_the_source(self) -> bool:
+        """Without samples, weights are rounded by themselves."""
+        options = self._options
+        return options.check or options.has_budget or options.precision == "float16"
 
     @property
     def _terms(self) -> Terms:
@@ -196,7 +202,7 @@ class Conversion:
     def _calibration(self) -> Sequence[Feeds]:
         if self._given is None:
             with attempt():
-                return self._check.first.samples
+                return self._check.first.samples if self._runs_the_source else []
             return []
         # The check runs all the samples, so a budget has to be held on all of them.
         remaining = iter(self._given)

@@ -14,6 +14,7 @@ from nbconvert_kit.api.signatures import combined_file, left_out, merged, sample
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.findings import BlockedError, Finding
+from nbconvert_kit.core.generation import is_generating
 from nbconvert_kit.core.text import printable
 from nbconvert_kit.display.progress import shown
 from nbconvert_kit.formats import registry
@@ -25,6 +26,10 @@ def convert(model: Model, to: str, given: Mapping[str, object]) -> Model:
     if options.check and options.format.runtimes:
         options.format.runtimes.start()
     with shown(f"Converting to {options.title}"), ExitStack() as checks:
+        if is_generating(model.file):
+            from nbconvert_kit.api.generation_check import converted
+
+            return converted(model, options, lambda own: _convert_signatures(model, own, checks))
         if len(model.signatures) > 1:
             return _convert_signatures(model, options, checks)
         [only] = model.signatures.values()

@@ -17,7 +17,7 @@ from nbconvert_kit.core.selection import select
 from nbconvert_kit.formats import registry
 from nbconvert_kit.formats.format import Format
 from nbconvert_kit.formats.torch import repositories
-from nbconvert_kit.formats.torch.model import TorchModule
+from nbconvert_kit.formats.torch.model import GeneratingModule, TorchModule
 from nbconvert_kit.sources.given import files_named, is_stored, label_of, on_disk
 from nbconvert_kit.sources.intake import Intake
 from nbconvert_kit.sources.locate import format_of, locate
@@ -42,6 +42,7 @@ def load(
     several models in a folder or an archive. `storage_options` go to fsspec, other options to the format.
 
     For a PyTorch module, `inputs` is an example that it takes, and `free={name: axes}` leaves sizes free.
+    With `cache_length`, a transformers model gets the signatures that `nk.generate` runs.
     """
     check_arguments(load, trust=trust, member=member, storage_options=storage_options)
     if isinstance(source, Model):
@@ -72,6 +73,10 @@ def load(
         from nbconvert_kit.api.torch_export import checked_export
 
         return checked_export(file, change)
+    if isinstance(file, GeneratingModule):
+        from nbconvert_kit.api.generation_check import loaded
+
+        return loaded(file, change)
     return Model(file, change)
 
 

@@ -149,8 +149,10 @@ class Model(Shown):
                 "This model came with no preprocessing. Prepare the arrays yourself, as in training."
             )
         from nbconvert_kit.api.lineage import as_feeds_of
+        from nbconvert_kit.core.generation import is_generating
 
-        return as_feeds_of(self, preprocessor(*data, **named))
+        feeds = preprocessor(*data, **named)
+        return feeds if is_generating(self.file) else as_feeds_of(self, feeds)
 
     @property
     def history(self) -> History:

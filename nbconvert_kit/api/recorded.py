@@ -204,6 +204,14 @@ def compare_with_recording(
     return replace(comparison, observations=seen, notes=(note, *comparison.notes))
 
 
+def compare_recordings(reference: Recorded, candidate: Recorded, terms: Terms) -> Comparison:
+    """Two models' results on the same samples."""
+    pairing = pair(_ReplayRunner(reference, reference), _ReplayRunner(candidate, candidate), {})
+    with Check([pairing.reference], reference.inputs) as check:
+        check.start_on(reference.samples)
+        return check.against(pairing, terms, None)
+
+
 def _branches(pairing: Pairing) -> Branches | None:
     """Those of the candidate, since a recording shows none."""
     candidate = pairing.candidate
