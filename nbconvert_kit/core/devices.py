@@ -23,6 +23,8 @@ class DeviceRun:
     """Only its `run_saved` is called."""
     precision: str = "float32"
     """The arithmetic that the device uses where the file says float32."""
+    tolerance: float | None = None
+    """Of an output's largest value, where the device's standard allows more error than a CPU makes."""
 
 
 @dataclass(frozen=True)
