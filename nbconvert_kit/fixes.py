@@ -2,6 +2,7 @@
 
 from nbconvert_kit.core import edits as _edits
 from nbconvert_kit.core import resetting as _resetting
+from nbconvert_kit.core import softmax as _softmax
 from nbconvert_kit.core import state as _state
 from nbconvert_kit.core import training as _training
 from nbconvert_kit.formats.onnx import repairs as _onnx
@@ -9,6 +10,7 @@ from nbconvert_kit.formats.onnx import rewrites as _rewrites
 from nbconvert_kit.formats.tensorflow import fixes as _tensorflow
 from nbconvert_kit.inspect.offers import offers as offers
 
+add_softmax = _softmax.AddSoftmax
 apply = _edits.Apply
 bind = _edits.Bind
 cut = _edits.Cut

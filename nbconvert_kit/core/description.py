@@ -11,6 +11,10 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.images import Image
 
 Labels = list[str] | list[int]
+OPTIONS = ("images", "labels", "metadata")
+"""Those of `convert` that make a Description."""
+STANDARD_METADATA = ("description", "author", "license", "version")
+"""The keys for which formats have fields of their own."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,6 @@ class Description:
     labels: Labels = field(default_factory=list)
     """The classes along the last axis of the first output."""
     metadata: Mapping[str, str] = field(default_factory=dict)
-    """Any text. Formats have fields of their own for "description", "author", "license" and "version"."""
 
     def __bool__(self) -> bool:
         return bool(self.images or self.labels or self.metadata)

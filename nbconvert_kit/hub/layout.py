@@ -54,7 +54,7 @@ def with_layout(hub: OnnxFile, layout: str | Mapping[str, str]) -> Translation[O
             moves[name] = permutation
             notes.append(f"{name} is now {choice}: {_permuted(spec, permutation).type_text}.")
     origins = {name: Origin(name, permutation) for name, permutation in moves.items()}
-    return Translation(_transposed(hub, moves) if moves else hub, origins, tuple(notes))
+    return Translation(transposed(hub, moves) if moves else hub, origins, tuple(notes))
 
 
 def _choices(layout: str | Mapping[str, str], names: Collection[str]) -> dict[str, str]:
@@ -145,7 +145,7 @@ def _permuted(spec: TensorSpec, permutation: Permutation) -> TensorSpec:
     return replace(spec, shape=tuple((spec.shape or ())[axis] for axis in permutation))
 
 
-def _transposed(hub: OnnxFile, moves: Mapping[str, Permutation]) -> OnnxFile:
+def transposed(hub: OnnxFile, moves: Mapping[str, Permutation]) -> OnnxFile:
     """Each tensor gives its name to its transpose, and takes a new one inside the graph."""
     model = hub.draft()
     graph = model.graph

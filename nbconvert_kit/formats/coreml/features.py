@@ -6,21 +6,38 @@ order of the labels, and the winning label is left out.
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from nbconvert_kit.core.description import Description
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.images import COLOR_CHANNELS, Image
 from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.formats.coreml import values
-from nbconvert_kit.formats.coreml.proto import ArrayType, Message, block_of, function_of, interface_of
+from nbconvert_kit.formats.coreml.proto import (
+    ArrayType,
+    ImageType,
+    Message,
+    block_of,
+    function_of,
+    interface_of,
+    stages_of,
+)
 from nbconvert_kit.formats.coreml.shape_limits import image_shape, limits_of
 
 SIZE_NAMES_KEY = "nbconvert_kit.size_names"
 """Metadata that keeps the names of free sizes, for which the format has no place."""
 SCALING_KEY = "nbconvert_kit.pixel_scaling"
 """Metadata that tells which of a program's first operations turn pixels into the source's input."""
-OWN_KEYS = (SIZE_NAMES_KEY, SCALING_KEY)
+LABELS_KEY = "nbconvert_kit.labels"
+"""Metadata with the labels of a model that is no classifier, as a JSON list."""
+OWN_KEYS = (SIZE_NAMES_KEY, SCALING_KEY, LABELS_KEY)
+_PROVENANCE_KEYS = "com.github.apple.coremltools."
+"""The start of those that say which tool wrote the file."""
+_COLORS = {ImageType.RGB: "RGB", ImageType.BGR: "BGR"}
 METADATA_FIELDS = {
     "description": "shortDescription",
     "author": "author",
@@ -92,6 +109,36 @@ def labels_of(model: Message) -> list[str | int]:
         return list(classifier.stringClassLabels.vector or classifier.int64ClassLabels.vector)
     classify = next(operation for operation in block_of(function).operations if operation.type == "classify")
     return list(values.array_of(classify.inputs["classes"].arguments[0].value, {}).tolist())
+
+
+def description_of(model: Message) -> Description:
+    """An image takes the pixels themselves, since the model scales them."""
+    interface, stored = interface_of(model), model.description.metadata
+    images = {}
+    for feature in interface.input:
+        if feature.type.HasField("imageType"):
+            color = _COLORS.get(feature.type.imageType.colorSpace, "GRAYSCALE")
+            channels = COLOR_CHANNELS[color]
+            images[feature.name] = Image([1.0] * channels, [0.0] * channels, color, channels_last=False)
+    metadata = {
+        key: getattr(stored, field) for key, field in METADATA_FIELDS.items() if getattr(stored, field)
+    }
+    for key in sorted(stored.userDefined):
+        if not key.startswith((*OWN_KEYS, _PROVENANCE_KEYS)):
+            metadata[key] = stored.userDefined[key]
+    return Description(images, _first_outputs_labels(model), metadata)
+
+
+def _first_outputs_labels(model: Message) -> list[Any]:
+    interface = interface_of(model)
+    first = [feature.name for feature in output_features(interface)[:1]]
+    if first == [interface.predictedProbabilitiesName]:
+        with suppress(AttributeError, StopIteration):  # a model of a kind that we don't read
+            return labels_of(stages_of(model)[-1])
+    with suppress(ValueError):
+        stored = json.loads(model.description.metadata.userDefined.get(function_key(model, LABELS_KEY), "[]"))
+        return stored if isinstance(stored, list) else []
+    return []
 
 
 def describe_array(feature: Message, spec: TensorSpec) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nbconvert_kit.core.blobs import Blob
+from nbconvert_kit.core.description import Description
 from nbconvert_kit.core.errors import ModelError, UnavailableError
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.outline import Outline
@@ -155,6 +156,10 @@ class CoreMLPackage(ModelFile):
         stored = features.stored_lists(self.proto, features.SCALING_KEY)
         pairs = {name: np.array(pair, np.float32).reshape(2, -1, 1, 1) for name, pair in stored.items()}
         return {name: (scale, bias) for name, (scale, bias) in pairs.items()}
+
+    @cached_property
+    def app_description(self) -> Description:
+        return features.description_of(self.proto)
 
     @cached_property
     def outline(self) -> Outline:

@@ -1,13 +1,18 @@
 """A Keras file as a TensorFlow graph, through which it is cut, edited and translated."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.model_file import cached
-from nbconvert_kit.formats.keras.model import KerasFile
 from nbconvert_kit.formats.keras.workers import worker
 from nbconvert_kit.formats.tensorflow import format as tensorflow
 from nbconvert_kit.formats.tensorflow.model import TensorFlowGraph
+
+if TYPE_CHECKING:
+    from nbconvert_kit.formats.keras.model import KerasFile
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,14 @@ def set_dtype(file: OnnxFile, name: str, dtype: np.dtype[Any]) -> OnnxFile:
     return draft.finish()
 
 
+def add_softmax(file: OnnxFile, name: str, axis: int) -> OnnxFile:
+    """Before opset 13 it spans all later axes too, which have the size 1."""
+    draft = Draft(file)
+    dtype = next(spec.dtype for spec in file.outputs if spec.name == name)
+    draft.add(draft.graph, "Softmax", _intercept(draft, name, np.dtype(dtype)), output=name, axis=axis)
+    return draft.finish()
+
+
 def preprocess(
     file: OnnxFile, name: str, dtype: np.dtype[Any], mean: Array, scale: Array, reverse_axis: int | None
 ) -> OnnxFile:

@@ -12,9 +12,9 @@ import numpy as np
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.equal_weights import EqualWeights
 from nbconvert_kit.core.specs import Array
+from nbconvert_kit.formats.tflite import metadata
 from nbconvert_kit.formats.tflite.interface import stored_shape
 from nbconvert_kit.formats.tflite.model import TfliteFile, reporting_damage
-from nbconvert_kit.formats.tflite.pack import pack
 from nbconvert_kit.formats.tflite.ports import Port
 from nbconvert_kit.formats.tflite.schema import OperatorCodes, SchemaObject, fb, text_of
 from nbconvert_kit.formats.tflite.versions import stated_release
@@ -27,7 +27,7 @@ _POSITIONAL_METADATA = {"model_control_dependencies", "OfflineMemoryAllocation"}
 def combine(files: Mapping[str, TfliteFile]) -> TfliteFile:
     """Of each file, only what its default signature runs is taken."""
     with reporting_damage():
-        return TfliteFile(pack(_Combination(files).model))
+        return TfliteFile(metadata.repacked(_Combination(files).model, next(iter(files.values())).blob))
 
 
 class _Combination:
@@ -109,6 +109,8 @@ class _Combination:
         newest = _metadata_of(max(files, key=_release))
         if _RELEASE_METADATA in newest:
             contents[_RELEASE_METADATA] = newest[_RELEASE_METADATA]
+        if files[0].interface.subgraph:  # it describes the first subgraph, which was another
+            contents.pop(metadata.ENTRY, None)
         kept = [name for name in contents if name not in _POSITIONAL_METADATA]
         return [fb.MetadataT(name=name, buffer=self._buffer(contents[name])) for name in kept]
 

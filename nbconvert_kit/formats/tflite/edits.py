@@ -11,11 +11,11 @@ from nbconvert_kit.core.names import spelling
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
 from nbconvert_kit.core.specs import Size
 from nbconvert_kit.core.text import listed
+from nbconvert_kit.formats.tflite import metadata
 from nbconvert_kit.formats.tflite.draft import Draft, SubgraphDraft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
 from nbconvert_kit.formats.tflite.model import TfliteFile, reporting_damage
-from nbconvert_kit.formats.tflite.pack import pack
-from nbconvert_kit.formats.tflite.schema import SchemaObject, fb
+from nbconvert_kit.formats.tflite.schema import SchemaObject, fb, text_of
 from nbconvert_kit.formats.tflite.state import Variables
 from nbconvert_kit.formats.tflite.to_onnx import translate
 from nbconvert_kit.formats.tflite.to_onnx.shapes import Shape, inferred_shapes
@@ -46,7 +46,10 @@ def select(file: TfliteFile, inputs: InputChoice, outputs: Sequence[str] | None)
         inputs=[fb.TensorMapT(name=tensor.name, tensorIndex=indices[tensor]) for tensor in main.inputs],
         outputs=[fb.TensorMapT(name=name, tensorIndex=indices[tensor]) for name, tensor in results.items()],
     )
-    edited = TfliteFile(pack(draft.finish(signature)), file.chosen_signature)
+    model = draft.finish(signature)
+    if (main.inputs, main.outputs) != (file.main.inputs, file.main.outputs):  # it describes the old ones
+        model.metadata = [entry for entry in model.metadata or () if text_of(entry.name) != metadata.ENTRY]
+    edited = TfliteFile(metadata.repacked(model, file.blob), file.chosen_signature)
     return edited.alone() if file.hides_signatures else edited
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from nbconvert_kit.core.blobs import Blob
+from nbconvert_kit.core.description import Description
 from nbconvert_kit.core.errors import is_raised_here, reading
 from nbconvert_kit.core.limits import check_nodes
 from nbconvert_kit.core.model_file import ModelFile
@@ -18,6 +19,7 @@ from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE, Signature
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.core.text import listed
+from nbconvert_kit.formats.tflite import metadata
 from nbconvert_kit.formats.tflite.graph import FileTensor, Subgraph, link, unpack
 from nbconvert_kit.formats.tflite.interface import read_interface, signature_defs
 from nbconvert_kit.formats.tflite.outline import outline_of
@@ -203,6 +205,15 @@ class TfliteFile(ModelFile):
     def quantization(self) -> dict[str, Quantization]:
         ports = self.interface.inputs + self.interface.outputs
         return {port.spec.name: port.quantization for port in ports if port.quantization}
+
+    @cached_property
+    def app_description(self) -> Description:
+        with _parsing():
+            names = [self.root.Metadata(index).Name() for index in range(self.root.MetadataLength())]
+        if metadata.ENTRY.encode() not in names:  # settled without unpacking the file
+            return Description()
+        with reporting_damage():
+            return metadata.description_of(self.tables, self.blob, self.interface)
 
     @property
     def size(self) -> int:
