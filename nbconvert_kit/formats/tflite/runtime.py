@@ -1,7 +1,7 @@
 """Runs a model in LiteRT."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -66,6 +66,13 @@ class LiteRT(Runtime):
     def drive(self, driver: Callable[[Call], Result]) -> Result:
         with _reporting_missing_kernels(self._file):
             return worker.drive(self._file.blob.path, self._file.interface, driver)
+
+    def drive_signatures(self, driver: Callable[[Mapping[str, Call]], Result]) -> Result:
+        """Like `drive`. LiteRT packs the weights of all signatures, whichever one is called."""
+        file = self._file
+        interfaces = {name: file.with_signature(name).interface for name in file.signatures}
+        with _reporting_missing_kernels(file):
+            return worker.drive_signatures(file.blob.path, interfaces, driver)
 
     def run(self, calls: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[Results]:
         """Outputs come as they are stored; quantized inner tensors come as real numbers."""

@@ -1,7 +1,7 @@
 """Runs TFLite models as users do: in LiteRT, with its default settings. Imported in a worker only."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
-from nbconvert_kit.core import progress
+from nbconvert_kit.core import heap, progress
 from nbconvert_kit.core.quantization import Range, ranges_over
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Array, Feeds, Results
@@ -59,13 +59,23 @@ def gather(
 
 
 def drive(path: Path, interface: Interface, driver: Callable[[Call], Result]) -> Result:
-    interpreter = Interpreter(str(path))
+    return drive_signatures(path, {"": interface}, lambda calls: driver(calls[""]))
 
-    def call(feeds: Feeds) -> Results:
+
+def drive_signatures(
+    path: Path, interfaces: Mapping[str, Interface], driver: Callable[[Mapping[str, Call]], Result]
+) -> Result:
+    result = driver(_calls(Interpreter(str(path)), interfaces))
+    heap.trim()
+    return result
+
+
+def _calls(interpreter: Interpreter, interfaces: Mapping[str, Interface]) -> dict[str, Call]:
+    def call(interface: Interface, feeds: Feeds) -> Results:
         progress.checkpoint()
         return _prepared_call(interpreter, interface, feeds)()
 
-    return driver(call)
+    return {name: partial(call, interface) for name, interface in interfaces.items()}
 
 
 def latency(path: Path, interface: Interface, feeds: Feeds) -> float:
