@@ -1,7 +1,7 @@
 """Converts one signature: translate through ONNX, write, and check against the source."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import TypeVar, cast
@@ -21,6 +21,7 @@ from nbconvert_kit.core.op_categories import coarsest
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats import registry
+from nbconvert_kit.hub.describing import Prepared
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.samples.given import Samples
 from nbconvert_kit.verify.ancestry import Ancestry
@@ -72,6 +73,8 @@ class Conversion:
             self._check.start_generated(count, examples_of(self._source))
         progress.stage("reading the graph", 0.1)
         hub = self._hub()
+        prepared = self._prepared(hub.file)
+        hub = _then(hub, prepared.source)
         self._to_hub = to_hub = self._pair(hub)
         if options.samples is not None:
             self._given = samples_for(
@@ -85,12 +88,13 @@ class Conversion:
 
         progress.stage(f"writing {options.title}", 0.35)
         if options.shrinks:
-            self._written, self._in_float32 = self._shrink(hub, to_hub)
+            self._written, self._in_float32 = self._shrink(hub, to_hub, prepared.keywords)
         else:
-            written = self._write(hub)
+            written = self._write(hub, prepared.keywords)
             self._written = _then(hub, written)
             if written.exact and options.check:
                 self._in_float32 = _then(hub, written.exact())
+        self._written = prepared.finish(self._written)
         if self._written.file.size > LARGE_BYTES:
             gc.collect()  # lowered graphs are cycles, and would hold their weights while the result runs
         return self._written.file
@@ -168,6 +172,15 @@ class Conversion:
 
         return _then(hub, with_layout(hub.file, options.layout))
 
+    def _prepared(self, hub: OnnxFile) -> Prepared:
+        """With the images, labels and metadata that were asked for, or else the source's own."""
+        describer, keywords = self._options.format.describer, self._options.of_target
+        if describer is None:
+            return Prepared(Translation(hub), keywords)
+        stated = self._lineage[0].file.app_description
+        labels = stated.labels or list(self._source.labels)
+        return describer.prepare(hub, keywords, replace(stated, labels=labels))
+
     def _pair(self, translation: Translation[ModelFile]) -> Pairing:
         source, made = self._source.file, translation.file
         return pair_converted(Runner(source, source), Runner(made, made), translation.origins)
@@ -183,19 +196,19 @@ class Conversion:
 
         return Request(example_shapes=example_shapes, io=options.io, device=options.device)
 
-    def _write(self, hub: Translation[OnnxFile]) -> Translation[ModelFile]:
+    def _write(self, hub: Translation[OnnxFile], keywords: Mapping[str, object]) -> Translation[ModelFile]:
         options = self._options
         if self._given and options.check:
             self._check.start_on(self._given)
-        return options.writer.write(hub.file, self._request(), **options.of_target)
+        return options.writer.write(hub.file, self._request(), **keywords)
 
     def _shrink(
-        self, hub: Translation[OnnxFile], to_hub: Pairing
+        self, hub: Translation[OnnxFile], to_hub: Pairing, keywords: Mapping[str, object]
     ) -> tuple[Translation[ModelFile], Translation[ModelFile] | None]:
         """The result, and for the check the same conversion in float32."""
         from nbconvert_kit.api.shrink import shrink
 
-        options, samples = self._options, self._calibration()
+        options, samples = replace(self._options, of_target=keywords), self._calibration()
         shrunk = shrink(hub.file, options, [to_hub.feeds(sample) for sample in samples])
         return _then(hub, shrunk.translation), _then(hub, shrunk.in_float32()) if options.check else None
 

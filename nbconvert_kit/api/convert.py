@@ -105,6 +105,8 @@ def _options_by_signature(model: Model, options: Options) -> dict[str, Options]:
     by_signature = {}
     for position, (name, signature) in enumerate(signatures.items()):
         own = options.for_signature(signature, signatures.values())
+        if position and "labels" in own.of_target:  # they name the default signature's scores
+            own = replace(own, of_target={**own.of_target, "labels": None})
         reference = options.reference if position == 0 else None
         by_signature[name] = replace(own, samples=samples.get(name), reference=reference)
     return by_signature

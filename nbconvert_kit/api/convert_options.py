@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypeVar, cast
 
 from nbconvert_kit.api.recorded import Recorded
+from nbconvert_kit.core import description
 from nbconvert_kit.core.arguments import check_arguments
 from nbconvert_kit.core.code import call
 from nbconvert_kit.core.errors import ModelError
@@ -44,6 +45,8 @@ class Options:
         write = registry.writer(to).write
         parameters = inspect.signature(write).parameters.values()
         known = [*_DEFAULTS, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)]
+        if registry.FORMATS[to].describer:
+            known = list(dict.fromkeys([*known, *description.OPTIONS]))
         if unknown := [name for name in given if name not in known]:
             raise ModelError(
                 f"Converting to {registry.TITLES[to]} has no option {listed(map(repr, unknown))}. "

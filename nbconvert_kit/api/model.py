@@ -138,7 +138,10 @@ class Model(Shown):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The names of the classes, if the model was loaded with any."""
+        """The names of the classes: those that its file states, or else those of the model before it."""
+        for step in reversed(self.history):
+            if labels := step.model.file.app_description.labels:
+                return tuple(map(str, labels))
         return self.history[0].model.change.labels
 
     def preprocess(self, *data: object, **named: object) -> Feeds:

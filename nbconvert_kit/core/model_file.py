@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, TypeVar, cast
 
+from nbconvert_kit.core.description import Description
 from nbconvert_kit.core.outline import Outline
 from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE, Signature
@@ -86,6 +87,11 @@ class ModelFile(ABC):
     def pixel_scaling(self) -> Mapping[str, tuple[Array, Array]]:
         """For each input that takes an image's pixels, the scale and bias that the model applies to them."""
         return {}
+
+    @property
+    def app_description(self) -> Description:
+        """The images, labels and metadata that the file states."""
+        return Description()
 
     @property
     @abstractmethod

@@ -11,12 +11,14 @@ from nbconvert_kit.core.editor import Editor, File_contra
 from nbconvert_kit.core.model_file import File, ModelFile
 
 if TYPE_CHECKING:
+    from nbconvert_kit.core.description import Description
     from nbconvert_kit.core.devices import Device, Survey
     from nbconvert_kit.core.findings import Finding
     from nbconvert_kit.core.profiling import Cost, Timings
     from nbconvert_kit.core.runtime import Runtime
     from nbconvert_kit.core.specs import Feeds, Size, TensorSpec
     from nbconvert_kit.core.translation import Request, Translation
+    from nbconvert_kit.hub.describing import Prepared
     from nbconvert_kit.hub.model import OnnxFile
     from nbconvert_kit.quantize.plans import Shrinker
 
@@ -66,6 +68,13 @@ class Writer(Protocol):
     @property
     def write(self) -> Callable[..., Translation[ModelFile]]:
         """Takes an OnnxFile and a Request. Its keywords are the target's own options of `convert`."""
+
+
+class Describer(Protocol):
+    """`describing.py`, for a target whose files tell apps about images, labels and metadata."""
+
+    def prepare(self, source: OnnxFile, options: Mapping[str, object], stated: Description, /) -> Prepared:
+        """`options` are the target's own. Where they are silent, what the source has `stated` is kept."""
 
 
 class Quantizer(Protocol):
@@ -141,6 +150,7 @@ class Format(Generic[File]):
     """The free sizes of the inputs that these options of the writer fix."""
     is_trainable: bool = False
     """Whether people go on training what the writer makes."""
+    describer: Describer | None = None
     quantizer: Quantizer | None = None
     profiler: Profiler[File] | None = None
     combiner: Combiner[File] | None = None
