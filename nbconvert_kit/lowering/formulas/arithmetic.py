@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nbconvert_kit.lowering import ops
-from nbconvert_kit.lowering.graph import Value
+from nbconvert_kit.lowering.graph import INT, Value
 from nbconvert_kit.lowering.sizes import fixed, is_size
 
 # Fitted by weighted least squares: erf(x) = tanh(x P(x²)) up to |x| = 4, and atan(x) = x Q(x²) up to 1.
@@ -100,7 +100,7 @@ def argmax(x: Value, *, axis: int) -> Value:
     size = x.shape[axis]
     is_below = x < ops.reduce_max(x, [axis])
     positions = ops.along(ops.arange(size), axis, x.rank)
-    return ops.reduce_min(ops.where(is_below, ops.scalar(size), positions), [axis])
+    return ops.reduce_min(ops.cast(is_below, INT) * size + positions, [axis])
 
 
 def divide(dividend: Value, divisor: Value) -> Value | None:

@@ -12,6 +12,7 @@ from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.table import Table
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.formats.tflite.from_graph.gpu_merging import merged_readers
+from nbconvert_kit.formats.tflite.from_graph.in_place import Step, overwritten_operands
 from nbconvert_kit.formats.tflite.schema import TENSOR_TYPES, OperatorCodes, SchemaObject, fb
 from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.lowering.graph import FLOAT, INT, INT32_MAX, Dtype, Graph, Node, Value
@@ -285,7 +286,7 @@ class GraphBuilder:
         if -1 not in sizes or (sizes.count(-1) == 1 and 0 not in sizes):
             return self.reshape(x, x.shape)
         if x.dtype == FLOAT:
-            return self.add("MAXIMUM", [x, self.constant(-np.inf, FLOAT)], shape=x.shape)
+            return self._computed_copy(x)
         return self.add("RESHAPE", [x, self.shape_of(x)], shape=x.shape)
 
     def transpose(self, x: NewTensor, perm: Sequence[int]) -> NewTensor:
@@ -303,9 +304,35 @@ class GraphBuilder:
             needs_own_operator = tensor in used or tensor.data is not None
             results.append(self.copy(tensor) if needs_own_operator else tensor)
             used.add(tensor)
+        if self.file.device in (None, "gpu"):
+            self._protect_shared_memory()
         self.table.outputs = [self._index(tensor) for tensor in (*results, *unchanged)]
         given = dict(zip(self.inputs + results, names, strict=False))
         self.table.tensors = [self._table_of(tensor, given.get(tensor)) for tensor in self._indices]
+
+    def _protect_shared_memory(self) -> None:
+        tensors, operators = list(self._indices), self.table.operators
+        results = [tensors[operator.outputs[0]] for operator in operators]
+        steps = [
+            Step(result.producer or "", operator.inputs, operator.outputs[0], may_move=result.dtype != FLOAT)
+            for operator, result in zip(operators, results, strict=True)
+        ]
+        for number, position in reversed(list(overwritten_operands(steps))):
+            inputs, self._layer = steps[number].inputs, results[number].layer or ""
+            operand = tensors[inputs[position]]
+            is_broadcast = is_static(operand.shape) and tuple(operand.shape) != tuple(results[number].shape)
+            if is_broadcast and is_static(
+                results[number].shape
+            ):  # its memory is too small to take the result
+                continue
+            inputs[position] = self._index(self._computed_copy(operand))
+            operators.insert(number, operators.pop())
+
+    def _computed_copy(self, x: NewTensor) -> NewTensor:
+        """By an operator that doesn't share its input's memory."""
+        if x.dtype == FLOAT:
+            return self.add("MAXIMUM", [x, self.constant(-np.inf, FLOAT)], shape=x.shape)
+        return self.add("CAST", [x], shape=x.shape)
 
     def _index(self, tensor: NewTensor) -> int:
         return self._indices.setdefault(tensor, len(self._indices))

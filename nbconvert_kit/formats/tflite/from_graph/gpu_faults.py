@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nbconvert_kit.formats.tflite.from_graph.signs import is_non_negative
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.formulas import movement
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
@@ -40,6 +41,29 @@ def objection(node: Node) -> str | None:
         if not weight.is_constant and weight.is_static and weight.shape[1] > 1:
             return "is grouped and has computed weights, which the GPU gets wrong"
     return None
+
+
+def keep_signs_of_powers(graph: Graph, target: Target) -> Graph:
+    """The accelerator drops the sign of a negative base."""
+    if not any(node.op == "Pow" for node in graph.walk()):
+        return graph
+    return Rewriter(lambda node: _signed_power(*node.inputs) if node.op == "Pow" else None)(graph)
+
+
+def _signed_power(base: Value, exponent: Value) -> Value | None:
+    if base.dtype != FLOAT or is_non_negative(base):
+        return None
+    if exponent.data is not None and not (exponent.data % 2 == 1).any():
+        return None
+    number = ops.number(exponent)
+    if number is not None:
+        size = abs(number)
+        product = base if size == 1 else base ** (size - 1) * base
+        return product if number > 0 else 1 / product
+    parity = exponent - ops.floor(exponent * 0.5) * 2
+    is_whole = ops.equal(ops.floor(exponent), exponent)
+    sign = ops.where(is_whole, 1 - parity * 2, np.nan)
+    return ops.absolute(base) ** exponent * ops.where(base < 0, sign, 1)
 
 
 def avoid_gpu_faults(graph: Graph, target: Target) -> Graph:
@@ -103,13 +127,12 @@ def _safe_operand(node: Node, position: int) -> Value:
 
 
 def _is_misread_scalar(node: Node, position: int) -> bool:
-    """A scalar goes through float32, and through a shortcut for powers. A row of the same number doesn't."""
+    """A scalar goes through float32, and is taken for a power's exponent. A row of the same number isn't."""
     number = ops.number(node.inputs[position])
     if number is None:
         return False
     if node.op == "Pow":
-        is_base = position == 0
-        return node.output.dtype == FLOAT and (is_base or number % 2 == 1)
+        return position == 0 and node.output.dtype == FLOAT
     return node.inputs[position].dtype == np.int32 and abs(number) > _EXACT_IN_FLOAT32
 
 

@@ -80,6 +80,11 @@ def _broadcast_by_product(node: Node) -> Value | None:
 def _at_a_cost(node: Node) -> Value | None:
     if node.op == "MatMul" and node.output.is_static:
         return _plain_product(node)
+    if node.op == "Where" and node.output.is_static:
+        condition, *choices = node.inputs
+        whole = [x if x.is_constant and not x.rank else ops.expand(x, node.output.shape) for x in choices]
+        if whole != choices:
+            return ops.where(ops.with_rank(condition, node.output.rank), *whole)
     if node.op in ops.ELEMENTWISE and node.output.rank:
         computed_scalars = {value for value in node.inputs if not value.rank and not value.is_constant}
         if computed_scalars:

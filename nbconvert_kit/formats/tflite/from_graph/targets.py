@@ -16,7 +16,11 @@ from nbconvert_kit.formats.tflite.from_graph.builder import INT32, WRITERS
 from nbconvert_kit.formats.tflite.from_graph.edge_values import correct_edge_values
 from nbconvert_kit.formats.tflite.from_graph.exact_integers import exact_integers
 from nbconvert_kit.formats.tflite.from_graph.float16_norms import rescale_norms
-from nbconvert_kit.formats.tflite.from_graph.gpu_faults import GPU_RANK, avoid_gpu_faults
+from nbconvert_kit.formats.tflite.from_graph.gpu_faults import (
+    GPU_RANK,
+    avoid_gpu_faults,
+    keep_signs_of_powers,
+)
 from nbconvert_kit.formats.tflite.from_graph.gpu_forms import prefer_gpu_forms, require_gpu_forms
 from nbconvert_kit.formats.tflite.from_graph.long_means import refine_long_means
 from nbconvert_kit.formats.tflite.from_graph.signs import is_positive
@@ -57,7 +61,7 @@ TARGET = Target(
     "TFLite",
     WRITERS,
     _objection,
-    passes=(*_SIMPLIFYING, exact_integers, correct_edge_values, *_FITTING),
+    passes=(*_SIMPLIFYING, exact_integers, keep_signs_of_powers, correct_edge_values, *_FITTING),
     last_axis_only={"Softmax"},
     max_rank=5,
     max_ranks={
@@ -119,6 +123,7 @@ def _for_device(lacking: set[str], objection: Callable[[Node], str | None], pass
 _GPU_PASSES = (
     *_SIMPLIFYING,
     rescale_norms,
+    keep_signs_of_powers,
     correct_edge_values,
     *pipeline.FITTING,
     refine_long_means,
