@@ -7,6 +7,7 @@ from nbconvert_kit.lowering.formulas.arithmetic import batch_norm_terms
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
 from nbconvert_kit.lowering.learned_weights import WITH_KERNELS
 from nbconvert_kit.lowering.passes.affine import AFFINE, Affine, affine_of, channel_axis
+from nbconvert_kit.lowering.quantized_weights import steps_times
 from nbconvert_kit.lowering.rebuild import Rewriter, build, rewritten
 from nbconvert_kit.lowering.sizes import reshape_groups
 from nbconvert_kit.lowering.target import Target
@@ -26,6 +27,8 @@ def _rule(node: Node, rewriter: Rewriter) -> Value | None:
         folded = _into_layer_before(node, rewriter)
         return _into_distant_weights(node, rewriter) if folded is None else folded
     if node.op in ("Conv", "Dense") and _owns_its_weights(node, rewriter):
+        if node.inputs[1].quantization:  # a scale of its inputs would take it off its steps
+            return None
         return _into_layer_after(node, rewriter)
     return None
 
@@ -44,6 +47,9 @@ def _foldable_layer(x: Value, rewriter: Rewriter) -> Node | None:
     layer = x.node
     if layer is None or layer.op not in WITH_KERNELS:
         return None
+    steps = layer.inputs[1].quantization
+    if steps and steps.block:
+        return None
     return layer if _owns_its_weights(layer, rewriter) and rewriter.is_private(x) else None
 
 
@@ -51,7 +57,9 @@ def _with_output(layer: Node, affine: Affine) -> Value:
     x, weight, bias = layer.inputs
     if affine.scale is not None:
         output_axis = 1 if layer.op == "ConvTranspose" else 0
-        weight = weight * ops.along(affine.scale, output_axis, weight.rank)
+        scaled = weight * ops.along(affine.scale, output_axis, weight.rank)
+        scaled.quantization = steps_times(weight.quantization, affine.scale)
+        weight = scaled
         bias = None if bias is None else bias * affine.scale
     if affine.shift is not None:
         bias = affine.shift if bias is None else bias + affine.shift
