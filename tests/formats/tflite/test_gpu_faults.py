@@ -1,4 +1,4 @@
-"""Default files on LiteRT's GPU accelerator, against onnxruntime. Each form here was wrong there, or crashed."""
+"""Default files on LiteRT's GPU accelerator, against onnxruntime. It got each of these forms wrong."""
 
 import numpy as np
 import pytest
@@ -59,7 +59,7 @@ FORMS = {
     "a scalar result": ("float[1,4] x", "y = ReduceSum <keepdims = 0> (x)", {}),
     "one row written": (
         "float[4,5] x, float[1,5] row",
-        "big = ReduceMax <keepdims = 1> (row) s = Sign (big) at = Cast <to = 7> (s) y = ScatterND (x, at, row)",
+        "m = ReduceMax (row) s = Sign (m) at = Cast <to = 7> (s) y = ScatterND (x, at, row)",
         {},
     ),
 }
