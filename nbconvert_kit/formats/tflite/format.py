@@ -9,6 +9,7 @@ from nbconvert_kit.formats.format import Format
 if TYPE_CHECKING:
     from nbconvert_kit.formats.tflite import (
         combine,
+        describing,
         edits,
         findings,
         load,
@@ -25,8 +26,8 @@ else:
     combine, edits, findings, load, profiling, quantizer, runtime, write = lazy_modules(
         __package__, "combine", "edits", "findings", "load", "profiling", "quantizer", "runtime", "write"
     )
-    fixed_sizes, tools, translate = lazy_modules(
-        __package__, "from_graph.fixed_sizes", "devices.tools", "to_onnx.translate"
+    describing, fixed_sizes, tools, translate = lazy_modules(
+        __package__, "describing", "from_graph.fixed_sizes", "devices.tools", "to_onnx.translate"
     )
 
 FORMAT: "Format[TfliteFile]" = Format(
@@ -39,6 +40,7 @@ FORMAT: "Format[TfliteFile]" = Format(
     translator=translate,
     runtimes=runtime,
     writer=write,
+    describer=describing,
     quantizer=quantizer,
     profiler=profiling,
     combiner=combine,

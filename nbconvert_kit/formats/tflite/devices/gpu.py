@@ -37,6 +37,8 @@ _CHROMIUM_FOLDERS = (
     "/usr/lib64/chromium-browser",
     "/opt/google/chrome",
 )
+_TOLERANCE = 1e-3
+"""Vulkan and WebGPU allow a sine an error of 2 ** -11, and long sums go in another order."""
 _BUFFER_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
 """What LiteRT's Python package can feed to an accelerator."""
 
@@ -154,4 +156,6 @@ def survey(file: TfliteFile) -> Survey:
     )
     if not all(str(spec.dtype) in _BUFFER_TYPES for spec in file.inputs + file.outputs):
         return Survey((in_float16,), f"{TITLE} {share}, but Python can't feed it these types.", findings)
-    return Survey((DeviceRun(TITLE, runtime), in_float16), f"{TITLE} {share}.", findings)
+    return Survey(
+        (DeviceRun(TITLE, runtime, tolerance=_TOLERANCE), in_float16), f"{TITLE} {share}.", findings
+    )
