@@ -14,11 +14,13 @@ from nbconvert_kit.formats.coreml.proto import (
     enum_name,
     function_of,
     interface_of,
+    mil,
     network_of,
     stages_of,
 )
 from nbconvert_kit.formats.coreml.shape_limits import limits_of
 from nbconvert_kit.formats.coreml.systems import OLDEST_SYSTEMS
+from nbconvert_kit.hub.weights import int4_dtype
 
 PARAMETER_ORDER = ("x", "input", "data", "cond", "a", "b", "y", "values", "indices", "weight", "bias")
 """The format keeps an operation's inputs in no order; this is the one in which people write them."""
@@ -76,7 +78,9 @@ class _OutlineBuilder:
             spec = values.spec_of(result.name, result.type)
             for key, codes in values.literals(operation):
                 if key in COMPRESSED_PARAMETERS:  # a compressed weight shows its stored type
-                    spec = replace(spec, dtype=values.spec_of(key, codes.type).dtype)
+                    is_int4 = codes.type.tensorType.dataType == mil.INT4
+                    stored = int4_dtype() if is_int4 else values.spec_of(key, codes.type).dtype
+                    spec = replace(spec, dtype=stored)
             self._add_weight(spec)
 
     def _add_weight(self, spec: TensorSpec) -> None:

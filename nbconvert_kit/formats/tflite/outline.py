@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from nbconvert_kit.core.outline import Node, Outline
-from nbconvert_kit.core.specs import Size
+from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
 from nbconvert_kit.formats.tflite.ports import Interface
+from nbconvert_kit.formats.tflite.schema import fb
+from nbconvert_kit.hub.weights import int4_dtype
 
 ShapeOf = Callable[[FileTensor], Sequence[Size] | None]
 
@@ -22,9 +25,16 @@ def outline_of(
             nodes += [_node(operator, graph.name, shape_of) for operator in graph.operators]
     tensors = [tensor for graph in subgraphs for tensor in graph.tensors]
     specs = {port.spec.name: port.spec for port in interface.outputs}
-    specs.update((tensor.name, tensor.spec) for tensor in tensors)
+    specs.update((tensor.name, _shown_spec(tensor)) for tensor in tensors)
     weights = frozenset(tensor.name for tensor in tensors if tensor.content is not None)
     return Outline(tuple(nodes), specs, weights, facts)
+
+
+def _shown_spec(tensor: FileTensor) -> TensorSpec:
+    """Four bits are read into int8, but shown as they are stored."""
+    return (
+        replace(tensor.spec, dtype=int4_dtype()) if tensor.table.type == fb.TensorType.INT4 else tensor.spec
+    )
 
 
 def _node(operator: Operator, inside: str | None, shape_of: ShapeOf) -> Node:

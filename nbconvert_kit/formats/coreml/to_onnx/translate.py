@@ -1,11 +1,16 @@
 """A Core ML model as an ONNX model with the same interface."""
 
+from collections.abc import Iterator
+
 from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.translation import Origin, Translation
+from nbconvert_kit.formats.coreml.constants import Constants
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
-from nbconvert_kit.formats.coreml.proto import interface_of
+from nbconvert_kit.formats.coreml.proto import block_of, function_of, interface_of, stages_of
 from nbconvert_kit.formats.coreml.to_onnx.reading import read
 from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.hub.quantized.storing import as_read
+from nbconvert_kit.hub.quantized.weights import KnownWeight, WeightFinder
 
 
 def to_onnx(file: CoreMLPackage, *, trainable: bool = False) -> Translation[OnnxFile]:
@@ -24,4 +29,11 @@ def _translation(file: CoreMLPackage) -> Translation[OnnxFile]:
     label = interface_of(file.proto).predictedFeatureName
     if label:
         notes.append(f"The probabilities are kept, in the order of the labels; {label!r} is left out.")
-    return Translation(reading.finish(file.outputs), origins, tuple(notes))
+    result = Translation(reading.finish(file.outputs), origins, tuple(notes))
+    return as_read(result, WeightFinder(_quantized_weights(file)))
+
+
+def _quantized_weights(file: CoreMLPackage) -> Iterator[KnownWeight]:
+    views = {name: blob.view() for name, blob in file.files.items()}
+    for function in filter(None, map(function_of, stages_of(file.proto))):
+        yield from Constants(block_of(function), views).quantized()

@@ -1,16 +1,22 @@
 """Translates a whole TFLite file, keeping its interface and its tensors' names."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+
+import numpy as np
 
 from nbconvert_kit.core.resetting import frozen_state_note
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Origin, Translation
+from nbconvert_kit.formats.tflite.integer_kernels import WEIGHTED
 from nbconvert_kit.formats.tflite.interface import unused_name
 from nbconvert_kit.formats.tflite.model import TfliteFile, reporting_damage
 from nbconvert_kit.formats.tflite.to_onnx.as_tensorflow import Restatement
 from nbconvert_kit.formats.tflite.to_onnx.shapes import restate
 from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.hub.quantized.storing import as_read
+from nbconvert_kit.hub.quantized.weights import KnownWeight, WeightFinder, signed
 from nbconvert_kit.hub.tensorflow.graph import Graph, constant, identity, output_name, rewired
 from nbconvert_kit.hub.tensorflow.to_onnx import graph as tensorflow
 
@@ -59,7 +65,20 @@ def _translate(file: TfliteFile, *, exposes_state: bool) -> Translation[OnnxFile
         notes.append(
             f"An ONNX output can't share its name with an input, so these are new: {listed(renamed)}."
         )
-    return Translation(translation.file, origins | renamed, tuple(notes))
+    result = Translation(translation.file, origins | renamed, tuple(notes))
+    return as_read(result, WeightFinder(_expanded_weights(file)))
+
+
+def _expanded_weights(file: TfliteFile) -> Iterator[KnownWeight]:
+    """The quantized constants that the restatement holds as real numbers: all but 8-bit kernels."""
+    for operator in (operator for graph in file.subgraphs for operator in graph.operators):
+        for tensor in operator.inputs:
+            if not tensor or not tensor.quantization or tensor.content is None:
+                continue
+            is_kernel = operator.op in WEIGHTED and not tensor.quantization.block
+            if not is_kernel and tensor.spec.dtype in (np.int8, np.uint8):
+                integers = tensor.stored()
+                yield KnownWeight(tensor.name, integers.size, signed(tensor.quantization, integers))
 
 
 def _with_state_ports(graph: Graph, restated: Restatement) -> Graph:

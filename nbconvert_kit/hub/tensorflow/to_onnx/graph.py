@@ -10,6 +10,8 @@ from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.core.translation import Translation
 from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.hub.quantized.storing import as_read
+from nbconvert_kit.hub.quantized.weights import WeightFinder
 from nbconvert_kit.hub.tensorflow import bfloat16, folding
 from nbconvert_kit.hub.tensorflow.analysis.facts import Fact, Free, sizes_of
 from nbconvert_kit.hub.tensorflow.analysis.infer import infer, with_symbols
@@ -30,6 +32,7 @@ from nbconvert_kit.hub.tensorflow.to_onnx import (
     images,  # noqa: F401
     indexing,  # noqa: F401
     layers,  # noqa: F401
+    quantized,  # noqa: F401
     recurrent,  # noqa: F401
     reductions,  # noqa: F401
     resampling,  # noqa: F401
@@ -63,7 +66,8 @@ def translate(
     for value in builder.constants.values():
         release(value)
     notes = _notes(folded_count, attempt.record.ungrouped)
-    return Translation(file, attempt.record.origins, (*notes, _WIDENED_NOTE) if is_widened else notes)
+    result = Translation(file, attempt.record.origins, (*notes, _WIDENED_NOTE) if is_widened else notes)
+    return as_read(result, WeightFinder(attempt.record.quantized))
 
 
 def untranslatable(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> list[Finding]:

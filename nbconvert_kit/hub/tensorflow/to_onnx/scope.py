@@ -10,6 +10,7 @@ import numpy as np
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.refusals import MALFORMED, UnsupportedError
 from nbconvert_kit.core.translation import Origin
+from nbconvert_kit.hub.quantized.weights import KnownWeight
 from nbconvert_kit.hub.tensorflow.analysis.facts import UNKNOWN, Fact
 from nbconvert_kit.hub.tensorflow.analysis.infer import Analysis, constants
 from nbconvert_kit.hub.tensorflow.dropout import is_random
@@ -36,6 +37,8 @@ class Record:
     origins: dict[str, Origin] = field(default_factory=dict)
     ungrouped: list[str] = field(default_factory=list)
     """Convolutions whose number of groups only a run can tell."""
+    quantized: list[KnownWeight] = field(default_factory=list)
+    """The constants that lie on the steps of 8-bit integers."""
 
 
 class Scope:
