@@ -154,7 +154,6 @@ def test_quantized_operators_are_off_by_one_step_at_most_and_rarely(body):
 @pytest.mark.parametrize(
     "body",
     [
-        "y = ms.DynamicQuantizeMatMul(x, w, ws, wz, b)",
         "q = ms.QuantizeLinear(x, s, zp)  y = ms.MatMulIntegerToFloat(q, w, s, ws, zp, wz, b)",
         "q = QuantizeLinear(x, s, zp)  f = Flatten <axis = 2> (q)  y = ms.QGemm(f, s, zp, w, ws, wz, c)",
         "q = QuantizeLinear(x, s, zp)  y = ms.QAttention <num_heads = 2> (q, qkv, shift, s, t, , zp)",
@@ -164,6 +163,16 @@ def test_quantized_products_with_float_results(body):
     feeds = {"x": normal(2, 3, 4)}
     projections = {"qkv": integers(np.int8, 4, 12, low=-60, high=60), "shift": normal(12)}
     converted(with_contrib(body, feeds, **QUANTIZED_WEIGHTS, **projections), feeds)
+
+
+def test_a_product_that_quantizes_its_input():
+    """Core ML repeats its rounding in arithmetic. TFLite's kernels choose their own steps."""
+    feeds = {"x": normal(2, 3, 4)}
+    model = with_contrib("y = ms.DynamicQuantizeMatMul(x, w, ws, wz, b)", feeds, **QUANTIZED_WEIGHTS)
+    (expected,) = run_onnx(model, feeds)
+    for target, share in (("coreml", 1e-5), ("tflite", 0.01)):
+        (found,) = nk.load(model).convert(target, check=False).run(feeds).values()
+        np.testing.assert_allclose(found, expected, atol=share * abs(expected).max())
 
 
 @pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, np.uint8), (4, np.float32), (8, np.uint8)])

@@ -15,6 +15,7 @@ from nbconvert_kit.hub.integer_kernels import as_unsigned, may_saturate
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.opsets import opset_of
 from nbconvert_kit.hub.proto import GraphProto, NodeProto
+from nbconvert_kit.hub.quantized.folding import with_stored_integers
 from nbconvert_kit.hub.topology import title
 from nbconvert_kit.hub.values import all_nodes, attributes_of, drop_attributes
 
@@ -56,6 +57,7 @@ Workaround = Callable[[_Graph, NodeProto], Edit | None]
 
 def with_workarounds(file: OnnxFile) -> tuple[OnnxFile, list[str]]:
     """The model, and a note for each kind of change."""
+    file = with_stored_integers(file)
     graph = _Graph(file)
     needed = list(_needed_edits(graph))
     if not needed:
@@ -108,7 +110,7 @@ def _signed_weights(graph: _Graph, node: NodeProto) -> Edit | None:
 
 
 def _stored_integers(graph: _Graph, dequantize: NodeProto) -> Array | None:
-    """Training with quantization leaves float weights behind a QuantizeLinear."""
+    """In a branch, training with quantization leaves float weights behind a QuantizeLinear."""
     quantize = graph.maker(dequantize.input[0], "QuantizeLinear")
     if quantize is None:
         return graph.constant(dequantize.input[0])

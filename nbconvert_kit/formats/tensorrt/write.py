@@ -15,6 +15,7 @@ from nbconvert_kit.hub import well_formed
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.opset_conversion import OpsetError, in_opset, inlined
 from nbconvert_kit.hub.opsets import opset_of
+from nbconvert_kit.hub.quantized.folding import with_stored_integers
 
 UPGRADE_OPSET = 13
 
@@ -38,7 +39,7 @@ def write(
 def prepared(source: OnnxFile, release: Release) -> Translation[OnnxFile]:
     """The model within the rules. One that keeps them already keeps its nodes. Raises BlockedError."""
     well_formed.require_complete_nodes(source)
-    source = well_formed.with_true_shapes(source)
+    source = with_stored_integers(well_formed.with_true_shapes(source))
     adapted = _in_opset_range(source, release)
     adapted = replace(adapted, file=adapting.with_readable_weights(adapted.file, release))
     subject = Subject(adapted.file, release)

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.quantization import Quantization, Rounded, range_of
@@ -72,8 +71,8 @@ def in_integers(
     job = _Job(finder_for(graph), steps_by_bounds(graph), is_dynamic, is_integer_only)
     draft, dtype = Draft(marked), _kernel_type(marked, job)
     for subgraph in draft.subgraphs:
-        copy = _IntegerCopy(subgraph, job, dtype)
-        copy.write(_ports(source, copy, request.io) if subgraph.source is marked.main else {})
+        ports = _ports(source, marked) if subgraph.source is marked.main else {}
+        _IntegerCopy(subgraph, job, TensorForms(subgraph, ports, dtype)).write()
     return draft.finish(), _warnings(job) + job.weights.warnings()
 
 
@@ -87,25 +86,16 @@ def _kernel_type(file: TfliteFile, job: _Job) -> np.dtype:
     return np.dtype(np.uint8 if is_unsigned and job.steps_by_bounds else np.int8)
 
 
-def _ports(source: ModelFile, copy: "_IntegerCopy", io: str | None) -> dict[str, IntegerPort]:
-    """Those that were integers in the source and, with `io`, all others that hold real numbers."""
-    ports, unrounded = {}, []
-    for spec, tensor in zip(source.inputs + source.outputs, copy.ends, strict=True):
+def _ports(source: ModelFile, marked: TfliteFile) -> dict[str, IntegerPort]:
+    """Those that are integers in the source."""
+    ports = {}
+    for spec, tensor in zip(
+        source.inputs + source.outputs, marked.main.inputs + marked.main.outputs, strict=True
+    ):
         steps = source.quantization.get(spec.name)
         if steps:
             signed = replace(steps, zero_point=steps.zero_point - 128) if spec.dtype == np.uint8 else steps
-            ports[tensor.name] = IntegerPort(np.dtype(io or spec.dtype), signed)
-        elif io and spec.dtype == np.float32:
-            steps = copy.stated_steps(tensor)
-            if steps:
-                ports[tensor.name] = IntegerPort(np.dtype(io), steps)
-            else:
-                unrounded.append(spec.name)
-    if unrounded:
-        raise ModelError(
-            f"The model is quantized, but states no scale for {listed(map(repr, unrounded))}. Leave `io` and "
-            "`device` out, or cut it at quantized tensors with nk.load(..., inputs=, outputs=)."
-        )
+            ports[tensor.name] = IntegerPort(np.dtype(spec.dtype), signed)
     return ports
 
 
@@ -126,13 +116,10 @@ def _warnings(job: _Job) -> list[Finding]:
 
 
 class _IntegerCopy:
-    _forms: TensorForms
-
-    def __init__(self, graph: SubgraphDraft, job: _Job, dtype: np.dtype) -> None:
+    def __init__(self, graph: SubgraphDraft, job: _Job, forms: TensorForms) -> None:
         self._graph = graph
         self._job = job
-        self._dtype = dtype
-        self.ends = graph.source.inputs + graph.source.outputs
+        self._forms = forms
         self._rounded_to = self._later_steps()
 
     def _mark(self, operator: Operator) -> Quantization:
@@ -154,16 +141,7 @@ class _IntegerCopy:
         common = {tensor: _common(each) for tensor, each in asked.items()}
         return {tensor: steps for tensor, steps in common.items() if tensor and steps}
 
-    def stated_steps(self, port: FileTensor) -> Quantization | None:
-        """Those that an input is rounded to, or that an output lies on."""
-        makers = {operator.outputs[0]: operator for operator in self._graph.source.operators}
-        maker = makers.get(port)
-        while maker and maker.op in _MOVING:
-            maker = makers.get(floats(maker.inputs)[0])
-        return self._mark(maker) if maker and maker.op == "FAKE_QUANT" else self._rounded_to.get(port)
-
-    def write(self, ports: Mapping[str, IntegerPort]) -> None:
-        self._forms = TensorForms(self._graph, ports, self._dtype)
+    def write(self) -> None:
         for operator in self._graph.source.operators:
             if operator.op == "FAKE_QUANT":
                 [source], steps = floats(operator.inputs), self._mark(operator)
@@ -191,18 +169,17 @@ class _IntegerCopy:
         if operator.op in kernels.WEIGHTED:
             return self._write_weighted(operator)
         result_steps = self._rounded_to.get(operator.outputs[0])
-        if operator.op in kernels.JOINING and result_steps:
-            is_worthwhile = any(map(self._forms.steps, operands))
-            return is_worthwhile and self._repeat(
-                operator, dict.fromkeys(operands, result_steps), result_steps
-            )
+        if operator.op in kernels.JOINING and result_steps and any(map(self._forms.steps, operands)):
+            self._forms.write_integer(operator, dict.fromkeys(operands, result_steps), result_steps)
+            return True
         steps = {tensor: each for tensor in operands if (each := self._steps(tensor))}
         if len(steps) < len(set(operands)):
             return False
-        if operator.op in ("SHAPE", "ARG_MAX", "ARG_MIN"):
-            return self._repeat(operator, steps, None)
         result_steps = self._kernel_steps(operator.op, [steps[tensor] for tensor in operands], result_steps)
-        return bool(result_steps) and self._repeat(operator, steps, result_steps)
+        if not result_steps and operator.op not in ("SHAPE", "ARG_MAX", "ARG_MIN"):
+            return False
+        self._forms.write_integer(operator, steps, result_steps)
+        return True
 
     def _kernel_steps(
         self, op: str, inputs: list[Quantization], wanted: Quantization | None
@@ -213,18 +190,12 @@ class _IntegerCopy:
         imposed = inputs[0] if op in kernels.KEEPING_SCALE else kernels.FIXED_STEPS.get(op)
         if imposed:
             return imposed if self._job.is_integer_only or (wanted and wanted.is_same(imposed)) else None
-        has_rare_kernel = op in kernels.RARELY_RESCALING and self._dtype == np.int8
+        has_rare_kernel = op in kernels.RARELY_RESCALING and self._forms.dtype == np.int8
         if op in _NEWEST_KERNELS and not self._job.is_integer_only:
             return None
         if wanted and op in kernels.RESCALING:
             return wanted if kernels.can_rescale(op, inputs, wanted) else None
         return wanted if has_rare_kernel else None
-
-    def _repeat(
-        self, operator: Operator, steps: Mapping[FileTensor, Quantization], result: Quantization | None
-    ) -> bool:
-        self._forms.write_integer(operator, steps, result)
-        return True
 
     def _write_weighted(self, operator: Operator) -> bool:
         if not kernels.has_constant_weights(operator):
@@ -234,7 +205,7 @@ class _IntegerCopy:
         kernel = self._job.weight(operator.inputs[1], axis)
         if not (data_steps and result_steps and kernel and _is_by_channel(kernel, axis)):
             return False
-        if self._dtype == np.int8 and kernel.steps.zero_point.any():
+        if self._forms.dtype == np.int8 and kernel.steps.zero_point.any():
             return False
         sum_scales = data_steps.for_bias(kernel.steps).scale
         _, *biases = (tensor for tensor in floats(operator.inputs) if tensor is not data)

@@ -36,7 +36,7 @@ class TensorForms:
         self._graph = graph
         self._source = graph.source
         self._ports = ports
-        self._dtype = dtype
+        self.dtype = dtype
         self._interface = {*self._source.inputs, *self._source.outputs}
         self._unchanged: dict[FileTensor, int] = {}
         self._integers: dict[FileTensor, _Integers] = {}
@@ -54,7 +54,7 @@ class TensorForms:
         port = self._ports.get(tensor.name)
         if port is None:
             return self.own(tensor)
-        if port.dtype == self._dtype:
+        if port.dtype == self.dtype:
             return self.integer_result(tensor, port.steps)
         index = self._retyped(tensor, port.dtype, port.steps)
         self._graph.add("QUANTIZE", [index], self.integer_result(tensor, port.steps))
@@ -66,7 +66,7 @@ class TensorForms:
             return self.own(tensor)
         steps = port.steps if port.is_fixed else self.steps(tensor) or port.steps
         integers = self.integers(tensor, steps)
-        if port.dtype == self._dtype and not self._is_a_port(integers):
+        if port.dtype == self.dtype and not self._is_a_port(integers):
             return integers
         return self._graph.add("QUANTIZE", [integers], self._retyped(tensor, port.dtype, steps))
 
@@ -99,18 +99,18 @@ class TensorForms:
         if key in self._other_forms:
             return self._other_forms[key]
         if tensor.content is not None:
-            stored = steps.stored_as(self._dtype)
-            index = self.constant(tensor, stored, stored.quantize(tensor.stored(), self._dtype))
+            stored = steps.stored_as(self.dtype)
+            index = self.constant(tensor, stored, stored.quantize(tensor.stored(), self.dtype))
         else:
             source = self._integers[tensor].position if tensor in self._integers else self.own(tensor)
-            index = self._graph.add("QUANTIZE", [source], self._retyped(tensor, self._dtype, steps))
+            index = self._graph.add("QUANTIZE", [source], self._retyped(tensor, self.dtype, steps))
         self._other_forms[key] = index
         return index
 
     def integer_result(self, tensor: FileTensor, steps: Quantization) -> int:
         """A tensor for an integer kernel to write. An inner one keeps its name for this form."""
-        name = f"{tensor.name}/{self._dtype}" if tensor in self._interface else tensor.name
-        index = self._graph.retyped(tensor, name, self._dtype, steps.stored_as(self._dtype))
+        name = f"{tensor.name}/{self.dtype}" if tensor in self._interface else tensor.name
+        index = self._graph.retyped(tensor, name, self.dtype, steps.stored_as(self.dtype))
         self.hold(tensor, index, steps)
         return index
 
@@ -169,7 +169,7 @@ class TensorForms:
             floats(operator.inputs), key=lambda tensor: tensor.content is not None
         )
         sums = data.for_bias(kernel.steps)
-        if self._dtype == INT8:
+        if self.dtype == INT8:
             forms = {weight: self.weight(weight, kernel)}
         else:
             unsigned = kernel.integers.view(np.uint8) ^ 0x80

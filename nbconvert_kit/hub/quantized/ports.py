@@ -55,7 +55,8 @@ def _steps_at_ports(
 
 def _first_readers(name: str, readers: Mapping[str, list[NodeProto]]) -> Iterator[NodeProto]:
     for node in readers.get(name, ()):
-        if node.op_type in _REARRANGING and node.output:
+        is_narrowing = node.op_type == "Clip" and node.input[0] == name  # to fewer levels than a byte has
+        if (node.op_type in _REARRANGING or is_narrowing) and node.output:
             yield from _first_readers(node.output[0], {**readers, name: []})
         elif node.op_type != "Shape":
             yield node

@@ -3,17 +3,25 @@
 The result is for lowering, which then has one form to recognise. Its nodes may be newer than its opset.
 """
 
-import numpy as np
+from collections.abc import Mapping
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import cached
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array
+from nbconvert_kit.core.text import listed
 from nbconvert_kit.hub.draft import Draft, become
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.proto import GraphProto, NodeProto, TensorProto
-from nbconvert_kit.hub.topology import rename
+from nbconvert_kit.hub.quantized.ports import rounding_steps
+from nbconvert_kit.hub.topology import reads, rename
 from nbconvert_kit.hub.values import all_nodes, attribute_of, attributes_of, element_type
 
 _FLOAT_LAYERS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
+_INTEGER_LAYERS = ("QGemm", "QLinearConv", "QLinearMatMul")
 _QUANTIZED_WORDS = ("uantiz", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
 
 
@@ -21,6 +29,27 @@ _QUANTIZED_WORDS = ("uantiz", "QLinear", "QGemm", "QAttention", "Integer", "NBit
 def is_quantized(file: OnnxFile) -> bool:
     ops = {node.op_type for node in all_nodes(restated(file).proto.graph)}
     return any(word in op for op in ops for word in _QUANTIZED_WORDS)
+
+
+def is_int8(file: OnnxFile) -> bool:
+    """Whether it has quantized weights, and rounds activations to steps that it states."""
+    varying, nodes = fed_by_inputs(file), [node for node in file.proto.graph.node if node.input]
+    rounds = any(node.op_type == "QuantizeLinear" and node.input[0] in varying for node in nodes)
+    has_weights = any(
+        node.op_type in _INTEGER_LAYERS
+        or (node.op_type == "DequantizeLinear" and node.input[0] not in varying)
+        for node in nodes
+    )
+    return has_weights and (rounds or bool(file.quantization))
+
+
+def fed_by_inputs(file: OnnxFile) -> set[str]:
+    """The main graph's tensors that are no constants."""
+    varying = {spec.name for spec in file.inputs}
+    for node in file.proto.graph.node:
+        if node.op_type.startswith("Random") or not varying.isdisjoint(reads(node)):
+            varying.update(node.output)
+    return varying
 
 
 def restated(file: OnnxFile) -> OnnxFile:
@@ -114,23 +143,51 @@ def _long_axes(values: Array) -> list[int]:
 
 def with_real_ports(file: OnnxFile) -> OnnxFile:
     """The model with float32 in place of each input and output that holds quantized integers."""
-    if not file.quantization:
+    dtypes = {spec.name: spec.dtype for spec in file.inputs + file.outputs}
+    ports = {name: _parameters(steps, dtypes[name]) for name, steps in file.quantization.items()}
+    return _with_converted_ports(file, ports, np.float32, "QuantizeLinear", "DequantizeLinear")
+
+
+def with_integer_ports(file: OnnxFile, io: str) -> OnnxFile:
+    """An int8 model with this type for each input and output that holds real numbers, on its own steps."""
+    file = with_real_ports(file)
+    stated = rounding_steps(file)
+    ends = file.inputs + file.outputs
+    unrounded = [spec.name for spec in ends if spec.dtype == np.float32 and spec.name not in stated]
+    if unrounded:
+        raise ModelError(
+            f"The model is quantized, but states no scale for {listed(map(repr, unrounded))}. Leave `io` and "
+            "`device` out, or cut it at quantized tensors with nk.load(..., inputs=, outputs=)."
+        )
+    ports = {name: _parameters(steps.stored_as(np.dtype(io)), io) for name, steps in stated.items()}
+    return _with_converted_ports(file, ports, io, "DequantizeLinear", "QuantizeLinear")
+
+
+def _parameters(steps: Quantization, dtype: DTypeLike | None) -> tuple[Array, Array]:
+    return steps.scale.reshape(()), steps.zero_point.astype(dtype).reshape(())
+
+
+def _with_converted_ports(
+    file: OnnxFile,
+    ports: Mapping[str, tuple[Array, Array]],
+    dtype: DTypeLike,
+    on_inputs: str,
+    on_outputs: str,
+) -> OnnxFile:
+    """Each of `ports` gets this type, and an operator that converts it by its scale and zero point."""
+    if not ports:
         return file
     draft = Draft(file)
-    integers = {name: draft.names.claim(f"{name}/integers") for name in file.quantization}
-    rename(draft.graph, integers)
+    inner_names = {name: draft.names.claim(f"{name}/inner") for name in ports}
+    rename(draft.graph, inner_names)
     inputs = {spec.name for spec in file.inputs}
-    ports = (*draft.graph.input, *draft.graph.output)
-    for spec in file.inputs + file.outputs:
-        if spec.name not in integers:
-            continue
-        steps, stored = file.quantization[spec.name], integers[spec.name]
-        parameters = steps.scale.reshape(()), steps.zero_point.astype(spec.dtype).reshape(())
-        if spec.name in inputs:
-            draft.add(draft.graph, "QuantizeLinear", spec.name, *parameters, output=stored)
+    for name, inner in inner_names.items():
+        if name in inputs:
+            draft.add(draft.graph, on_inputs, name, *ports[name], output=inner)
         else:
-            draft.add(draft.graph, "DequantizeLinear", stored, *parameters, output=spec.name)
-        for info in (info for info in ports if info.name == stored):
-            info.name = spec.name
-            info.type.tensor_type.elem_type = element_type(np.float32)
+            draft.add(draft.graph, on_outputs, inner, *ports[name], output=name)
+        for info in (*draft.graph.input, *draft.graph.output):
+            if info.name == inner:
+                info.name = name
+                info.type.tensor_type.elem_type = element_type(dtype)
     return draft.finish()

@@ -1,17 +1,56 @@
-"""ONNX's quantized operators, computed in float32 with the same rounding.
+"""ONNX's quantized operators, as float32 layers on values that lie on the source's steps.
 
-Constant weights fold back into floats, so a target runs its ordinary kernels.
+A weight becomes real numbers that remember their steps. An activation that is quantized and dequantized
+becomes one Rounded node, which `passes/rounding.py` fits to the target.
 """
+
+import math
 
 import numpy as np
 
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.hub.proto import TensorProto
 from nbconvert_kit.hub.values import PLAIN_DTYPES
 from nbconvert_kit.lowering import ops
+from nbconvert_kit.lowering.formulas.rounding import steps_that_span
 from nbconvert_kit.lowering.from_onnx.products import matmul
 from nbconvert_kit.lowering.from_onnx.registry import Setting, rule
 from nbconvert_kit.lowering.from_onnx.windows import conv
-from nbconvert_kit.lowering.graph import FLOAT, Operand, UnsupportedError, Value
+from nbconvert_kit.lowering.graph import (
+    FLOAT,
+    Dtype,
+    Operand,
+    ShapeError,
+    UnsupportedError,
+    Value,
+    core,
+    make,
+)
+from nbconvert_kit.lowering.quantized_weights import real_weight
+from nbconvert_kit.lowering.rebuild import build
+
+_MOVING = frozenset(
+    {
+        "Cast",
+        "Concat",
+        "Expand",
+        "Gather",
+        "MaxPool",
+        "Pad",
+        "Reshape",
+        "Reverse",
+        "Slice",
+        "Tile",
+        "Transpose",
+    }
+)
+"""They do the same to integers as to the real numbers that those stand for."""
+
+
+@core("Integers")
+def _integers(integers: Value, real: Value | None, scale: Value, zero: Value | None) -> Value:
+    """`integers` as they are, with a record that this scale and zero point make `real` of them."""
+    return make("Integers", [integers, real, scale, zero], integers.dtype, integers.shape)
 
 
 def _spread(parameter: Value | None, x: Value, axis: int, block_size: int = 0) -> Operand:
@@ -45,10 +84,29 @@ def quantize(
     dtype = PLAIN_DTYPES.get(output_dtype or TensorProto.UINT8) if zero is None else zero.dtype
     if dtype is None or dtype.kind not in "iu":
         raise UnsupportedError("makes a type narrower than a byte, or a small float")
-    steps = ops.round_even(ops.cast(x, FLOAT) / _spread(scale, x, axis, block_size))
-    shifted = steps + _spread(zero, x, axis, block_size)
+    x, real = ops.cast(x, FLOAT), None
+    step, zero_point = ops.number(scale), 0 if zero is None else ops.number(zero)
+    if not x.is_constant and step and 0 < step < math.inf and zero_point is not None:
+        limits = np.iinfo(dtype)
+        real = ops.rounded(x, scale=step, low=limits.min - zero_point, high=limits.max - zero_point)
+    integers = _quantized(x, _spread(scale, x, axis, block_size), _spread(zero, x, axis, block_size), dtype)
+    return integers if integers.is_constant else _integers(integers, real, scale, zero)
+
+
+def _quantized(x: Value, scale: Operand, zero: Operand, dtype: Dtype) -> Value:
     limits = np.iinfo(dtype)
+    shifted = ops.round_even(x / scale) + zero
     return ops.cast(ops.clip(shifted, low=float(limits.min), high=float(limits.max)), dtype)
+
+
+@rule("DynamicQuantizeLinear")
+def dynamic_quantize(x: Value) -> list[Value]:
+    scale, zero = steps_that_span(x)
+    integers = _quantized(x, scale, zero, np.dtype(np.uint8))
+    zero = ops.cast(zero, np.uint8)
+    if not integers.is_constant:
+        integers = _integers(integers, ops.rounded_as_it_runs(x), scale, zero)
+    return [integers, scale, zero]
 
 
 @rule("DequantizeLinear")
@@ -61,7 +119,57 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
+    if x.is_constant and scale.is_constant and (zero is None or zero.is_constant):
+        return _stored_weight(x, scale, zero, axis, block_size)
+    is_per_tensor = all(value is None or value.shape in ((), (1,)) for value in (scale, zero))
+    real = _real_numbers(x, scale, zero, x.dtype) if is_per_tensor else None
+    if real is not None:
+        return real
     return _centred(x, zero, axis, block_size) * _spread(scale, x, axis, block_size)
+
+
+def _stored_weight(x: Value, scale: Value, zero: Value | None, axis: int, block_size: int) -> Value:
+    assert x.data is not None and scale.data is not None
+    scales, zero_points = np.broadcast_arrays(scale.data, np.int8(0) if zero is None else zero.data)
+    if scales.size == 1 or not block_size:
+        scales, zero_points, block_size = scales.ravel(), zero_points.ravel(), 0
+    axis = axis % x.rank if scales.size > 1 else 0
+    if not block_size and scales.size > 1 and scales.size != x.shape[axis]:
+        raise ShapeError(f"has {scales.size} scales for an axis of size {x.shape[axis]}")
+    return real_weight(x.data, Quantization(scales, zero_points, axis, block_size), x.weight)
+
+
+def _real_numbers(x: Value, scale: Value, zero: Value | None, dtype: Dtype) -> Value | None:
+    """What the integers stand for, if they were only moved since they were quantized with these steps."""
+    node, step, zero_point = x.node, ops.number(scale), 0 if zero is None else ops.number(zero)
+    are_steps_fixed = step is not None and step > 0 and zero_point is not None
+    if x.is_constant:
+        return _stored_weight(x, scale, zero, 0, 0) if are_steps_fixed else None
+    if node is None or x.dtype not in (dtype, FLOAT):
+        return None
+    if node.op == "Integers":
+        _, real, own_scale, own_zero = node.inputs
+        return real if _is_same(scale, own_scale) and _is_same(zero, own_zero) else None
+    is_nearest = node.op == "Resize" and node["mode"] == "nearest"
+    if not are_steps_fixed or not (node.op in _MOVING or node.op == "Clip" or is_nearest):
+        return None
+    count = len(node.inputs) if node.op == "Concat" else 1
+    if any(part.dtype == FLOAT and part.is_constant for part in node.inputs[:count]):
+        return None
+    parts = [_real_numbers(part, scale, zero, dtype) for part in node.inputs[:count]]
+    if any(part is None for part in parts):
+        return None
+    if node.op == "Cast":
+        return parts[0]
+    levels = {key: node[key] for key in ("value", "low", "high") if key in node.attributes}
+    settings = {key: (level - zero_point) * step for key, level in levels.items()}
+    return build(node, [*parts, *node.inputs[count:]], **settings)
+
+
+def _is_same(first: Value | None, second: Value | None) -> bool:
+    """For two scales or two zero points. One that is left out is 0."""
+    numbers = [0 if value is None else ops.number(value) for value in (first, second)]
+    return first is second or (numbers[0] is not None and numbers[0] == numbers[1])
 
 
 @rule("MatMulInteger")
@@ -104,7 +212,7 @@ def quantized_conv(
     bias: Value | None = None,
     **geometry: Setting,
 ) -> Value:
-    shift = None if bias is None else ops.cast(bias, FLOAT) * x_scale * weight_scale
+    shift = None if bias is None else dequantize(bias, x_scale * weight_scale, axis=0)
     kernel = dequantize(weight, weight_scale, weight_zero, axis=0)
     y = conv(dequantize(x, x_scale, x_zero), kernel, shift, **geometry)
     return quantize(y, scale, zero)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.quantization import Quantization, Range
 from nbconvert_kit.core.text import counted, listed
+from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.formulas import rounding
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
@@ -58,6 +59,16 @@ def fit_rounding(graph: Graph, target: Target) -> tuple[Graph, list[Finding]]:
     graph = Rewriter(rule)(graph)
     message = _warning(target, list(dict.fromkeys([*in_float, *inner_integers])))
     return graph, [Finding("quantization-lost", "warning", message)] if message else []
+
+
+def unstated_scales(source: OnnxFile, target: Target) -> list[Finding]:
+    """About the quantized inputs and outputs of a model that is lowered with them as plain integers."""
+    formulas = [
+        f"{name!r} stands for (value - {steps.zero_point.item()}) * {steps.scale.item():.9g}"
+        for name, steps in source.quantization.items()
+    ]
+    message = f"{target.title} gets the same integers, but can't state their scales: {listed(formulas)}."
+    return [Finding("quantization-lost", "warning", message)] if formulas else []
 
 
 def _warning(target: Target, layers: Sequence[str]) -> str:

@@ -4,14 +4,16 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.from_onnx.arithmetic import leaky_relu
 from nbconvert_kit.lowering.from_onnx.products import gemm, matmul
-from nbconvert_kit.lowering.from_onnx.quantized import dequantize, quantize
+from nbconvert_kit.lowering.from_onnx.quantized import dequantize, dynamic_quantize, quantize
 from nbconvert_kit.lowering.from_onnx.registry import RULES, Setting, rule
 from nbconvert_kit.lowering.from_onnx.windows import average_pool
 from nbconvert_kit.lowering.graph import FLOAT, UnsupportedError, Value, constant
+from nbconvert_kit.lowering.quantized_weights import real_weight
 
 RULES["com.microsoft:QuantizeLinear"] = quantize
 RULES["com.microsoft:DequantizeLinear"] = dequantize
@@ -134,13 +136,8 @@ def matmul_integer_to_float(
 def dynamic_quantize_matmul(
     a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
-    """`a` is rounded to 256 levels that span its own values and zero."""
-    axes = range(a.rank)
-    low = ops.reshape(ops.minimum(ops.reduce_min(a, axes), 0), ())
-    high = ops.reshape(ops.maximum(ops.reduce_max(a, axes), 0), ())
-    scale = ops.where(high > low, (high - low) / 255, 1)
-    zero = ops.cast(ops.round_even(-low / scale), np.uint8)
-    return matmul_integer_to_float(quantize(a, scale, zero), b, scale, b_scale, zero, b_zero, bias)
+    integers, scale, zero = dynamic_quantize(a)
+    return matmul_integer_to_float(integers, b, scale, b_scale, zero, b_zero, bias)
 
 
 @rule("com.microsoft:MatMulNBits")
@@ -159,22 +156,53 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """`N` rows of `K` weights, in blocks that each have a scale and a zero point."""
+    """`N` rows of `K` weights."""
     if groups is not None or weight_prepacked or bits not in (2, 4, 8):
         raise UnsupportedError("has reordered or prepacked weights, or other than 2, 4 or 8 bits")
-    blocks = -(-K // block_size)
-    if zeros is None:
-        zero_points = np.full((N, blocks), 2 ** (bits - 1), FLOAT)
-    elif zeros.dtype == np.uint8:
-        zero_points = _unpacked(_stored(zeros).reshape(N, -1), bits)[:, :blocks]
-    else:
-        zero_points = _stored(zeros).reshape(N, blocks)
-    weight = _unpacked(_stored(packed).reshape(N, blocks, -1), bits)
-    weight -= zero_points[..., None]
-    weight *= _stored(scales).reshape(N, blocks, 1)
-    matrix = constant(weight.reshape(N, -1)[:, :K].T, FLOAT, [scales])
-    y = matmul(x, matrix)
+    weight = _in_blocks(packed, scales, zeros, (N, K), bits, block_size)
+    y = matmul(x, ops.transpose(weight, (1, 0)))
     return y if bias is None else y + bias
+
+
+@rule("com.microsoft:GatherBlockQuantized")
+def gather_in_blocks(
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """A uint8 table is packed as for MatMulNBits. Any other holds one 4-bit number in each element."""
+    if table.dtype != np.uint8:
+        rows = dequantize(table, scales, zeros, axis=quantize_axis, block_size=block_size)
+    elif table.rank == 2 and quantize_axis % 2 == 1:
+        rows = _in_blocks(
+            table, scales, zeros, (table.shape[0], table.shape[1] * 8 // bits), bits, block_size
+        )
+    else:
+        raise UnsupportedError("has a packed table that is no matrix")
+    return RULES["Gather"](rows, indices, axis=gather_axis)
+
+
+def _in_blocks(
+    packed: Value, scales: Value, zeros: Value | None, shape: tuple[int, int], bits: int, block_size: int
+) -> Value:
+    """A matrix whose rows are blocks that each have a scale and a zero point."""
+    rows, columns = shape
+    blocks = -(-columns // block_size)
+    if zeros is None:
+        zero_points = np.full((rows, blocks), 2 ** (bits - 1), np.uint8)
+    elif zeros.dtype == np.uint8:
+        zero_points = _unpacked(_stored(zeros).reshape(rows, -1), bits)[:, :blocks]
+    else:
+        zero_points = _stored(zeros).reshape(rows, blocks)
+    integers = _unpacked(_stored(packed).reshape(rows, -1), bits)[:, :columns]
+    steps = Quantization(_stored(scales).reshape(rows, blocks), zero_points, 1, block_size)
+    return real_weight(integers, steps)
 
 
 def _stored(value: Value) -> Array:
@@ -184,7 +212,7 @@ def _stored(value: Value) -> Array:
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
-    """The numbers in each byte along the last axis, lowest bits first, as float32."""
+    """The numbers in each byte along the last axis, lowest bits first."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     numbers = (packed[..., None] >> shifts) & np.uint8(2**bits - 1)
-    return numbers.reshape(*packed.shape[:-1], -1).astype(FLOAT)
+    return numbers.reshape(*packed.shape[:-1], -1)
