@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import TypeVar, cast
 
+from nbconvert_kit.api.already_int8 import keeping_its_scales, require_stated_scales
 from nbconvert_kit.api.compare import with_layers
 from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.api.lineage import Descent, descent, examples_of, followed
@@ -72,7 +73,8 @@ class Conversion:
             count = BUDGET_SAMPLES if options.has_budget else 2
             self._check.start_generated(count, examples_of(self._source))
         progress.stage("reading the graph", 0.1)
-        hub = self._hub()
+        hub, options = keeping_its_scales(self._hub(), options)
+        self._options = options
         prepared = self._prepared(hub.file)
         hub = _then(hub, prepared.source)
         self._to_hub = to_hub = self._pair(hub)
@@ -91,6 +93,7 @@ class Conversion:
             self._written, self._in_float32 = self._shrink(hub, to_hub, prepared.keywords)
         else:
             written = self._write(hub, prepared.keywords)
+            require_stated_scales(hub.file, written.file, options)
             self._written = _then(hub, written)
             if written.exact and options.check:
                 self._in_float32 = _then(hub, written.exact())

@@ -78,11 +78,6 @@ class Options:
             raise ModelError("`reference` is for the check, which `check=False` turns off. Leave one out.")
         if given.get("precision") == "float32":  # asked for, so a budget has nothing to lower
             options = replace(options, max_error=None, min_agreement=None)
-        if options.precision == "int8" and options.samples is None:
-            raise ModelError(
-                "int8 is calibrated on real inputs, so it needs `samples=`: about a hundred, as arrays or a "
-                "folder of images. precision='int8-weights' needs none."
-            )
         return options
 
     @property
