@@ -19,7 +19,7 @@ from nbconvert_kit.lowering.passes.fold_weights import fold_weights
 from nbconvert_kit.lowering.passes.layout import assign_layouts
 from nbconvert_kit.lowering.passes.patterns import fuse_patterns
 from nbconvert_kit.lowering.passes.ranks import is_too_high, reduce_ranks
-from nbconvert_kit.lowering.passes.rounding import fit_rounding
+from nbconvert_kit.lowering.passes.rounding import fit_rounding, unstated_scales
 from nbconvert_kit.lowering.passes.transposes import merge_transposes
 from nbconvert_kit.lowering.passes.wrap_integers import wrap_integers
 from nbconvert_kit.lowering.rebuild import RewriteError
@@ -99,7 +99,7 @@ def _lowered(
 ) -> LoweredGraph:
     graph, warnings = trace(source, inputs, target, refusals)
     graph, lost = fit_rounding(graph, target)
-    warnings += lost
+    warnings += lost + unstated_scales(source, target)
     misfits: list[tuple[Node, UnsupportedError]] = []
     if target.integer_types is not None and INT not in target.integer_types:
         graph = multiply_in_float(graph)

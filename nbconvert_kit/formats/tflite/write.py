@@ -41,7 +41,7 @@ def write(source: OnnxFile, request: Request, *, tune: bool = True) -> Translati
     The last note names the oldest runtime for the file.
     """
     if request.precision == "float32" and is_quantized(source):
-        exact = partial(_in_float32, source, request, tune=False)
+        exact = partial(_in_float32, with_real_ports(source), request, tune=False)
         return replace(_in_integers(source, request)[0], exact=exact)
     return _in_float32(source, request, tune=tune)
 
