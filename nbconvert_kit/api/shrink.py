@@ -21,6 +21,7 @@ from nbconvert_kit.verify.recording import shapes_of
 
 TARGETS = tuple(name for name, format in registry.FORMATS.items() if format.quantizer)
 MOST_HELD_OUT = 32
+MOST_CALIBRATED = 500
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def shrink(source: OnnxFile, options: Options, samples: Sequence[Feeds]) -> Shru
         plan = Search(shrinker, registry.runtime, samples, max_error, budget.is_met).best(ladder, pinned)
     written = shrinker.write(plan)
     notes = _notes(shrinker.layers, plan, ladder, overflowing, set(pinned))
-    if precision == "int8":
+    if calibration and precision != "float16":
         used, given = count_samples(calibration), count_samples(samples)
         judged = f", and judged on those and {given - used} more" if options.has_budget else ""
         notes.insert(0, f"Calibrated on {counted(used, 'sample')}{judged}.")
@@ -86,11 +87,17 @@ def _for_calibration(samples: Sequence[Feeds], precision: str, has_budget: bool)
 
     Those are spread evenly, since collections are often sorted by class.
     """
-    if not has_budget or precision != "int8":
+    if not has_budget or precision == "float16":
         return list(samples)
-    count = min(len(samples) // 2, MOST_HELD_OUT)
-    held_out = {(number + 1) * len(samples) // count - 1 for number in range(count)}
-    return [sample for index, sample in enumerate(samples) if index not in held_out]
+    held_out = _spread(min(len(samples) // 2, MOST_HELD_OUT), len(samples))
+    others = [sample for index, sample in enumerate(samples) if index not in held_out]
+    return [others[index] for index in sorted(_spread(MOST_CALIBRATED, len(others)))]
+
+
+def _spread(count: int, length: int) -> set[int]:
+    """So many indices at equal distances, or all if there are fewer."""
+    count = min(count, length)
+    return {(number + 1) * length // count - 1 for number in range(count)}
 
 
 def _named(shrinker: Shrinker, names: Iterable[str]) -> set[str]:

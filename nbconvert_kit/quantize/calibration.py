@@ -8,7 +8,7 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -21,78 +21,97 @@ from nbconvert_kit.quantize import rounding
 from nbconvert_kit.quantize.channels import ChannelGroups
 from nbconvert_kit.quantize.choices import Choices, Operand, Rounded
 from nbconvert_kit.quantize.equalization import RescaledConstants, group_scales
-from nbconvert_kit.quantize.network import Lookup, Network, Product, Window
+from nbconvert_kit.quantize.network import Lookup, Network, Product
 from nbconvert_kit.quantize.plans import Level, Plan, is_moderate
 from nbconvert_kit.quantize.ranges import better_in_float, range_of_scaled, telling_values
 from nbconvert_kit.quantize.rounding import RoundedLayer
 from nbconvert_kit.quantize.statistics import Moments, Patches, Peaks, Statistics
 from nbconvert_kit.quantize.weight import LARGEST_BIAS_STEPS
 
-INT8_EFFORT = 1024, 300
-INT4_EFFORT = 16384, 2048
-"""The rows that a layer's Moments are taken from, and the most inputs in one of their blocks."""
+
+class Effort(NamedTuple):
+    """How closely a layer's inputs are measured."""
+
+    rows: int
+    """Over all samples."""
+    widest_block: int
+    """The most inputs whose correlations are known together."""
+
+
+INT8_EFFORT = Effort(rows=1024, widest_block=300)
+"""With this, the weights already lose much less than the activations."""
+INT4_EFFORT = Effort(rows=16384, widest_block=2048)
 
 
 class Calibration:
     """Gives the Choices for any plan, and does each piece of work once for all of them."""
 
     def __init__(
-        self, network: Network, request: Request, gather: Callable[[Statistics], Statistics], *, for_cpu: bool
+        self,
+        request: Request,
+        show: Callable[[], Network],
+        gather: Callable[[Statistics], Statistics],
+        *,
+        for_cpu: bool,
     ) -> None:
-        """`gather` runs the request's samples, and adds their tensors to the statistics.
+        """`show` gives the graph. `gather` runs the request's samples, and adds their tensors.
 
         `for_cpu` lets layers stay in float where a CPU gains nothing by int8.
         """
-        self._network = network
+        self._show = show
         self._request = request
         self._gather = gather
-        self._in_float = better_in_float(network) if for_cpu and not request.io else set()
-        self._rows, self._widest = INT4_EFFORT if request.precision == "int4-weights" else INT8_EFFORT
-        self._scaled: dict[bool, _ScaledNetwork] = {}
+        self._may_stay_float = for_cpu and not request.io
+        self._rounds_activations = request.precision == "int8"
 
     def choices(self, plan: Plan) -> Choices:
-        rounds_activations = Level.INT8 in plan.values() or bool(self._request.io)
-        rounds_weights = any(level.weight_bytes <= 1 for level in plan.values())
-        if not self._request.calibration or not (rounds_activations or rounds_weights):
-            return Choices()
-        if rounds_activations not in self._scaled:
-            self._scaled[rounds_activations] = self._scaled_network(rounds_activations)
-        return self._scaled[rounds_activations].choices(plan)
+        """All plans with integers share their scales and rounding, so a search sees only what it changes."""
+        has_integers = self._request.io or any(level.weight_bytes <= 1 for level in plan.values())
+        return self._scaled.choices(plan) if has_integers and self._request.calibration else Choices()
 
-    def _scaled_network(self, rounds_activations: bool) -> "_ScaledNetwork":
-        network, statistics = self._network, self._statistics
-        scales = group_scales(network, self._groups, statistics.peaks, clips=rounds_activations)
+    @cached_property
+    def _scaled(self) -> "_ScaledNetwork":
+        network, statistics = self._network, self._statistics()
+        scales = group_scales(network, self._groups, statistics.peaks, clips=self._rounds_activations)
         constants = RescaledConstants(network, self._groups, scales)
         ranges = {}
-        if rounds_activations:
-            for name in statistics.peaks.keys() - self._in_float:
-                ranges[name] = range_of_scaled(statistics.peaks[name], constants.scales.get(name))
+        if self._rounds_activations:
+            in_float = better_in_float(network) if self._may_stay_float else set()
+            for name, seen in statistics.peaks.items():
+                if seen.places and name not in in_float:
+                    ranges[name] = range_of_scaled(seen, constants.scales.get(name))
         moments = {}
         for product, patches in self._patches.items():
-            seen = statistics.moments[product.data][patches]
-            seen.flush()
-            if seen.rows and np.isfinite(seen.products).all():
-                moments[product] = seen
+            found = statistics.moments[product.data][patches]
+            if found.is_usable():
+                moments[product] = found
         return _ScaledNetwork(network, constants, ranges, moments)
+
+    @cached_property
+    def _network(self) -> Network:
+        return self._show()
 
     @cached_property
     def _groups(self) -> ChannelGroups:
         return ChannelGroups(self._network)
 
-    @cached_property
     def _statistics(self) -> Statistics:
         peaks = {}
-        if self._request.precision == "int8" or self._request.io:
+        if self._rounds_activations:
             peaks = {name: Peaks(telling_values(self._network, name)) for name in self._network.activations}
         for name, channels in self._groups.of_tensor.items():
             peaks[name] = Peaks(telling_values(self._network, name), channels.axis, len(channels.groups))
-        rows_of_a_sample = math.ceil(self._rows / len(self._request.calibration))
         moments: dict[str, dict[Patches, Moments]] = {}
         for product, patches in self._patches.items():
+            rows_of_a_sample = math.ceil(self._effort(product).rows / len(self._request.calibration))
             moments.setdefault(product.data, {})[patches] = Moments(patches, rows_of_a_sample)
         statistics = Statistics(peaks, moments)
         progress.stage("calibrating", 0.4)
         return self._gather(statistics) if statistics.tensors else statistics
+
+    def _effort(self, product: Product) -> Effort:
+        is_in_int4 = self._request.precision == "int4-weights" and product.is_dense
+        return INT4_EFFORT if is_in_int4 else INT8_EFFORT
 
     @cached_property
     def _patches(self) -> dict[Product, Patches]:
@@ -105,7 +124,8 @@ class Calibration:
             if product.window is None or not is_own or not weight.suits_int8:
                 continue
             places, channels = math.prod(product.window.sizes), weight.values.shape[product.weight_axes[-1]]
-            widths = [width for width in range(1, self._widest // places + 1) if channels % width == 0]
+            most_channels = self._effort(product).widest_block // places
+            widths = [width for width in range(1, most_channels + 1) if channels % width == 0]
             if widths:
                 blocks = product.groups * channels // widths[-1]
                 found[product] = Patches(product.axis, product.window, blocks)
@@ -150,11 +170,7 @@ class _ScaledNetwork:
     def _bits(self, product: Product, level: Level) -> int | None:
         """None where the weight stays in float."""
         weight = self._network.weight(product)
-        if (
-            level.weight_bytes < 1
-            and product.window == Window()
-            and weight.suits_int4(product.weight_axes[1])
-        ):
+        if level.weight_bytes < 1 and product.is_dense and weight.suits_int4(product.weight_axes[1]):
             return 4
         is_int8_kernel = level is Level.INT8 and self._is_measured(product)
         return 8 if is_int8_kernel or (level.weight_bytes <= 1 and weight.is_large) else None

@@ -70,7 +70,8 @@ class ChannelGroups:
                 return self._through_multiplication(operation)
             case Normalization():
                 return self._through_normalization(operation)
-        return self._fix(*operation.inputs)
+        self._fix(*operation.inputs)
+        return None
 
     def _through_product(self, product: Product) -> Channels:
         data = self._free(product.data)
@@ -82,7 +83,8 @@ class ChannelGroups:
         self._fix(*passage.inputs[1:])
         source = self._free(passage.inputs[0])
         if source is None or source.axis not in passage.axes:
-            return self._fix(passage.inputs[0])
+            self._fix(passage.inputs[0])
+            return None
         kept = (passage.slices or {}).get(source.axis, slice(None))
         groups = source.groups[kept]
         return Channels(passage.axes[source.axis], groups) if groups.size else None
@@ -97,7 +99,8 @@ class ChannelGroups:
             if channels:
                 parts.append(channels.groups)
             elif size is None:
-                return self._fix(*operation.inputs)
+                self._fix(*operation.inputs)
+                return None
             else:
                 parts.append(np.full(size, FIXED))
         return Channels(operation.axis, np.concatenate(parts))
@@ -161,7 +164,8 @@ class ChannelGroups:
         operands = [channels for name in operation.inputs if (channels := self._free(name))]
         layouts = {(channels.axis, len(channels.groups)) for channels in operands}
         if len(operands) < len(operation.inputs) or len(layouts) > 1:
-            return self._fix(*operation.inputs)
+            self._fix(*operation.inputs)
+            return None
         self._links += [np.stack([operands[0].groups, other.groups]) for other in operands[1:]]
         return operands[0]
 

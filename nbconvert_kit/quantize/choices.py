@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nbconvert_kit.core.quantization import Quantization, Range
+from nbconvert_kit.core.quantization import Rounded as Rounded
 from nbconvert_kit.core.specs import Array
 
 
@@ -15,14 +16,6 @@ class Operand(NamedTuple):
     """The name of the layer's first result."""
     position: int
     """Among the layer's inputs."""
-
-
-class Rounded(NamedTuple):
-    """A weight as integers. Layers that get the same `integers` object share one stored copy."""
-
-    steps: Quantization
-    integers: Array
-    """int8, in the weight's own shape: -127 to 127, or -8 to 7 for four bits."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,9 @@ class Choices:
     They only give the right results together, so each holds at whatever level its layer is written.
     """
     rounded: Mapping[Operand, Rounded] = field(default_factory=dict)
-    """The weights that are already rounded. Any other is rounded by `Weight`, which needs no samples."""
+    """The weights that are already rounded. Any other is rounded by `Weight`, which needs no samples.
+
+    Layers that get the same `integers` object share one stored copy.
+    """
     rescaled: Mapping[str, Array] = field(default_factory=dict)
     """The inner tensors that `values` makes larger than the source's, and by what, to broadcast."""

@@ -65,13 +65,17 @@ class Product(Operation):
     """Of the channels, in its data and in its result."""
     groups: int = 1
     window: Window | None = Window()
-    """None for a transposed convolution."""
+    """None if its weight is not to be rounded by the samples, as in a transposed convolution."""
     weight_reader: Operand | None = None
     """Where the graph really reads the weight, if that is through an operation that is left out here."""
 
     @property
     def data(self) -> str:
         return self.inputs[self.data_position]
+
+    @property
+    def is_dense(self) -> bool:
+        return len(self.weight_axes) == 2
 
     @property
     def weight(self) -> Operand:
@@ -200,6 +204,11 @@ def from_end(axis: int, rank: int) -> int:
 def same_axes(rank: int, but: Iterable[int] = ()) -> dict[int, int]:
     left_out = {from_end(axis, rank) for axis in but}
     return {axis: axis for axis in range(-rank, 0) if axis not in left_out}
+
+
+def unchanged_axes(before: Sizes, after: Sizes) -> dict[int, int]:
+    """Those that keep their size, where padding, cutting or resizing changes others."""
+    return {axis: axis for axis in range(-len(before), 0) if before[axis] and before[axis] == after[axis]}
 
 
 def transposed_axes(permutation: Sequence[int]) -> dict[int, int]:

@@ -81,11 +81,15 @@ def feeds_for(written: Translation[ModelFile], samples: Sequence[Feeds]) -> list
     """The samples under the names and types of a written file, which a target may have had to change."""
 
     def value_for(spec: TensorSpec, sample: Feeds) -> Array:
-        origin = written.origins.get(spec.name, Origin(spec.name))
-        value = np.asarray(sample[origin.tensor], spec.dtype)
-        return value.reshape(1) if value.ndim == 0 and spec.shape == (1,) else value
+        return as_input(sample[written.origins.get(spec.name, Origin(spec.name)).tensor], spec)
 
     return [{spec.name: value_for(spec, sample) for spec in written.file.inputs} for sample in samples]
+
+
+def as_input(value: Array, spec: TensorSpec) -> Array:
+    """In the type that a target takes. One without scalars takes a vector of one."""
+    value = np.asarray(value, spec.dtype)
+    return value.reshape(1) if value.ndim == 0 and spec.shape == (1,) else value
 
 
 def is_moderate(span: Range) -> bool:

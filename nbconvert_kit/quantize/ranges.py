@@ -12,7 +12,6 @@ from nbconvert_kit.quantize.network import (
     Passage,
     Product,
     Sum,
-    Window,
 )
 from nbconvert_kit.quantize.statistics import Peaks
 
@@ -80,7 +79,7 @@ def _dense_results_among_floats(network: Network) -> set[str]:
         if not isinstance(operation, Product):
             if are_operands_int8 and _computes_in_int8(operation):
                 in_int8.add(operation.name)
-        elif are_operands_int8 or operation.window != Window():
+        elif are_operands_int8 or not operation.is_dense:
             in_int8.add(operation.name)
         elif network.weight(operation).is_large:
             results.add(operation.name)

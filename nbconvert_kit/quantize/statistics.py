@@ -16,6 +16,7 @@ REDUCED_WIDTH = 1024
 """NumPy reduces rows quickly only if they are about so long."""
 BUFFERED_ROWS = 256
 """Products of fewer rows would spend their time on adding to the sums."""
+LARGEST_PRODUCT = 1e30
 
 
 class Peaks:
@@ -100,14 +101,19 @@ class Moments:
         if sum(map(len, self._buffered)) >= BUFFERED_ROWS:
             self.flush()
 
+    def is_usable(self) -> bool:
+        """Not if no sample reached the layer, or if one brought it NaN or a mask."""
+        self.flush()
+        return self.rows > 0 and bool(self.products.max() < LARGEST_PRODUCT)
+
     def flush(self) -> None:
         if not self._buffered:
             return
         rows, blocks = np.concatenate(self._buffered), self._patches.blocks
         self._buffered = []
         count, places, _ = rows.shape
-        by_block = rows.reshape(count, places, blocks, -1).transpose(2, 0, 1, 3)
-        by_block = np.ascontiguousarray(by_block).reshape(blocks, count, -1)
+        ordered = rows.reshape(count, places, blocks, -1).transpose(2, 0, 1, 3)
+        by_block = np.ascontiguousarray(ordered).reshape(blocks, count, -1)
         self.rows += count
         with np.errstate(all="ignore"):  # masks overflow, and such Moments are not used
             self.sums = self.sums + np.ones(count, np.float32) @ by_block

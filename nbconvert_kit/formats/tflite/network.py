@@ -45,6 +45,8 @@ def _operation(operator: Operator, weights: Mapping[FileTensor, Weight]) -> Oper
         curve=CURVES.get(operator.op),
         is_capped="RELU6" in (operator.op, activation),
     )
+    if operator.op == "SHAPE":  # it reads no values
+        return Operation(inputs=(), outputs=common["outputs"])
     is_float = [tensor.spec.dtype for tensor in operator.outputs] == [np.float32]
     if not is_float or activation not in SCALABLE_ACTIVATIONS:
         return Operation(**common)

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from types import MappingProxyType
 
-from nbconvert_kit.core.quantization import Range
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.tflite.draft import Draft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
 from nbconvert_kit.formats.tflite.integer_kernels import INTEGER_ONLY_DEVICES, floats
 from nbconvert_kit.formats.tflite.model import TfliteFile
+from nbconvert_kit.formats.tflite.network import network_of
 from nbconvert_kit.formats.tflite.outline import multiply_adds
 from nbconvert_kit.formats.tflite.pack import pack
 from nbconvert_kit.formats.tflite.quantized_copy import Job, QuantizedCopy
@@ -18,7 +19,7 @@ from nbconvert_kit.formats.tflite.runtime import LiteRT
 from nbconvert_kit.formats.tflite.versions import stamp_versions
 from nbconvert_kit.formats.tflite.write import write
 from nbconvert_kit.hub.model import OnnxFile
-from nbconvert_kit.quantize.choices import Choices
+from nbconvert_kit.quantize.calibration import Calibration
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker
 from nbconvert_kit.quantize.ports import integer_ports
 from nbconvert_kit.quantize.weight import FEWEST_WEIGHTS, Weight
@@ -45,7 +46,6 @@ class TfliteShrinker(Shrinker):
     def __init__(self, full: Translation[TfliteFile], request: Request, tune: bool) -> None:
         self._full = full
         self._request = request
-        self._calibration = request.calibration
         self._tune = tune
 
     @cached_property
@@ -61,11 +61,11 @@ class TfliteShrinker(Shrinker):
         return Layer(operator.name, sources, weights, work=products or sum(map(_count, operator.outputs)))
 
     @cached_property
-    def _ranges(self) -> dict[str, Range]:
-        main = self._full.file.main
-        computed = [tensor for operator in main.operators for tensor in operator.outputs]
-        names = [tensor.name for tensor in floats([*main.inputs, *computed])]
-        return LiteRT(self._full.file).ranges(self._calibration, names)
+    def _calibration(self) -> Calibration:
+        file, request = self._full.file, self._request
+        gather = partial(LiteRT(file).gather, request.calibration)
+        for_cpu = self._tune and request.device is None
+        return Calibration(request, partial(network_of, file.main, self._weights), gather, for_cpu=for_cpu)
 
     @cached_property
     def _weights(self) -> dict[FileTensor, Weight]:
@@ -79,14 +79,11 @@ class TfliteShrinker(Shrinker):
                     weights[tensor] = shared.setdefault(key, Weight(tensor.stored()))
         return weights
 
-    def _choices(self, plan: Plan) -> Choices:
-        return Choices(self._ranges if Level.INT8 in plan.values() or self._request.io else {})
-
     def in_float32(self) -> Translation[TfliteFile]:
         return self._full
 
     def write(self, plan: Plan) -> Translation[TfliteFile]:
-        file, choices = self._full.file, self._choices(plan)
+        file, choices = self._full.file, self._calibration.choices(plan)
         is_integer_only = self._request.device in INTEGER_ONLY_DEVICES
         job = Job(plan, choices, self._weights, self._tune, is_integer_only)
         ports = integer_ports(file, self._request.io, choices)
@@ -95,9 +92,9 @@ class TfliteShrinker(Shrinker):
             QuantizedCopy(graph, job, ports if graph.source is file.main else {}).write()
         model = draft.finish()
         notes = (*self._full.notes[:-1], stamp_versions(model))  # the last one names the oldest runtime
-        origins = {
-            name: origin for name, origin in self._full.origins.items() if name not in choices.rescaled
-        }
+        origins = dict(self._full.origins)
+        for name in origins.keys() & choices.rescaled.keys():
+            origins[name] = replace(origins[name], gains=choices.rescaled[name])
         return Translation(TfliteFile(pack(model)), origins, notes)
 
 

@@ -34,8 +34,13 @@ RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def gather(
     file: OnnxFile, samples: Sequence[Feeds], statistics: Statistics, names: Mapping[str, str] | None = None
 ) -> Statistics:
-    """The statistics, with the samples' tensors added. `names` are the file's for them, if they differ."""
-    own_names = {tensor: names[tensor] if names else tensor for tensor in statistics.tensors}
+    """The statistics, with the samples' tensors added.
+
+    `names` are the file's for them, if they differ. A tensor that it has no name for is left out.
+    """
+    own_names = {tensor: tensor for tensor in statistics.tensors}
+    if names is not None:
+        own_names = {tensor: names[tensor] for tensor in own_names if tensor in names}
     ports = {spec.name for spec in file.inputs + file.outputs}
     model = file.draft()
     for name in dict.fromkeys(own_names.values()):
@@ -57,7 +62,7 @@ def _add_all(
 
 def network_of(file: OnnxFile, constants: Mapping[str, Weight]) -> Network:
     """`constants` are the main graph's float32 ones."""
-    return _Reader(file, constants).network()
+    return _Reader(file, constants).read()
 
 
 class _Reader:
@@ -66,7 +71,7 @@ class _Reader:
         self._constants = constants
         self._stored = own_tensors(file.proto.graph)
 
-    def network(self) -> Network:
+    def read(self) -> Network:
         file = self._file
         nodes = [node for node in file.proto.graph.node if any(node.output)]
         nodes = [node for node in nodes if node.output[0] not in self._constants]
@@ -102,6 +107,8 @@ class _Reader:
         outputs = tuple(filter(None, node.output))
         if node.domain or any(subgraphs(node)):
             return Operation(inputs=tuple(reads(node)), outputs=outputs)
+        if node.op_type == "Shape":  # it reads no values
+            return Operation(inputs=(), outputs=outputs)
         curve = self._curve(node)
         common = Common(inputs=tuple(node.input), outputs=outputs, curve=curve, is_capped=curve == "relu6")
         is_plain = len(outputs) == 1 and self._is_float(outputs[0])
@@ -158,7 +165,7 @@ class _Reader:
             [1] * rank,
         )
         if is_resize or is_forward_slice or (op == "Pad" and self._only_adds_zeros(node)):
-            return {axis: axis for axis in range(-rank, 0) if before[axis] and before[axis] == after[axis]}
+            return network.unchanged_axes(before, after)
         return None
 
     def _only_adds_zeros(self, node: NodeProto) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.translation import Origin, Request, Translation
@@ -10,9 +11,10 @@ from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.opset_conversion import OpsetError, in_opset
 from nbconvert_kit.hub.opsets import allow_unlisted_weights, opset_of
 from nbconvert_kit.hub.quantized.ports import rounding_steps
-from nbconvert_kit.quantize.choices import Choices
+from nbconvert_kit.quantize.calibration import Calibration
 from nbconvert_kit.quantize.onnx.emitter import Job
 from nbconvert_kit.quantize.onnx.facts import Facts
+from nbconvert_kit.quantize.onnx.network import gather, network_of
 from nbconvert_kit.quantize.onnx.rewriter import Rewriter
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, feeds_for
 from nbconvert_kit.quantize.ports import integer_ports
@@ -39,7 +41,12 @@ class OnnxShrinker(Shrinker):
         """`finish` is the target's last step, which every written file goes through."""
         file = _in_opset_from(in_float32.file, _oldest_opset(request.precision, for_tensorrt))
         self._in_float32 = replace(in_float32, file=file)
-        self._facts = Facts(file, feeds_for(self._in_float32, request.calibration))
+        samples = feeds_for(self._in_float32, request.calibration)
+        self._facts = Facts(file, samples)
+        show = partial(network_of, file, self._facts.weights(file.proto.graph))
+        self._calibration = Calibration(
+            request, show, partial(gather, file, samples), for_cpu=not for_tensorrt
+        )
         self._io = request.io
         self._finish = finish
         self._for_tensorrt = for_tensorrt
@@ -60,14 +67,11 @@ class OnnxShrinker(Shrinker):
     def overflowing(self) -> set[str]:
         return self._facts.overflowing()
 
-    def _choices(self, plan: Plan) -> Choices:
-        return Choices(self._facts.ranges if Level.INT8 in plan.values() or self._io else {})
-
     def in_float32(self) -> Translation[OnnxFile]:
         return self._finish(self._in_float32)
 
     def write(self, plan: Plan) -> Translation[OnnxFile]:
-        source, choices = self._in_float32, self._choices(plan)
+        source, choices = self._in_float32, self._calibration.choices(plan)
         ports = integer_ports(source.file, self._io, choices, symmetric=self._for_tensorrt)
         for name, steps in rounding_steps(source.file).items() if ports else ():
             ports[name] = ports[name]._replace(steps=steps)
@@ -79,10 +83,9 @@ class OnnxShrinker(Shrinker):
         for node in model.graph.node:
             for name in node.output:
                 held = job.held_tensors.get(name, name)
-                if held in choices.rescaled:
-                    origins.pop(name, None)
-                elif held in self._facts.names:
-                    origins[name] = source.origins.get(held, Origin(held))
+                if held in self._facts.names:
+                    origin = source.origins.get(held, Origin(held))
+                    origins[name] = replace(origin, gains=choices.rescaled.get(held))
         file = OnnxFile(model, [*source.file.blobs, *job.weights.blobs])
         return self._finish(replace(source, file=file, origins=origins))
 
