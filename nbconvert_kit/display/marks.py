@@ -9,16 +9,16 @@ from nbconvert_kit.display.scene import Scene, pack
 # Darker means worse, so that the order survives colour blindness.
 ERROR_BANDS = (
     (1e-1, "error over 10%", "#7a0f3d", "#fff"),
-    (1e-2, "over 1%", "#cf3e2b", "#fff"),
-    (1e-3, "over 0.1%", "#f59b42", "#000"),
-    (1e-4, "over 0.01%", "#fde293", "#000"),
-    (-1.0, "up to 0.01%", "#cfe6f2", "#000"),
+    (1e-2, "error over 1%", "#cf3e2b", "#fff"),
+    (1e-3, "error over 0.1%", "#f59b42", "#000"),
+    (1e-4, "error over 0.01%", "#fde293", "#000"),
+    (-1.0, "error up to 0.01%", "#cfe6f2", "#000"),
 )
 TIME_BANDS = (
-    (0.2, "over 20% of the time", "#3f1d78", "#fff"),
-    (0.05, "over 5%", "#7050b8", "#fff"),
-    (0.01, "over 1%", "#b9a5e3", "#000"),
-    (-1.0, "up to 1%", "#e9e3f5", "#000"),
+    (0.2, "time over 20%", "#3f1d78", "#fff"),
+    (0.05, "time over 5%", "#7050b8", "#fff"),
+    (0.01, "time over 1%", "#b9a5e3", "#000"),
+    (-1.0, "time up to 1%", "#e9e3f5", "#000"),
 )
 Bands = Iterable[tuple[float, str, str, str]]
 """From the highest down: the amount that a band starts above, its label, its fill and its text's colour."""

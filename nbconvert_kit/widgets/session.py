@@ -90,6 +90,8 @@ class Session:
         self.openings: dict[Model, Opening] = {}
         self.diagnoses: dict[tuple[Model, Goal | None], Findings] = {}
         self.comparisons: dict[Model, Comparison] = {}
+        self.refutations: dict[Model, Comparison] = {}
+        """Comparisons made here in which a converted model differed from its source after all."""
         self.profiles: dict[Model, Profile] = {}
         self.sweeps: dict[Model, Tradeoffs] = {}
         self.saved: dict[Model, Path] = {}
@@ -156,6 +158,10 @@ class Session:
         if self.nodes_on_cpu:
             found["cpu"] = "CPU"
         return found
+
+    def check_of(self, model: Model) -> Comparison | None:
+        """The verdict to show beside a converted model."""
+        return self.refutations.get(model, model.conversion_check)
 
     # What actions share
 

@@ -37,13 +37,13 @@ class Upload:
         with (self._folder / self._names[index]).open("ab") as file:
             self.moved += file.write(piece)
 
-    def finish(self) -> Path:
-        """The file or, if there are several, a new folder that holds them."""
+    def finish(self, folder_name: str = "") -> Path:
+        """The file or, if there are several, their new folder, by default named after the first."""
         first = self._names[0]
         with self._temporary:
             if len(self._names) == 1:
                 return (self._folder / first).rename(_unused(UPLOADS / first))
-            return self._folder.rename(_unused(UPLOADS / stem(first)))
+            return self._folder.rename(_unused(UPLOADS / (folder_name or stem(first))))
 
     def close(self) -> None:
         self._temporary.cleanup()

@@ -68,7 +68,11 @@ def test_a_step_marks_what_it_removed_added_and_changed():
 
 def test_errors_fall_into_bands_and_nan_is_the_worst():
     _, marks = drawing(nk.load(dense()).view(errors={"product": 0.0, "active": 0.002, "y": float("nan")}))
-    assert marks == {"error over 10%": ["negate"], "over 0.1%": ["leaky"], "up to 0.01%": ["dense"]}
+    assert marks == {
+        "error over 10%": ["negate"],
+        "error over 0.1%": ["leaky"],
+        "error up to 0.01%": ["dense"],
+    }
 
 
 def test_a_constant_is_drawn_inside_its_reader_also_through_an_identity():
@@ -117,4 +121,4 @@ def test_every_edit_marks_something_after_it(fix, changed):
 
 def test_times_fall_into_bands_by_their_share():
     _, marks = drawing(nk.load(dense()).view(times={"dense": 90.0, "leaky": 9.5, "negate": 0.5}))
-    assert marks == {"over 20% of the time": ["dense"], "over 5%": ["leaky"], "up to 1%": ["negate"]}
+    assert marks == {"time over 20%": ["dense"], "time over 5%": ["leaky"], "time up to 1%": ["negate"]}

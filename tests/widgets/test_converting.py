@@ -175,7 +175,7 @@ def test_the_graph_shows_what_a_device_leaves_to_the_cpu():
 def test_a_profile_colours_the_graph():
     user = User(dense(1024))
     user.click("profile", "Time each layer")
-    assert "dense" in user.marks["over 20% of the time"]
+    assert "dense" in user.marks["time over 20%"]
     assert "MatMul" in user.reads("profile")
 
 
@@ -191,3 +191,13 @@ def test_a_comparison_scores_both_models_and_lists_the_samples_that_changed():
     user.click("compare", "Compare", truth="truth.txt")
     assert "reference 1 candidate 0.6667" in user.reads("compare")
     assert "The answer changed on 1 sample" in user.reads("compare")
+
+
+def test_a_later_comparison_that_differs_takes_agrees_away(monkeypatch):
+    user = User("dense.onnx")
+    user.convert("onnx")
+    other = nk.load(dense()).patch(nk.fixes.remove_node("leaky"))
+    monkeypatch.setattr(nk, "compare", lambda *models, **options: other.comparison)
+    user.click("compare", "Compare")
+    user.click("save", "Save the model")
+    assert "agrees" not in user.reads("timeline") + user.reads("save") + user.reads("status")

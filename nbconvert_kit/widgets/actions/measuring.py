@@ -38,6 +38,9 @@ def compare(session: Session, reference: str, layers: str = "", **texts: str) ->
     def work() -> None:
         result = nk.compare(other, model, samples, layers=bool(layers), **scoring)
         session.comparisons[model] = result
+        check = model.conversion_check
+        if check and result.verdict == "differs" and other in (check.reference, model.change.before):
+            session.refutations[model] = result
         session.message = Message(f"{stages.label(model)}, against {stages.label(other)}:", result)
         if result.changed:
             session.plot = "changed"

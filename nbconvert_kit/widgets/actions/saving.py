@@ -28,7 +28,7 @@ def save(session: Session, product: Product, path: str) -> None:
         write(destination)
         if product == "model":
             session.saved[model] = destination
-        session.message = Message(f"Saved {destination}.", model.conversion_check)
+        session.message = Message(f"Saved {destination}.", session.check_of(model))
 
     def start() -> None:
         session.start("Saving", work)
@@ -47,7 +47,7 @@ def download(session: Session, reply: Reply, id: str, product: Product, path: st
 
     def work() -> None:
         session.transfers[id] = transfer = Download(name, write)
-        session.message = Message(f"Sent {transfer.name} to your browser.", model.conversion_check)
+        session.message = Message(f"Sent {transfer.name} to your browser.", session.check_of(model))
         reply({"name": transfer.name, "size": transfer.size}, [])
 
     session.start(f"Preparing {name}", work)

@@ -35,11 +35,10 @@ def finish_upload(session: Session, id: str, purpose: Literal["model", "samples"
     upload = session.transfers.pop(id, None)
     if not isinstance(upload, Upload):
         return
-    path = upload.finish()
     if purpose == "model":
-        start_opening(session, Opening(str(path)), may_wait=True)  # an upload ends when it ends
+        start_opening(session, Opening(str(upload.finish())), may_wait=True)  # a step may be running
     else:
-        choose_samples(session, str(path))
+        choose_samples(session, str(upload.finish("samples")))
 
 
 def download_piece(session: Session, reply: Reply, id: str) -> None:
