@@ -71,7 +71,8 @@ def _matched_traces(evidence: Evidence, origins: Mapping[str, Origin]) -> Matche
     progress.stage("running every layer", 0.8)
     with Background() as background:
         running: Future[Trace] = background.submit(partial(trace, pairing.reference, evidence.sample))
-        candidate = trace(pairing.candidate, pairing.feeds(evidence.sample))
+        gains = {name: origin.gains for name, origin in origins.items() if origin.gains is not None}
+        candidate = trace(pairing.candidate, pairing.feeds(evidence.sample), gains)
         reference = wait(running)
     inputs = {link.candidate.name: link.reference.name for link in pairing.inputs}
     matches = match_tensors(reference, candidate, origins, inputs)

@@ -3,6 +3,7 @@
 import math
 from collections import ChainMap
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -63,7 +64,8 @@ class Trace:
         return sorted(found.values(), key=lambda node: self.position[node.outputs[0]])
 
 
-def trace(runner: Runner, sample: Feeds) -> Trace:
+def trace(runner: Runner, sample: Feeds, gains: Mapping[str, Array] | None = None) -> Trace:
+    """Tensors are divided by their `gains`, with which a lower precision has scaled their channels."""
     outline = runner.file.outline
     results = [spec.name for spec in runner.outputs]
     if not sample.keys().isdisjoint(results):
@@ -72,10 +74,12 @@ def trace(runner: Runner, sample: Feeds) -> Trace:
     nodes = tuple(_computed(_in_order(outline, results, sample), sample))
     computed = [name for node in nodes for name in node.outputs if name]
     floats = [name for name in computed if _may_be_float(outline, name)]
-    return Trace(runner, sample, tuple(results), nodes, fetch(runner, sample, floats))
+    return Trace(runner, sample, tuple(results), nodes, fetch(runner, sample, floats, gains))
 
 
-def fetch(runner: Runner, sample: Feeds, names: Sequence[str]) -> Mapping[str, Array]:
+def fetch(
+    runner: Runner, sample: Feeds, names: Sequence[str], gains: Mapping[str, Array] | None = None
+) -> Mapping[str, Array]:
     """Those of the tensors that are float arrays and that the runtime will give."""
     guess = 2 * max((value.nbytes for value in sample.values()), default=0)
     pending = list(_batches(runner.file.outline, names, guess))[::-1]
@@ -85,7 +89,7 @@ def fetch(runner: Runner, sample: Feeds, names: Sequence[str]) -> Mapping[str, A
         progress.checkpoint()
         batch = pending.pop()
         with attempt(failures):
-            results = runner.run([sample], batch)[0].items()
+            results = _divided(runner.run([sample], batch)[0], gains or {}).items()
             values.update({name: value for name, value in results if value.dtype.kind == "f" and value.size})
             del results
             continue
@@ -125,6 +129,14 @@ def _may_be_float(outline: Outline, name: str) -> bool:
     """Quantized tensors count, since they are fetched as the numbers that they stand for."""
     dtype = outline.specs([name])[0].dtype
     return dtype is None or dtype.kind == "f" or (dtype.kind in "iu" and dtype.itemsize < 4)
+
+
+def _divided(values: Mapping[str, Array], gains: Mapping[str, Array]) -> dict[str, Array]:
+    divided = dict(values)
+    for name in values.keys() & gains.keys():
+        with suppress(ValueError):  # a later step may have reshaped the tensor
+            divided[name] = values[name] / gains[name]
+    return divided
 
 
 def _batches(outline: Outline, names: Iterable[str], guess: int) -> Iterator[list[str]]:
