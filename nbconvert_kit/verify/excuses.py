@@ -4,7 +4,8 @@ Every excuse is proved on the reference, covers only the values that it was prov
 
 - A tie or an edge: the reference gives that very value once its rounding falls otherwise.
 - A sensitive value: the reference moves a tenth as far when its inputs are rounded. Up to 1% of the largest.
-- A source that rounds to int8 or float16: it moves a third as far, in RMS. Up to that precision's limit.
+- A source that rounds to int8 or float16: it moves a third as far, in RMS. Up to that precision's limit,
+  and not if the result as a whole is scaled.
 """
 
 import math
@@ -22,6 +23,11 @@ NOISE_FACTOR = 10
 SMALL_VALUE_NOISE_FACTOR = 30
 """For a difference that is within the limit for the whole tensor."""
 RMS_NOISE_FACTOR = 3
+GAIN_NOISE_FACTOR = 5
+LARGEST_ROUNDING_GAIN = 4e-3
+"""Integer kernels hold a change of scale in as few as 8 bits."""
+FEW_FLIPS = 3e-4
+"""Moved by this share of themselves, about one in 200 of an int8 input's values reach another step."""
 JUMP = 1e-2
 """A move of this share of the largest magnitude is a flipped decision, not rounding."""
 MAX_FLIPPED = 0.25
@@ -180,26 +186,47 @@ class _Movement:
 
 
 def _examine_quantized(question: Question, witnesses: Witnesses, seen: list[Witness], wrong: Array) -> Answer:
-    """One flipped step changes what every later layer rounds, so only the whole can be compared."""
+    """One flipped step changes what every later layer rounds, so only the whole can be compared.
+
+    Flips go both ways. A wrong scale makes the results larger or smaller as a whole, which has no excuse.
+    """
     error, limit = _rms_error(question, question.actual), tolerances.RMS[question.arithmetic]
-    noise = 0.0
+    gain = _gain_error(question, question.actual)
+    noise, gain_noise, is_scaled = 0.0, 0.0, False
     for others in _other_roundings(question, witnesses, seen):
-        values = [question.other_result(other) for other in others]
-        noise = max([noise, *(_rms_error(question, value) for value in values if value is not None)])
-        if error <= min(RMS_NOISE_FACTOR * noise, limit):
+        values = [value for value in map(question.other_result, others) if value is not None]
+        noise = max([noise, *(_rms_error(question, value) for value in values)])
+        gain_noise = max([gain_noise, *(_gain_error(question, value) for value in values)])
+        is_scaled = noise > 0 and gain > GAIN_NOISE_FACTOR * gain_noise + LARGEST_ROUNDING_GAIN
+        if error <= min(RMS_NOISE_FACTOR * noise, limit) and not is_scaled:
             return Answer(np.zeros_like(wrong), QUANTIZED)
     is_plausible = error <= RMS_NOISE_FACTOR * noise or (question.rounds_in_every_layer and error <= limit)
-    return Answer(wrong, is_unstable=is_plausible)
+    return Answer(wrong, is_unstable=is_plausible and not is_scaled)
 
 
 def _other_roundings(question: Question, witnesses: Witnesses, seen: list[Witness]) -> Iterator[list[Array]]:
     """Results of the reference that round otherwise, the cheapest first."""
     yield [witness.value for witness in seen]
     if question.rounds_in_every_layer:
-        for round in range(1, len(ROUNDS)):
-            coarse = witnesses.of(question.name, COARSE_ROUNDING[question.arithmetic], round)
-            yield [witness.value for witness in coarse if witness.strength == 1]
+        yield from _moved_by(question, witnesses, COARSE_ROUNDING[question.arithmetic])
+    elif question.arithmetic == "int8":
+        # Inputs that are rounded at once stay on their steps, and would leave every inner edge untried.
+        yield from _moved_by(question, witnesses, FEW_FLIPS)
     yield witnesses.as_users_run_it(question.name)
+
+
+def _moved_by(question: Question, witnesses: Witnesses, size: float) -> Iterator[list[Array]]:
+    for round in range(1, len(ROUNDS)):
+        moved = witnesses.of(question.name, size, round)
+        yield [witness.value for witness in moved if witness.strength == 1]
+
+
+def _gain_error(question: Question, value: Array) -> float:
+    """How far from 1 the factor is that best turns the reference's result into this one."""
+    if question.is_exact:
+        return 0.0
+    products = np.multiply(value - question.expected, question.expected, dtype=np.float64)
+    return ratio(abs(float(products.sum())), energy(question.expected))
 
 
 def _rms_error(question: Question, value: Array) -> float:

@@ -26,6 +26,8 @@ from nbconvert_kit.verify.runner import Runner
 ROUNDING = 1e-6
 """What float32's rounding adds up to within a few layers, relative to a value."""
 COARSE_ROUNDING = {"float16": 1e-3, "int8": 1e-2, "int4": 1e-2}
+_NARROW_TYPES = ("int8", "uint8", "int4", "uint4")
+_EXPANDS_TABLE = MOVES_VALUES | {"dequantize", "dequantizelinear", "sub", "mul"}
 
 # A seed that comes twice moves the inputs both ways, so that every value on an edge crosses it.
 ROUNDS = (
@@ -113,6 +115,8 @@ class Witnesses:
         with attempt():
             if can_move:
                 results = self._reference.run(samples, self._tensors)
+            elif rows := self._quantized_rows():
+                results = self._with_rows_moved(rows, [(strength * size, seed) for strength, seed in plan])
             else:
                 results = [self._with_tables_moved(strength * size, seed) for strength, seed in plan]
             return list(zip(map(self._decode, results), strengths, strict=True))
@@ -126,6 +130,27 @@ class Witnesses:
             self._reference.interface.outline, name, lambda node: kind(node) in MOVES_VALUES
         )
         return any(kind(node) in COMPARES | ROUNDS_VALUES for node, _ in first_steps)
+
+    def _quantized_rows(self) -> list[str]:
+        """What is looked up in tables of integers, which can't move by a rounding error themselves."""
+        outline = self._reference.interface.outline
+        lookups = [node for node in outline.nodes if kind(node) in LOOKUPS | {"gatherblockquantized"}]
+        rows = []
+        for node in lookups:
+            tables = outline.specs(source_of(outline, name, _EXPANDS_TABLE) for name in node.inputs)
+            stored = [spec for spec in tables if spec.name in outline.weights and len(spec.shape or ()) > 1]
+            if node.inside is None and any(str(spec.dtype) in _NARROW_TYPES for spec in stored):
+                rows.append(node.outputs[0])
+        return rows
+
+    def _with_rows_moved(self, rows: list[str], moves: Sequence[tuple[float, int]]) -> list[Results]:
+        """Runs the part of the model that comes after the lookups."""
+        reference = self._reference.repaired
+        [found] = reference.run([self._sample], rows)
+        given = dict.fromkeys([*rows, *(spec.name for spec in reference.file.inputs)])
+        rest = registry.editor(reference.file).select(reference.file, given, None)
+        samples = [{**self._sample, **jittered(found, size, seed)} for size, seed in moves]
+        return replace(reference, file=rest, interface=rest).run(samples, self._tensors)
 
     def _with_tables_moved(self, size: float, seed: int) -> Results:
         """Token ids can't move a little, but the rows that they look up can."""
