@@ -62,9 +62,14 @@ def compare(
     if truth is not None and samples is None:
         raise ModelError("`truth` holds the right answers for your samples. Pass those as `samples=`.")
     reference, candidate = _as_model(reference, candidate), _as_model(candidate, reference)
+    is_scored = samples is not None and not is_generating(reference.file)
+    if truth is not None and not is_scored:
+        raise ModelError(
+            "Generated text has no `truth`. For a perplexity, load the model without `cache_length`."
+        )
     scorer = Scorer(reference.file.outline, reference.labels or candidate.labels, truth, metric)
     with shown("Comparing"):
-        terms = Terms() if samples is None else Terms(on_sample=scorer.add)
+        terms = Terms(on_sample=scorer.add) if is_scored else Terms()
         comparison = _scored(compare_outputs(reference, candidate, samples, terms), scorer)
         if layers and comparison.evidence:
             return with_layers(comparison, comparison.evidence.pairing.origins)

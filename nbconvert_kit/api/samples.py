@@ -86,8 +86,8 @@ def _are_rows_independent(runner: Runner, together: Feeds, alone: Sequence[Feeds
 
 def _stated_by(model: Model) -> Statement | None:
     """The latest step counts, since each puts its work in front of the one before."""
-    if model.file.pixel_scaling:
-        return Statement("its image input", Scaling())
+    for image in model.file.app_description.images.values():
+        return _of_image("its image input", image)
     for step in reversed(model.history):
         fix = step.model.change.fix
         if isinstance(fix, Preprocess) and _is_still_an_input(fix.name, step.model, model):

@@ -23,7 +23,7 @@ from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.text import byte_size, listed, table
 from nbconvert_kit.display.progress import shown
 from nbconvert_kit.formats import registry
-from nbconvert_kit.verify.verdict import decide, share
+from nbconvert_kit.verify.verdict import decide, percent, share
 from nbconvert_kit.workers.process import wait
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class Option:
             size="" if self.size is None else byte_size(self.size),
             latency="" if self.latency is None else milliseconds(self.latency),
             memory="" if self.peak_memory is None else byte_size(self.peak_memory),
-            error="" if self.error is None else f"{self.error:.1e}",
+            error="" if self.error is None else percent(self.error),
             agreement="" if self.agreement is None else share(self.agreement),
             verdict=self.verdict,
             note=self.note,

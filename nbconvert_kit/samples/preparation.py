@@ -102,7 +102,7 @@ def _as_input(
         return (scaling or UNIT_RANGE).apply(pixels).astype(dtype)
     if scaling and quantization:
         return np.asarray(quantization.quantize(scaling.apply(pixels), dtype))
-    if scaling not in (None, Scaling()):
+    if scaling and not np.array_equal(scaling.apply(pixels), pixels):
         raise SampleError(f"{spec} takes whole pixels, which can't be scaled. Leave out scale, mean and std.")
     return (np.rint(pixels) - (128 if dtype == np.int8 else 0)).astype(dtype)
 

@@ -42,6 +42,8 @@ def on_device(
 ) -> Comparison:
     if coarsest(terms.precision, run.precision) != coarsest(terms.precision):
         terms = replace(terms, precision=run.precision)
+    if run.tolerance is not None:
+        terms = replace(terms, tolerance=run.tolerance)
     failures: list[ModelError] = []
     with attempt(failures):
         results = run.runtime.run_saved([pairing.feeds(trial.sample) for trial in trials])

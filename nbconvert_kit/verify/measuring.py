@@ -31,6 +31,7 @@ class Traits:
     """The lower precision that one of the models adds."""
     arithmetic: str = "float32"
     """The lower precision that a source has itself, and that its conversion must repeat."""
+    tolerance: float = tolerances.FLOAT32
     rounds_in_every_layer: bool = False
     is_random: bool = False
     may_be_random: bool = False
@@ -71,7 +72,7 @@ class Meter(ABC):
         self.traits = traits
         self.tally = Tally()
         self.shape: tuple[int, ...] = ()
-        self._found = Measurement(name, traits.precision, is_random=traits.is_random)
+        self._found = Measurement(name, traits.precision, traits.tolerance, is_random=traits.is_random)
         self._first: tuple[Array, Array] | None = None
         """Both models' results on the first sample."""
         self._reference_move = 0.0
@@ -241,7 +242,7 @@ class _ValueMeter(Meter):
             self._note_deviation(expected, difference * wrong, allowed, occasion)
         elif not occasion.edge:
             # A sigmoid that stays near zero is measured against what runtimes can resolve.
-            scale = max(peak(expected), peak(allowed) / tolerances.FLOAT32)
+            scale = max(peak(expected), peak(allowed) / self.traits.tolerance)
             self._note(sample_error=max(self._found.sample_error, ratio(peak(difference), scale)))
 
         self._note_moves(expected, actual)
@@ -261,7 +262,8 @@ class _ValueMeter(Meter):
         if self._first is not None and peak(difference) <= least:
             return np.asarray(least)  # which spares working out the rest
         largest_residue = math.inf if occasion.edge else tolerances.LARGEST_RESIDUE
-        allowed = np.maximum(tolerances.allowance(expected, largest_residue), least)
+        widening = self.traits.tolerance / tolerances.FLOAT32
+        allowed = np.maximum(widening * tolerances.allowance(expected, largest_residue), least)
         if not occasion.edge and allowed.size:
             self._usual_allowance = self._usual_allowance or float(allowed.min())
         # A saturated sigmoid's error is scaled with it, as in boxes. Ordinary samples show by how much.
@@ -293,7 +295,7 @@ class _ValueMeter(Meter):
 
         # Small values that stay within the limit for the whole tensor need no mention.
         largest = peak(question.expected)
-        limit = np.maximum(question.allowed, 0 if question.is_exact else tolerances.FLOAT32 * largest)
+        limit = np.maximum(question.allowed, 0 if question.is_exact else self.traits.tolerance * largest)
         excused = (difference > limit) & ~answer.wrong
         if excused.any():
             count, error = self._excuses.get((answer.excuse, occasion.label), (0, 0.0))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from nbconvert_kit.core.metrics import TOLERANCE
+
 Unit = Literal["class", "token", "pixel"]
 
 
@@ -44,6 +46,8 @@ class Measurement:
     name: str
     precision: str = "float32"
     """The lower precision that it is judged at, which comes from the request or from its own ancestors."""
+    tolerance: float = TOLERANCE
+    """In float32, the difference that is allowed, as a share of the largest magnitude."""
     defect: str = ""
     """NaN, another shape or a collapse, which no precision excuses."""
     when: str = ""

@@ -33,6 +33,8 @@ class Terms:
     precision: str = "float32"
     max_error: float | None = None
     min_agreement: float | None = None
+    tolerance: float = tolerances.FLOAT32
+    """For float32, of an output's largest value. The limits for its small values follow in proportion."""
     rounds_otherwise: bool = False
     """The result computes a quantized source in other kernels, or without its rounding."""
     is_edit: bool = False
@@ -103,6 +105,7 @@ class Observer:
     def _own_traits(self, name: str) -> Traits:
         ancestry = self._ancestry
         return Traits(
+            tolerance=self._terms.tolerance,
             arithmetic=ancestry.precision(name, count_storage=False),
             rounds_in_every_layer=ancestry.rounds_in_every_layer(name),
             is_random=name in ancestry.random,

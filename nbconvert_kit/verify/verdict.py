@@ -41,7 +41,8 @@ def decide(seen: Observations) -> Decision:
         if WORST_FIRST.index(further.verdict) < WORST_FIRST.index(verdict):
             verdict, reason = further.verdict, f"in {label}, {further.reason}"
     if verdict == "agrees" and seen.further:
-        reason += f" It also agrees in {listed(label for label, _ in seen.further)}."
+        places = [f"in {label}" for label, _ in seen.further]
+        reason += f" It also agrees {' and '.join(places) if len(places) < 3 else listed(places)}."
     return Decision(verdict, " ".join([reason, *seen.remarks]), own.outputs)
 
 
@@ -159,9 +160,9 @@ def _rule_by_each_value(output: Measurement) -> Ruling:
             "differs", f"differs in {output.changed_integers:,} of {output.integers:,} values{output.when}"
         )
     if output.deviation:
-        return Ruling("differs", _described(output.deviation) + output.when)
+        return Ruling("differs", _described(output.deviation, output.tolerance) + output.when)
 
-    limit = tolerances.FLOAT32
+    limit = output.tolerance
     if output.excused and output.integers:
         reason = f"differs in {output.excused:,} of {output.integers:,} values, which the notes excuse"
         return Ruling("agrees", reason, closeness=1.0)
@@ -176,11 +177,9 @@ def _rule_by_each_value(output: Measurement) -> Ruling:
     return Ruling("agrees", f"{figure}, limit {percent(limit)}", output.sample_error / limit)
 
 
-def _described(deviation: Deviation) -> str:
-    if deviation.error > tolerances.FLOAT32:
-        return (
-            f"differs by {percent(deviation.error)} of its largest value, limit {percent(tolerances.FLOAT32)}"
-        )
+def _described(deviation: Deviation, limit: float) -> str:
+    if deviation.error > limit:
+        return f"differs by {percent(deviation.error)} of its largest value, limit {percent(limit)}"
     return (
         f"differs in its small values: by {deviation.difference:.2g} at {list(deviation.index)}, "
         f"where the reference has {deviation.expected:.2g}, limit {deviation.allowed:.2g}"

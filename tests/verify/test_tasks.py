@@ -8,7 +8,9 @@ import pytest
 from support.onnx_text import parsed
 
 import nbconvert_kit as nk
+from nbconvert_kit.api.compare import compare_outputs
 from nbconvert_kit.verify.observations import Answers, Measurement, Observations
+from nbconvert_kit.verify.observer import Terms
 from nbconvert_kit.verify.verdict import decide
 
 
@@ -197,3 +199,23 @@ def test_both_models_are_scored_against_the_truth(tmp_path):
 def test_a_truth_that_does_not_fit_is_refused(options, words):
     with pytest.raises(nk.ModelError, match=words):
         compared(classifier(0.02), **{"samples": ROWS[:4], **options})
+
+
+def test_changed_samples_are_shown_only_when_asked_for(tmp_path):
+    text = "g (float[n, 1, 4, 4] x) => (float[n, 10] y) { f = Flatten (x)  y = MatMul (f, w) }"
+    images = np.where(ROWS > 0, np.float32(0.4375), ROWS).reshape(-1, 1, 4, 4)
+    comparison = compared(pair_of(text, random(16, 10), 0.3 * random(16, 10, seed=1)), images)
+    first = comparison.changed[0]
+    report = nk.report(comparison.candidate, tmp_path / "report.html", comparison).read_text("utf-8")
+    assert f"<td>#{first.index}</td>" in comparison._repr_html_()
+    assert "<img" not in comparison._repr_html_() and "The answer changed" not in report
+    assert not any("0.4375" in text for text in (report, comparison._repr_html_(), repr(comparison)))
+    drawn = comparison.changed.plot().axes[0].images[0].get_array()
+    assert np.corrcoef(drawn.ravel(), images[first.index].ravel())[0, 1] > 0.999
+
+
+def test_a_devices_own_tolerance_is_the_limit_that_is_named():
+    text = "g (float[1, 16] x) => (float[1, 10] y) { y = MatMul (x, w) }"
+    models = [nk.load(parsed(text, w=random(16, 10) * gain)) for gain in (1, 1.0005)]
+    assert "differs" in compare_outputs(*models, None, Terms()).headline
+    assert re.match("agrees.* limit 0.1%", compare_outputs(*models, None, Terms(tolerance=1e-3)).headline)
