@@ -26,7 +26,7 @@ def run(path: Path, arena_size: int, interface: Interface, calls: Sequence[Feeds
     for feeds in progress.each(calls):
         for position, port in enumerate(interface.inputs):
             interpreter.set_input(np.ascontiguousarray(feeds[port.spec.name]), position)
-        interpreter.invoke()
+        native_log(interpreter.invoke)
         outputs = enumerate(interface.outputs)
         results.append(
             {port.spec.name: np.array(interpreter.get_output(position)) for position, port in outputs}

@@ -10,6 +10,7 @@ from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
 from nbconvert_kit.formats.tflite.integer_kernels import float_operators
 from nbconvert_kit.formats.tflite.model import TfliteFile
 
+_CONTROL_FLOW = ("IF", "WHILE", "If", "Loop", "Scan")
 _BINDING = (
     "If an input only chooses the branch, fix it: model.patch(nk.fixes.bind(name, value)). "
     "A loop with a fixed count of up to 1,024 steps is unrolled."
@@ -47,7 +48,9 @@ class DeviceRules:
                 yield Misfit(operator.op, operator.name, reason, not self.has_fallback)
 
     def _objection(self, operator: Operator) -> str | None:
-        return self.objection(operator) if operator.op in self.operators else "has no kernel there"
+        if operator.op not in self.operators:
+            return f"needs {operator.op}, which {self.title} lacks"
+        return self.objection(operator)
 
 
 def data_of(operator: Operator) -> list[FileTensor]:
@@ -69,15 +72,18 @@ def next_step_after_converting(device: str) -> str:
 
 
 def as_findings(misfits: Sequence[Misfit], rules: DeviceRules, next_step: str) -> list[Finding]:
-    """One for each operator and reason. `next_step` serves them all, and is given once."""
+    """One for each operator and reason. A layer counts once. `next_step` serves all, and comes once."""
+    worst: dict[str, Misfit] = {}
+    for misfit in sorted(misfits, key=lambda misfit: not misfit.is_fatal):
+        worst.setdefault(misfit.layer, misfit)
     layers: dict[tuple[str, str, bool], dict[str, None]] = defaultdict(dict)
-    for misfit in misfits:
+    for misfit in worst.values():
         layers[misfit.op, misfit.reason, misfit.is_fatal][misfit.layer] = None
     found: list[Finding] = []
     for (op, reason, is_fatal), names in layers.items():
         outcome = f"keeps {rules.title} from running the model" if is_fatal else "falls to the CPU"
         place = f"{counted(len(names), 'layer')}: {listed(names, 3)}"
-        advice = _BINDING if op in ("IF", "WHILE") else next_step
+        advice = _BINDING if op in _CONTROL_FLOW else next_step
         if advice is next_step and any(next_step in earlier.message for earlier in found):
             advice = "The step above serves for this too."
         message = f"{op} {outcome}, since it {reason} ({place}). {advice}"

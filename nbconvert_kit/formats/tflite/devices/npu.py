@@ -56,6 +56,10 @@ def _objection(operator: Operator) -> str | None:
                 return f"is padded, and has a window over {_WIDEST_PADDED_AVERAGE}"
         case "TRANSPOSE_CONV" if stride > 2:
             return "has a stride over 2"
+        case "REVERSE_V2" if _setting(operator, 1)[0] == len(before) - 1:
+            return "reverses the channels"
+        case "STRIDED_SLICE" if max(_setting(operator, 3)[:-3] + _setting(operator, 3)[-1:]) > 1:
+            return "skips along the batch or the channels"
         case "MEAN" if len(before) == 4 and before[0] > 1:
             return "has a batch over 1"
         case "ARG_MAX" if math.prod(before) > _MOST_CLASSES * math.prod(after):
@@ -65,6 +69,13 @@ def _objection(operator: Operator) -> str | None:
                 "enlarges by another factor than 2, 4 or 8, or than 2 if it is bilinear between pixel centres"
             )
     return None
+
+
+def _setting(operator: Operator, position: int) -> list[int]:
+    """A constant input. With fixed sizes, the writer computes none of these."""
+    tensor = operator.inputs[position]
+    assert tensor
+    return list(tensor.stored().flat)
 
 
 def _is_plain_resize(operator: Operator, before: tuple[int, ...], after: tuple[int, ...]) -> bool:

@@ -1,5 +1,6 @@
 """The part of the format that `diagnose` and the check ask about devices."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from importlib import import_module
 from typing import Protocol, cast
@@ -9,11 +10,12 @@ from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.core.translation import Request
 from nbconvert_kit.formats.tflite import write
-from nbconvert_kit.formats.tflite.devices.misfits import DeviceRules, as_findings
+from nbconvert_kit.formats.tflite.devices.misfits import DeviceRules, Misfit, as_findings
 from nbconvert_kit.formats.tflite.from_graph.targets import TARGET
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.pack import pack
 from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.lowering.from_onnx.trace import layer_of, nested_nodes
 from nbconvert_kit.lowering.next_steps import cut_leaving_out
 
 
@@ -39,7 +41,7 @@ def findings(source: OnnxFile, device: str | None) -> list[Finding]:
     inputs, outputs = ([spec.name for spec in specs] for specs in (source.inputs, source.outputs))
     built = write.build_file(graph, inputs, outputs, {}, device)
     file = TfliteFile(pack(built.model))
-    misfits = [replace(misfit, layer=built.layers[misfit.layer]) for misfit in rules.misfits(file)]
+    misfits = _in_terms_of(source, rules.misfits(file), built.layers)
     found = [*graph.warnings, *_interface_changes(source, file)]
     if not misfits:
         count = counted(len(file.main.operators), "operator")
@@ -47,6 +49,13 @@ def findings(source: OnnxFile, device: str | None) -> list[Finding]:
         return [*found, Finding("no-blocker", "info", message)]
     cut = cut_leaving_out(source, TARGET, {misfit.layer for misfit in misfits})
     return [*found, *as_findings(misfits, rules, cut or "Replace it with nk.rewrite.")]
+
+
+def _in_terms_of(source: OnnxFile, misfits: Iterable[Misfit], layers: Mapping[str, str]) -> list[Misfit]:
+    """Users know a layer by the source's name and operator."""
+    op_types = {layer_of(node): node.op_type for node in nested_nodes(source.proto.graph.node)}
+    renamed = [replace(misfit, layer=layers[misfit.layer]) for misfit in misfits]
+    return [replace(misfit, op=op_types.get(misfit.layer, misfit.op)) for misfit in renamed]
 
 
 def _interface_changes(source: OnnxFile, file: TfliteFile) -> list[Finding]:

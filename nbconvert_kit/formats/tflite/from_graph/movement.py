@@ -112,7 +112,8 @@ def pad(
 
 @writes("Expand")
 def expand(builder: GraphBuilder, x: NewTensor, *, shape: Sizes) -> NewTensor:
-    if builder.file.device and is_static([*x.shape, *builder.result_shape]):  # none has BROADCAST_TO
+    has_tile_only = builder.file.device in ("gpu", "npu")
+    if has_tile_only and is_static([*x.shape, *builder.result_shape]):
         pairs = zip(declared_sizes(x.shape), declared_sizes(builder.result_shape), strict=True)
         return tile(builder, x, repeats=[new if old == 1 else 1 for old, new in pairs])
     return builder.add("BROADCAST_TO", [x, builder.sizes(shape)])

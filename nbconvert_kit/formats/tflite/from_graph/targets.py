@@ -85,6 +85,8 @@ def _gpu_objection(node: Node) -> str | None:
     match node.op:
         case "CumSum" if node.output.dtype != FLOAT:
             return "is on integers"
+        case "Pad" if node["mode"] == "reflect" and node.output.dtype != FLOAT:
+            return "mirrors integers"
         case "Scatter" if _is_small_scatter(node):
             return "writes several rows"
     return _objection(node)
