@@ -84,6 +84,7 @@ def _without_guard(node: Node, rewriter: Rewriter) -> Value | None:
     if not found or ops.number(found["filling"]) != 0 or node.output.dtype != FLOAT:
         return None
     softmax = found["weights"].node
+    assert softmax
     return _with_finite_mask(softmax, _split(softmax, _may_be_infinite), closed_row=0.0)
 
 
@@ -186,10 +187,10 @@ def _sources(value: Value, depth: int = _DEPTH) -> set[Value]:
     """The floats that a value's numbers come from."""
     found = {value}
     for _ in range(depth):
-        carried = {source for source in found if source.op in _CARRYING}
-        found -= carried
-        for source in carried:
-            found.update(operand for operand in source.node.inputs if operand.dtype == FLOAT)
+        makers = {source.node for source in found if source.node and source.op in _CARRYING}
+        found -= {maker.output for maker in makers}
+        for maker in makers:
+            found.update(operand for operand in maker.inputs if operand.dtype == FLOAT)
     return found
 
 

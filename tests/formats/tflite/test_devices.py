@@ -12,6 +12,7 @@ from support.random_graphs import assert_agree, run_onnx
 import nbconvert_kit as nk
 from nbconvert_kit.formats.tflite.devices import gpu, micro, npu
 from nbconvert_kit.formats.tflite.devices.float16 import with_float16_rounding
+from nbconvert_kit.formats.tflite.integer_kernels import float_operators
 from nbconvert_kit.formats.tflite.runtime import LiteRT
 
 IMAGES = {"x": normal(8, 3, 8, 8)}
@@ -104,6 +105,16 @@ def test_an_integer_device_takes_the_whole_classifier(device, package, said):
     ] * 2
     assert result.comparison.verdict == "agrees"
     assert re.search(said, result.comparison.reason)
+
+
+def test_a_padded_max_pool_stays_in_int8():
+    text = """g (float[1,3,8,8] x) => (float[1,3,4,4] y) {
+        y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (x)
+    }"""
+    negative = {"x": -np.abs(IMAGES["x"]) - 1}
+    result = nk.load(parsed(text)).convert("tflite", device="npu", samples=negative)
+    assert result.comparison.verdict == "agrees"
+    assert not float_operators(result.file)
 
 
 def test_the_npus_compiler_names_what_it_leaves_to_the_cpu():

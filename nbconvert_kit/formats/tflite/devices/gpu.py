@@ -100,7 +100,7 @@ class Accelerator(LiteRT):
 def accelerator(file: TfliteFile) -> Accelerator | None:
     """None if this machine has no driver that it works with."""
     worker = _working_driver()
-    return worker and Accelerator(file, worker)
+    return None if worker is None else Accelerator(file, worker)
 
 
 @cache

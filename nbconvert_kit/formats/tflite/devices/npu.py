@@ -32,7 +32,7 @@ _OPERATORS = """
     ABS ADD ARG_MAX AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION CONV_2D DEPTHWISE_CONV_2D ELU EXP
     FULLY_CONNECTED GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL
     PACK PAD PADV2 PRELU QUANTIZE REDUCE_MAX REDUCE_MIN RELU RELU6 RELU_N1_TO_1 RESHAPE RESIZE_BILINEAR
-    RESIZE_NEAREST_NEIGHBOR REVERSE_V2 RSQRT SLICE SOFTMAX STRIDED_SLICE SUB SUM TANH TILE TRANSPOSE
+    RESIZE_NEAREST_NEIGHBOR RSQRT SLICE SOFTMAX STRIDED_SLICE SUB SUM TANH TILE TRANSPOSE
     TRANSPOSE_CONV
 """
 _WINDOWS = ("AVERAGE_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D")
@@ -56,9 +56,7 @@ def _objection(operator: Operator) -> str | None:
                 return f"is padded, and has a window over {_WIDEST_PADDED_AVERAGE}"
         case "TRANSPOSE_CONV" if stride > 2:
             return "has a stride over 2"
-        case "REVERSE_V2" if _setting(operator, 1)[0] == len(before) - 1:
-            return "reverses the channels"
-        case "STRIDED_SLICE" if max(_setting(operator, 3)[:-3] + _setting(operator, 3)[-1:]) > 1:
+        case "STRIDED_SLICE" if _skips_batch_or_channels(operator):
             return "skips along the batch or the channels"
         case "MEAN" if len(before) == 4 and before[0] > 1:
             return "has a batch over 1"
@@ -71,11 +69,10 @@ def _objection(operator: Operator) -> str | None:
     return None
 
 
-def _setting(operator: Operator, position: int) -> list[int]:
-    """A constant input. With fixed sizes, the writer computes none of these."""
-    tensor = operator.inputs[position]
-    assert tensor
-    return list(tensor.stored().flat)
+def _skips_batch_or_channels(operator: Operator) -> bool:
+    strides = operator.inputs[3]
+    steps = strides.stored().tolist() if strides else [1]
+    return bool(max(steps[:-3] + steps[-1:]) > 1)
 
 
 def _is_plain_resize(operator: Operator, before: tuple[int, ...], after: tuple[int, ...]) -> bool:

@@ -32,7 +32,9 @@ def _rule(node: Node) -> Value | None:
     epsilon = found and ops.number(found["epsilon"])
     if not found or not epsilon or epsilon < 0:
         return None
-    x, axes = found["x"], found["mean"].node["axes"]
+    x, mean = found["x"], found["mean"].node
+    assert mean
+    axes = mean["axes"]
     least = max(math.sqrt(epsilon), _SMALLEST_SCALE)
     scale = ops.maximum(ops.reduce_max(ops.absolute(x), axes), least)
     scaled, ratio = x / scale, least / scale

@@ -22,6 +22,7 @@ from nbconvert_kit.formats.tflite.from_graph.gpu_faults import (
     keep_signs_of_powers,
 )
 from nbconvert_kit.formats.tflite.from_graph.gpu_forms import prefer_gpu_forms, require_gpu_forms
+from nbconvert_kit.formats.tflite.from_graph.integer_forms import prefer_integer_forms
 from nbconvert_kit.formats.tflite.from_graph.long_means import refine_long_means
 from nbconvert_kit.formats.tflite.from_graph.signs import is_positive
 from nbconvert_kit.lowering import pipeline
@@ -134,7 +135,7 @@ _GPU_PASSES = (
     decompose,
     avoid_gpu_faults,
 )
-_INTEGER_PASSES = (*_SIMPLIFYING, *pipeline.FITTING)
+_INTEGER_PASSES = (*_SIMPLIFYING, *pipeline.FITTING, prefer_integer_forms)
 DEVICE_TARGETS = {
     "gpu": _for_device({"ArgMax", "ArgMin"}, _gpu_objection, _GPU_PASSES),
     "npu": _for_device({"ArgMin", "Neg"}, _integer_objection, _INTEGER_PASSES),

@@ -39,7 +39,7 @@ class Tuning:
     def notes(self) -> list[str]:
         note = (
             f"Sped up {counted(len(self._transformed), 'convolution')} for the CPU by Winograd's method. "
-            "For a GPU or NPU delegate, or to quantize this file later, convert with tune=False."
+            "For a GPU, convert with device='gpu', and to quantize this file later, with tune=False."
         )
         return [note] if self._transformed else []
 
