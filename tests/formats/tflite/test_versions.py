@@ -79,7 +79,7 @@ def test_an_int8_mean_needs_no_fraction_of_a_step_for_its_offset():
         "g (float[1,4,7,7] x) => (y) { c = Conv(x, w)  r = Relu(c)  y = GlobalAveragePool(r) }",
         w=normal(8, 4, 1, 1),
     )
-    result = nk.load(model).convert("tflite", precision="int8", samples={"x": normal(1, 4, 7, 7)})
+    result = nk.load(model).convert("tflite", precision="int8", tune=False, samples={"x": normal(1, 4, 7, 7)})
     [mean] = [operator for operator in result.file.main.operators if operator.op == "MEAN"]
     before, after = mean.inputs[0].quantization, mean.outputs[0].quantization
     assert np.abs(before.zero_point * before.scale / after.scale) % 1 < 0.02
