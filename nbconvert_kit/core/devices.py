@@ -25,6 +25,8 @@ class DeviceRun:
     """The arithmetic that the device uses where the file says float32."""
     tolerance: float | None = None
     """Of an output's largest value, where the device's standard allows more error than a CPU makes."""
+    is_slow: bool = False
+    """Whether a call takes seconds, as on an emulated GPU. It then gets two samples."""
 
 
 @dataclass(frozen=True)

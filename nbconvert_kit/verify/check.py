@@ -162,8 +162,9 @@ class Check(Background):
         trials = [trial for trial in trials if shapes_of(trial.sample) == shapes_of(trials[0].sample)]
         if run.precision != "float32":
             trials = [trial for trial in trials if not trial.edge]
-        if len(trials) > 2 * DEVICE_SAMPLES:  # the last ones were searched for, to exercise idle outputs
-            trials = trials[:DEVICE_SAMPLES] + trials[-DEVICE_SAMPLES:]
+        count = 1 if run.is_slow else DEVICE_SAMPLES
+        if len(trials) > 2 * count:  # the last ones were searched for, to exercise idle outputs
+            trials = trials[:count] + trials[-count:]
         return on_device(comparison, replace(pairing, reference=reference), terms, run, trials)
 
     def _run_ahead(self, pairing: Pairing) -> list[Trial]:
