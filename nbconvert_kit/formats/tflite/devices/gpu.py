@@ -11,7 +11,7 @@ from nbconvert_kit.core.devices import DeviceRun, Survey
 from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.specs import Feeds, Results
-from nbconvert_kit.core.text import counted
+from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.formats.tflite.devices.float16 import with_float16_rounding
 from nbconvert_kit.formats.tflite.devices.misfits import (
     DeviceRules,
@@ -22,6 +22,7 @@ from nbconvert_kit.formats.tflite.devices.misfits import (
 from nbconvert_kit.formats.tflite.from_graph.gpu_faults import GPU_RANK
 from nbconvert_kit.formats.tflite.graph import Operator
 from nbconvert_kit.formats.tflite.model import TfliteFile
+from nbconvert_kit.formats.tflite.outline import multiply_adds
 from nbconvert_kit.formats.tflite.pack import pack
 from nbconvert_kit.formats.tflite.runtime import LiteRT
 from nbconvert_kit.formats.tflite.write import build_file
@@ -39,17 +40,19 @@ _CHROMIUM_FOLDERS = (
 )
 _TOLERANCE = 1e-3
 """Vulkan and WebGPU allow a sine an error of 2 ** -11, and long sums go in another order."""
+_QUICK_MULTIPLY_ADDS = 10**8
+"""SwiftShader takes about a quarter of a second for this many."""
 _BUFFER_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
 """What LiteRT's Python package can feed to an accelerator."""
 
 _OPERATORS = """
     ABS ADD AVERAGE_POOL_2D BATCH_MATMUL CAST CEIL CONCATENATION CONV_2D COS CUMSUM DEPTHWISE_CONV_2D
-    DEQUANTIZE DIV DYNAMIC_UPDATE_SLICE ELU EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED GATHER GELU
-    HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC MAXIMUM
-    MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG PACK PAD PADV2 POW PRELU QUANTIZE REDUCE_MAX REDUCE_MIN
-    REDUCE_PROD RELU RELU6 RELU_N1_TO_1 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND
-    RSQRT SELECT_V2 SIGN SIN SLICE SOFTMAX SQRT STRIDED_SLICE SUB SUM TANH TILE TOPK_V2 TRANSPOSE
-    TRANSPOSE_CONV
+    DEQUANTIZE DIV DYNAMIC_UPDATE_SLICE ELU EMBEDDING_LOOKUP EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD
+    FULLY_CONNECTED GATHER GELU HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR
+    LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG PACK PAD PADV2 POW PRELU QUANTIZE
+    REDUCE_MAX REDUCE_MIN REDUCE_PROD RELU RELU6 RELU_N1_TO_1 RESHAPE RESIZE_BILINEAR
+    RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND RSQRT SELECT_V2 SIGN SIN SLICE SOFTMAX SQRT STRIDED_SLICE SUB
+    SUM TANH TILE TOPK_V2 TRANSPOSE TRANSPOSE_CONV
 """
 _ON_FLOATS_ONLY = ("BATCH_MATMUL", "CUMSUM", "FULLY_CONNECTED", "MEAN", "MIRROR_PAD", "POW", "TOPK_V2")
 _ON_ONE_TENSOR_TWICE = ("ADD", "CONCATENATION", "MUL", "PACK")
@@ -131,9 +134,9 @@ def _drivers() -> Iterator[Worker]:
 
 def survey(file: TfliteFile) -> Survey:
     misfits = list(RULES.misfits(file))
-    findings = tuple(as_findings(misfits, RULES, next_step_after_converting("gpu")))
+    by_rules = tuple(as_findings(misfits, RULES, next_step_after_converting("gpu")))
     if any(misfit.is_fatal for misfit in misfits):
-        return Survey(findings=findings)
+        return Survey(findings=by_rules)
     in_float16 = DeviceRun("simulated float16 arithmetic", LiteRT(with_float16_rounding(file)), "float16")
     runtime = accelerator(file)
     if runtime is None:
@@ -141,21 +144,23 @@ def survey(file: TfliteFile) -> Survey:
             f"Only the GPU's rules were applied, and {counted(len(misfits), 'operator')} broke them. "
             f"To run {TITLE} too, install a Vulkan driver or Chromium."
         )
-        return Survey((in_float16,), remark, findings)
+        return Survey((in_float16,), remark, by_rules)
     try:
         placement = runtime.placement()
     except ModelError as error:
-        return Survey(findings=(*findings, Finding("device-refusal", "error", str(error))))
-    if placement.on_cpu and not findings:
-        message = f"{TITLE} leaves operators to the CPU: {' '.join(placement.reasons[:3])}"
-        findings = (Finding("cpu-fallback", "warning", message),)
-    share = (
-        f"leaves {counted(placement.on_cpu, 'operator')} to the CPU"
-        if placement.on_cpu
-        else "takes every operator"
-    )
+        return Survey(findings=(*by_rules, Finding("device-refusal", "error", str(error))))
+
+    remark, findings = f"{TITLE} takes every operator.", tuple[Finding, ...]()
+    if placement.on_cpu:
+        remark = f"{TITLE} leaves {placement.on_cpu:,} of {counted(len(file.main.operators), 'operator')} to the CPU."
+        reasons = f"{remark} It says: {listed(placement.reasons, 3)}"
+        findings = by_rules or (Finding("cpu-fallback", "warning", reasons),)
     if not all(str(spec.dtype) in _BUFFER_TYPES for spec in file.inputs + file.outputs):
-        return Survey((in_float16,), f"{TITLE} {share}, but Python can't feed it these types.", findings)
-    return Survey(
-        (DeviceRun(TITLE, runtime, tolerance=_TOLERANCE), in_float16), f"{TITLE} {share}.", findings
+        return Survey(
+            (in_float16,), f"{remark} Python can't feed it these types, so it was not run.", findings
+        )
+    work = sum(
+        multiply_adds(operator, lambda tensor: tensor.stored_shape) or 0 for operator in file.main.operators
     )
+    in_float32 = DeviceRun(TITLE, runtime, tolerance=_TOLERANCE, is_slow=work > _QUICK_MULTIPLY_ADDS)
+    return Survey((in_float32, in_float16), remark, findings)

@@ -17,7 +17,7 @@ from nbconvert_kit.formats.tflite.devices.native_log import native_log
 from nbconvert_kit.formats.tflite.ports import Interface
 
 _ON_CPU = re.compile(r"(\d+) operations will run on the CPU")
-_REASON = re.compile(r"^(?!INFO|WARNING|ERROR)[A-Z_0-9]+: .*", re.MULTILINE)
+_REASON = re.compile(r"^(?!INFO|WARNING|ERROR)[A-Z_0-9]+: \S.*", re.MULTILINE)
 
 
 def require_gpu(path: Path) -> None:
