@@ -152,7 +152,8 @@ def survey(file: TfliteFile) -> Survey:
 
     remark, findings = f"{TITLE} takes every operator.", tuple[Finding, ...]()
     if placement.on_cpu:
-        remark = f"{TITLE} leaves {placement.on_cpu:,} of {counted(len(file.main.operators), 'operator')} to the CPU."
+        total = counted(len(file.main.operators), "operator")
+        remark = f"{TITLE} leaves {placement.on_cpu:,} of {total} to the CPU."
         reasons = f"{remark} It says: {listed(placement.reasons, 3)}"
         findings = by_rules or (Finding("cpu-fallback", "warning", reasons),)
     if not all(str(spec.dtype) in _BUFFER_TYPES for spec in file.inputs + file.outputs):
