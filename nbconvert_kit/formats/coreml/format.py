@@ -6,13 +6,23 @@ from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.formats.format import Format
 
 if TYPE_CHECKING:
-    from nbconvert_kit.formats.coreml import combine, edits, findings, load, quantizer, runtime, write
+    from nbconvert_kit.formats.coreml import (
+        combine,
+        describing,
+        edits,
+        findings,
+        load,
+        quantizer,
+        runtime,
+        write,
+    )
     from nbconvert_kit.formats.coreml.model import CoreMLPackage
     from nbconvert_kit.formats.coreml.to_onnx import translate
 else:
-    combine, edits, findings, load, quantizer, runtime, translate, write = lazy_modules(
+    combine, describing, edits, findings, load, quantizer, runtime, translate, write = lazy_modules(
         __package__,
         "combine",
+        "describing",
         "edits",
         "findings",
         "load",
@@ -40,6 +50,7 @@ FORMAT: "Format[CoreMLPackage]" = Format(
     runtimes=runtime,
     writer=write,
     pins=lambda inputs, options: write.pins(inputs, options),
+    describer=describing,
     quantizer=quantizer,
     combiner=combine,
     options_for_combining={"minimum_deployment_target": "iOS18"},
