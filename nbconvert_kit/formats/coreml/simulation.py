@@ -27,7 +27,7 @@ def simulate(
     if file.precision == "float32" and set(tensors or ()) <= set(outputs):
         # Nothing is rounded, so the translation serves, which a conversion has made already.
         return OnnxRuntime(to_onnx(file).file).run(calls, tensors)
-    simulation, onnx_names = _simulation(file)
+    simulation, onnx_names = with_inner_tensors(file)
     wanted = {name: onnx_names[name] for name in tensors or outputs if name in onnx_names}
     results = OnnxRuntime(simulation).run(calls, list(dict.fromkeys(wanted.values())))
     return [{name: result[onnx_name] for name, onnx_name in wanted.items()} for result in results]
@@ -48,11 +48,12 @@ def simulate_steps(file: CoreMLPackage, calls: Sequence[Feeds]) -> list[Results]
 
 def simulated_file(file: CoreMLPackage) -> OnnxFile:
     """A model that gives the outputs as `simulate` does."""
-    return to_onnx(file).file if file.precision == "float32" else _simulation(file)[0]
+    return to_onnx(file).file if file.precision == "float32" else with_inner_tensors(file)[0]
 
 
 @cached
-def _simulation(file: CoreMLPackage) -> tuple[OnnxFile, dict[str, str]]:
+def with_inner_tensors(file: CoreMLPackage) -> tuple[OnnxFile, dict[str, str]]:
+    """The model that simulates the program, and its name for each of the program's tensors."""
     outputs = frozenset(spec.name for spec in file.outputs)
     reading = read(file.proto, file.files, file.inputs, outputs, rounding=True)
     return reading.simulation(file.outputs)
