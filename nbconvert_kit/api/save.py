@@ -1,13 +1,15 @@
 """`Model.save`: the whole model or nothing, and never in place of anything but an earlier model."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nbconvert_kit.api import staging
 from nbconvert_kit.api.model import Model
 from nbconvert_kit.core.errors import MismatchError, ModelError
+from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.core.public_call import public_call
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats import registry
@@ -15,29 +17,57 @@ from nbconvert_kit.sources import parts
 from nbconvert_kit.sources.locate import format_of, main_file
 from nbconvert_kit.sources.unsupported_files import ARCHIVE_SUFFIXES, MODEL_SUFFIXES
 
+if TYPE_CHECKING:
+    from nbconvert_kit.api import source_code
+else:
+    [source_code] = lazy_modules(__package__, "source_code")
+
+_CODE_SUFFIX = ".py"
+
 
 @public_call()
-def save(model: Model, path: str | os.PathLike[str]) -> Path:
+def save(
+    model: Model, path: str | os.PathLike[str], check_place: Callable[[Path], None] = lambda place: None
+) -> Path:
+    """`check_place` may refuse any file that is about to be written."""
     given = staging.destination(path, "model")
     _check_suffix(given, model.format)
+    is_code = given.suffix == _CODE_SUFFIX
     place = staging.resolved(given)
     sources = model.history[0].model.change.files
     check_is_no_source(place, sources)
-    _check_is_a_model(place, model.format)
+    if not is_code:
+        _check_is_a_model(place, model.format)
 
     def write(staged: Path) -> None:
-        model.file.save(staged)
+        if is_code:
+            source_code.save_code(model, staged)
+        else:
+            model.file.save(staged)
         if model.file.is_checked_on_saving:
             _check_as_served(model)
         for made in staged.parent.iterdir():
             check_is_no_source(place.with_name(made.name), sources)
             _check_nothing_is_lost(place.with_name(made.name), made)
+            if is_code:
+                source_code.check_nothing_was_changed(place.with_name(made.name), made)
+            check_place(place.with_name(made.name))
 
     staging.write_whole(given, write)
     return given
 
 
 def _check_suffix(path: Path, format: str) -> None:
+    if format == "torch" and path.suffix != _CODE_SUFFIX:
+        better = path.with_suffix(_CODE_SUFFIX).name
+        raise ModelError(
+            f"A PyTorch model is saved as code, with its weights beside it. Save it as {better!r}."
+        )
+    if path.suffix == _CODE_SUFFIX and format not in ("torch", "keras"):
+        raise ModelError(
+            f"{path.name} is a name for source code, but this model is {registry.TITLES[format]}. "
+            "Call convert('torch') or convert('keras') first, or choose another name."
+        )
     suffix = path.suffix.lower()
     own = registry.FORMATS[format].suffixes
     if suffix in own or suffix not in (*MODEL_SUFFIXES, *ARCHIVE_SUFFIXES):

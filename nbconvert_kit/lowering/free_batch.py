@@ -27,6 +27,7 @@ from nbconvert_kit.lowering.graph import (
 )
 from nbconvert_kit.lowering.rebuild import as_list
 
+NOTE = "The batch size was 1 and is now free: each sample is computed as before."
 _NEUTRAL = {"starts": 0, "ends": None, "steps": 1, "before": 0, "after": 0, "repeats": 1}
 """What leaves an axis as it is, for each attribute that has an entry for every axis."""
 _ALONG_AXES = {

@@ -2,6 +2,7 @@
 
 import json
 from typing import TYPE_CHECKING, cast
+from weakref import WeakKeyDictionary
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.findings import BlockedError, Finding
@@ -14,7 +15,7 @@ from nbconvert_kit.formats.keras.shared_pickle import SharedPickle
 from nbconvert_kit.formats.keras.workers import KERAS
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.lowering import naming, pipeline, tokens
-from nbconvert_kit.lowering.free_batch import with_free_batch
+from nbconvert_kit.lowering.free_batch import NOTE, with_free_batch
 from nbconvert_kit.lowering.graph import BUILDERS, Graph, Node
 from nbconvert_kit.lowering.target import Target
 from nbconvert_kit.lowering.tensorflow_limits import kernel_objection, require_float32
@@ -24,7 +25,10 @@ if TYPE_CHECKING:
 else:
     worker = KERAS.module("formats.keras.from_graph.worker")
 
-_INTERFACE_NAME = r"[A-Za-z0-9][\w.-]*"
+WRITTEN_FROM: WeakKeyDictionary[KerasFile, OnnxFile] = WeakKeyDictionary()
+"""Spares a converted model the way back to ONNX when its source code is asked for."""
+
+INTERFACE_NAME = r"[A-Za-z0-9][\w.-]*"
 _NO_INPUTS = Finding("no-inputs", "error", "A Keras model needs an input, and this one has none.")
 
 
@@ -74,8 +78,7 @@ def write(source: OnnxFile, request: Request) -> Translation[KerasFile]:
         raise BlockedError([_NO_INPUTS])
     KERAS.start()
     graph, notes = lower(source)
-    inputs = naming.accepted(source.inputs, _INTERFACE_NAME)
-    outputs = naming.accepted(source.outputs, _INTERFACE_NAME, inputs)
+    inputs, outputs = interface_names(source)
     renamed, renaming_notes = naming.renamings(source.inputs + source.outputs, inputs + outputs)
     oldest = str(versions.oldest_for(graph))
 
@@ -86,7 +89,14 @@ def write(source: OnnxFile, request: Request) -> Translation[KerasFile]:
     )
     stored = storage.as_archive(json.loads(config), keras_version, weights_file, weights, oldest)
     notes += [*renaming_notes, f"It opens in Keras {oldest} or later."]
-    return Translation(KerasFile(stored), origins | renamed, tuple(notes))
+    file = KerasFile(stored)
+    WRITTEN_FROM[file] = source
+    return Translation(file, origins | renamed, tuple(notes))
+
+
+def interface_names(source: OnnxFile) -> tuple[list[str], list[str]]:
+    inputs = naming.accepted(source.inputs, INTERFACE_NAME)
+    return inputs, naming.accepted(source.outputs, INTERFACE_NAME, inputs)
 
 
 def lower(source: OnnxFile) -> tuple[Graph, list[str]]:
@@ -98,5 +108,5 @@ def lower(source: OnnxFile) -> tuple[Graph, list[str]]:
     batched = with_free_batch(graph, len(source.inputs))
     if batched is not None:
         graph = batched
-        notes.append("The batch size was 1 and is now free: each sample is computed as before.")
+        notes.append(NOTE)
     return tokens.as_weights(without_computed_shapes(graph), learned), notes

@@ -6,15 +6,18 @@ from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.formats.format import Format
 
 if TYPE_CHECKING:
-    from nbconvert_kit.formats.torch import load, runtime, to_onnx
+    from nbconvert_kit.formats.torch import either, load, write
+    from nbconvert_kit.formats.torch.code_file import TorchCode
     from nbconvert_kit.formats.torch.model import TorchModule
 else:
-    load, runtime, to_onnx = lazy_modules(__package__, "load", "runtime", "to_onnx")
+    either, load, write = lazy_modules(__package__, "either", "load", "write")
 
-FORMAT: "Format[TorchModule]" = Format(
+FORMAT: "Format[TorchModule | TorchCode]" = Format(
     name="torch",
     title="PyTorch",
     loader=load,
-    translator=to_onnx,
-    runtimes=runtime,
+    translator=either,
+    runtimes=either,
+    writer=write,
+    is_trainable=True,
 )

@@ -1,14 +1,15 @@
-"""The core operators in `keras.ops`. On symbolic tensors, each call records an operation."""
+"""The core operators in `keras.ops`. A call records an operation on symbolic tensors, and code on terms."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from keras import ops
 
 from nbconvert_kit.formats.keras.aliases import Nest, Tensor
-from nbconvert_kit.lowering.graph import Node
-from nbconvert_kit.lowering.learned_weights import WITH_KERNELS, is_depthwise
+from nbconvert_kit.formats.keras.from_graph.terms import ops
+from nbconvert_kit.lowering.graph import Node, Value
+from nbconvert_kit.lowering.learned_weights import WITH_KERNELS, as_kernel, is_depthwise
+from nbconvert_kit.lowering.ops import ELEMENTWISE
 from nbconvert_kit.lowering.sizes import same_shape
 
 Ints = Sequence[int]
@@ -18,6 +19,39 @@ _NAMED_ALIKE = (
     *("Sigmoid", "Softplus", "Elu", "Gelu", "Add", "Mod", "Equal", "Less", "Where", "Softmax", "CumSum"),
 )
 """`keras.ops` has these under the same name in lower case."""
+PLAIN_NUMBER_TYPES = ("float32", "int32", "int64", "bool")
+"""A config keeps no dtype for a lone number, and beside other types Keras may round it or change its sign."""
+
+
+def applied(node: Node, tensor: Callable[[Value], Tensor], operand: Callable[[Value], Tensor]) -> Nest:
+    """A node's results, without a layer. `operand` is as `tensor`, but may give a constant's numbers."""
+    if node.op in WITH_KERNELS:
+        data, weight, bias = node.inputs
+        kernel = as_kernel(node, tensor(weight), ops.transpose, ops.reshape)
+        return _with_kernel(node, tensor(data), kernel, None if bias is None else operand(bias))
+    inputs = list(map(operand if _takes_numbers(node) else tensor, node.inputs))
+    if may_pass_for_a_bias(node):
+        return ops.subtract(inputs[0], -inputs[1])
+    return OPERATORS[node.op](*inputs, **node.attributes)
+
+
+def _takes_numbers(node: Node) -> bool:
+    """Constants may be plain numbers beside a tensor that gives the result its dtype."""
+    if node.op in ("Gather", "TopK"):
+        typed = node.inputs[:1]
+    elif node.op == "Where":
+        typed = node.inputs[1:]
+    elif node.op in ELEMENTWISE:
+        typed = node.inputs
+    else:
+        return False
+    return any(value.data is None for value in typed)
+
+
+def connected(result: Tensor, unused: Tensor) -> Tensor:
+    """Keras 3.13 and older refuse an input that no output depends on."""
+    never = ops.any(ops.ravel(unused)[:0,])
+    return ops.where(never, result, result)
 
 
 def padding(same: bool) -> str:
@@ -55,7 +89,7 @@ def with_known_channels(node: Node, x: Tensor) -> Tensor:
     return ops.add(x, np.zeros((size, *later_axes), np.float32))
 
 
-def with_kernel(node: Node, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+def _with_kernel(node: Node, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     """A Dense, Conv or ConvTranspose, given its weight `as_kernel`."""
     x = with_known_channels(node, x)
     if node.op == "Dense":
@@ -182,7 +216,7 @@ OPERATORS: dict[str, Callable[..., Nest]] = {
     "ReduceMin": _reduction(ops.min),
     "ArgMax": _arg_reduction(ops.argmax),
     "ArgMin": _arg_reduction(ops.argmin),
-    "TopK": lambda x, k: tuple(ops.top_k(x, k)),
+    "TopK": ops.top_k,
     "Reshape": lambda x, *, shape: ops.reshape(x, shape),
     "Transpose": lambda x, *, perm: ops.transpose(x, perm),
     "Concat": lambda *parts, axis: ops.concatenate(parts, axis),

@@ -68,15 +68,16 @@ class Planner:
                 self._descriptions[key] = _try_out(layer, args, kwargs)
             return self._descriptions[key]
 
-        folder = "cell/vars" if issubclass(layer.kind, keras.layers.RNN) else "vars"
+        folder = "cell/vars" if issubclass(getattr(keras.layers, layer.kind), keras.layers.RNN) else "vars"
         weights = {f"{folder}/{index}": array for index, array in enumerate(layer.weights)}
         return Planned(name, describe, weights)
 
 
 def _try_out(layer: Layer, args: Nest, kwargs: Nest) -> Description:
     # Without a dtype, the layer would follow the global policy of whoever opens the file.
-    settings = changed_settings(layer.kind, {"dtype": "float32", **layer.settings})
-    real = layer.kind(**settings)
+    kind = getattr(keras.layers, layer.kind)
+    settings = changed_settings(kind, {"dtype": "float32", **layer.settings})
+    real = kind(**settings)
     results = real(*_unconnected(args), **_unconnected(kwargs))
     group = re.sub(r"_\d+$", "", real.name)
     return Description(serialized(real) | {"config": serialized(settings)}, group, _unconnected(results))

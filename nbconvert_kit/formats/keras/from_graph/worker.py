@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-from keras import layers, ops
+from keras import ops
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.findings import BlockedError, Finding
@@ -19,14 +19,14 @@ from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.formats.keras import internals
 from nbconvert_kit.formats.keras.aliases import Config, Nest, Tensor
 from nbconvert_kit.formats.keras.architecture import call_name, tensor_name
-from nbconvert_kit.formats.keras.from_graph import operators, planning
-from nbconvert_kit.formats.keras.from_graph.layers import LAYERS, Layer
+from nbconvert_kit.formats.keras.from_graph import layers, operators, planning
+from nbconvert_kit.formats.keras.from_graph.layers import Layer
+from nbconvert_kit.formats.keras.from_graph.operators import PLAIN_NUMBER_TYPES
 from nbconvert_kit.formats.keras.from_graph.planning import Planned
 from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
-from nbconvert_kit.lowering.learned_weights import WITH_KERNELS, as_kernel, is_learned, settled_constants
+from nbconvert_kit.lowering.learned_weights import trained_constants
 from nbconvert_kit.lowering.naming import holder_name, layer_name, plain
-from nbconvert_kit.lowering.ops import ELEMENTWISE
 from nbconvert_kit.lowering.rebuild import as_list
 
 MAX_DEPTH = 600
@@ -35,8 +35,6 @@ MAX_PART_NODES = 4000
 """It also compares the name of each layer with all others, so no part has more nodes than this."""
 INLINE_ELEMENTS = 256
 """Float constants up to this size are written into the config, and larger ones are frozen weights."""
-PLAIN_NUMBER_TYPES = ("float32", "int32", "int64", "bool")
-"""A config keeps no dtype for a lone number, and beside other types Keras may round it or change its sign."""
 
 
 @defer_full_gc()
@@ -64,7 +62,7 @@ class _Builder:
         self._input_names = inputs
         self._output_names = outputs
         self._planner = planning.Planner()
-        self._settled = settled_constants(graph)
+        self._trained = trained_constants(graph)
         self._names = Names([*inputs, *outputs])
         # Layers with weights choose their names first, since users look them up.
         self._layer_names: dict[Node, str] = {}
@@ -105,13 +103,13 @@ class _Builder:
         outputs = []
         for value, name in zip(graph.outputs, self._output_names, strict=True):
             tensor = self._registered(self._symbolic(value), name)
-            outputs.append(self._planner.layer(_identity(value), name)(tensor))
+            outputs.append(self._planner.layer(layers.identity(value), name)(tensor))
         return planning.functional(_unwrapped(list(self._fed.values())), _unwrapped(outputs), "model")
 
     def _close_part(self, needed_later: Iterable[Value]) -> None:
         live = [value for value in needed_later if value.data is None]
         name = self._names.claim(f"part_{len(self._parts) + 1}")
-        outputs = [self._planner.layer(_identity(value))(self._tensors[value]) for value in live]
+        outputs = [self._planner.layer(layers.identity(value))(self._tensors[value]) for value in live]
         for tensor in outputs:
             self._registered(tensor, name)
         model = planning.nested(list(self._fed.values()), outputs, name)
@@ -161,27 +159,15 @@ class _Builder:
 
     def _emit(self, node: Node) -> Nest:
         first = node.inputs[0]
-        if node.op == "Gather" and node["axis"] == 0 and first.rank == 2 and self._trains(first):
+        if node.op == "Gather" and node["axis"] == 0 and first.rank == 2 and first in self._trained:
             return self._embedding(first, first.data)(self._symbolic(node.inputs[1]))
-        layer = LAYERS[node.op](node) if node.op in LAYERS and node.output.dtype == FLOAT else None
+        layer = layers.layer_for(node)
         if layer is not None:
             return self._call(node, self._planned(layer, node.inputs[1:2], self._layer_names.get(node)))
-        if node.op == "ReshapeSamples":
-            reshape = Layer(layers.Reshape, {"target_shape": node["shape"], **_keeping_dtype(first)})
-            return self._planner.layer(reshape)(self._symbolic(first))
-        if node.op in WITH_KERNELS:
-            data, weight, bias = node.inputs
-            kernel = as_kernel(node, self._symbolic(weight), ops.transpose, ops.reshape)
-            shift = None if bias is None else self._operand(bias)
-            return operators.with_kernel(node, self._symbolic(data), kernel, shift)
-        as_operand = self._operand if _takes_numbers(node) else self._symbolic
-        if operators.may_pass_for_a_bias(node):
-            first, second = map(as_operand, node.inputs)
-            return ops.subtract(first, -second)
-        return operators.OPERATORS[node.op](*map(as_operand, node.inputs), **node.attributes)
+        return operators.applied(node, self._symbolic, self._operand)
 
     def _call(self, node: Node, layer: Planned) -> Nest:
-        if node.op in ("Add", "Sub", "Mul", "Concat"):
+        if node.op in layers.MERGES:
             return layer([self._tensors[value] for value in node.inputs])
         data = operators.with_known_channels(node, self._symbolic(node.inputs[0]))
         if node.op != "Recurrent":
@@ -203,17 +189,13 @@ class _Builder:
         alike.append((layer, planned))
         return planned
 
-    def _trains(self, value: Value) -> bool:
-        return is_learned(value) and value not in self._settled
-
     def _is_weight(self, constant: Value) -> bool:
         """Whether it goes into the weights file, and not into the config."""
         is_large = constant.dtype == FLOAT and math.prod(constant.shape) > INLINE_ELEMENTS
-        return is_large or self._trains(constant)
+        return is_large or constant in self._trained
 
     def _embedding(self, value: Value, table: Array) -> Planned:
-        settings = {"input_dim": len(table), "output_dim": table.shape[1], "trainable": self._trains(value)}
-        return self._planned(Layer(layers.Embedding, settings, (table,)), [value], None)
+        return self._planned(layers.embedding(table, trainable=value in self._trained), [value], None)
 
     def _operand(self, value: Value) -> Tensor:
         """A tensor or, for a small constant, its numbers."""
@@ -225,12 +207,10 @@ class _Builder:
         return data.item() if data.dtype.name in PLAIN_NUMBER_TYPES else self._symbolic(value)
 
     def _connect(self, unused: Iterable[Value]) -> None:
-        """Keras 3.13 and older refuse an input that no output depends on."""
         output = self._graph.outputs[0]
         for value in unused:
-            result = self._symbolic(output)
-            never = ops.any(ops.ravel(self._tensors[value])[:0,])
-            self._tensors[output] = self._registered(ops.where(never, result, result), "connected")
+            result = operators.connected(self._symbolic(output), self._tensors[value])
+            self._tensors[output] = self._registered(result, "connected")
 
     def _symbolic(self, value: Value) -> Tensor:
         if value not in self._tensors:
@@ -257,28 +237,6 @@ class _Builder:
         if data.dtype.name in PLAIN_NUMBER_TYPES:
             return add(zero, data.item())
         return ops.squeeze(add(zero, data.reshape(1)), 0)
-
-
-def _takes_numbers(node: Node) -> bool:
-    """Constants may be plain numbers beside a tensor that gives the result its dtype."""
-    if node.op in ("Gather", "TopK"):
-        typed = node.inputs[:1]
-    elif node.op == "Where":
-        typed = node.inputs[1:]
-    elif node.op in ELEMENTWISE:
-        typed = node.inputs
-    else:
-        return False
-    return any(value.data is None for value in typed)
-
-
-def _keeping_dtype(value: Value) -> Config:
-    """A layer casts floats to its own type."""
-    return {"dtype": value.dtype.name} if value.dtype.kind == "f" else {}
-
-
-def _identity(value: Value) -> Layer:
-    return Layer(layers.Identity, _keeping_dtype(value))
 
 
 def _input(value: Value, name: str) -> Tensor:

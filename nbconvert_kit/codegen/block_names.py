@@ -1,0 +1,129 @@
+"""Names blocks and what they hold: after the source's scopes where it has any, or else after what they do."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from nbconvert_kit.codegen.expressions import Member
+from nbconvert_kit.codegen.names import Namespace, Path, common_scope, identifier, relative, short_names
+from nbconvert_kit.codegen.statements import Alias, Assignment, Block, Call, Repeat, members_among
+from nbconvert_kit.codegen.structure import Definition
+
+_VAGUE = re.compile(r".{0,2}|(layer|block|stage|model|net|module|feature|unit|sequential|encoder|decoder)s?")
+_LAYER_KIND = re.compile(r"(conv|dense|linear|fc)(\dd)?(_?\d+)?")
+_ACTIVATIONS = {"Clip": "relu", "LeakyRelu": "relu", "SiLU": "silu", "Gelu": "gelu", "HardSwish": "hardswish"}
+_SHORTEST_BLOCK = 4
+"""A block with fewer statements is named by listing them."""
+
+
+def titles(network: Block, definitions: Mapping[Block, Definition]) -> dict[Block, str]:
+    """In snake case, and each of at least two words, so that none is the name of a module or a helper."""
+    namespace = Namespace()
+    blocks = (block for block in definitions if block is not network)
+    return {block: namespace.claim(_by_scope(definitions[block]) or _by_content(block)) for block in blocks}
+
+
+def _by_scope(definition: Definition) -> str | None:
+    """If all repeats are called `fire_2`, `fire_3` and so on, it is a "fire_block"."""
+    words = set()
+    for instance in definition.instances:
+        scope = common_scope(member.path for member in members_among(list(instance.values())))
+        words.add(re.sub(r"[\d_]+$", "", scope[-1]) if scope else "")
+    word, *others = words
+    if (
+        others
+        or _VAGUE.fullmatch(word)
+        or _LAYER_KIND.fullmatch(word)
+        or not re.fullmatch(r"[a-z_]{,24}", word)
+    ):
+        return None
+    return f"{word.removesuffix('s').removesuffix('_block')}_block"
+
+
+def _by_content(block: Block) -> str:
+    steps = [statement for statement in block.walk() if isinstance(statement, Assignment)]
+    ops = [step.op for step in steps]
+    members = members_among(block.leaves)
+    kinds = [member.kind for member in members]
+    variants = [member.variant for member in members if member.kind == "conv"]
+    is_residual = any(step.op == "Add" and len(step.reads) == 2 for step in steps)
+    if any(isinstance(statement, Repeat) for statement in block.body):
+        return "network_stage"
+    if ops[:1] == ["ReduceMean"] and "Mul" in ops and len(members) == 2:
+        return "squeeze_excitation"
+    if "Attention" in ops:
+        return "transformer_layer"
+    if len(block.body) < _SHORTEST_BLOCK and kinds and ops[-1:] and ops[-1] in _ACTIVATIONS:
+        return "_".join([*dict.fromkeys(kinds), _ACTIVATIONS[ops[-1]]])
+    if is_residual and variants[:2] == ["pointwise", "depthwise"]:
+        return "inverted_residual"
+    if is_residual and variants[:3] == ["pointwise", "full", "pointwise"]:
+        return "bottleneck_block"
+    if is_residual and kinds:
+        return "residual_block"
+    if "depthwise" in variants:
+        return "separable_block"
+    return f"{kinds[0]}_block" if kinds else "repeated_step"
+
+
+def child_names(
+    block: Block, definition: Definition, titles: Mapping[Block, str]
+) -> dict[Member | Call | Repeat, str]:
+    """The name of each member, call and loop."""
+    members = members_among(block.leaves)
+    children = _children(block)
+    scope = common_scope(member.path for member in members)
+    # The only layer of a network keeps its name.
+    paths = [_path_of(child, () if block not in titles and len(members) < 2 else scope) for child in children]
+    names = short_names(paths, [_kind_of(child, titles) for child in children])
+
+    # Keras joins the names of nested layers with `_`, so no name may begin with that of a block.
+    stems = {name[: match.start()] for name in names for match in re.finditer("_", name)}
+    found = {}
+    for child, name in zip(children, names, strict=True):
+        if isinstance(child, Repeat):
+            name = _plural(name)
+        is_stem = not isinstance(child, Member) and name in stems
+        found[child] = f"{name}_block" if is_stem else name
+    return _numbered(found, definition.namespace)
+
+
+def _children(block: Block) -> list[Member | Call | Repeat]:
+    children: list[Member | Call | Repeat] = []
+    for statement in block.walk():
+        if isinstance(statement, Call | Repeat):
+            children.append(statement)
+        elif isinstance(statement, Assignment | Alias):
+            children += members_among(statement.leaves)
+    return list(dict.fromkeys(children))
+
+
+def _path_of(child: Member | Call | Repeat, scope: Path) -> Path:
+    if isinstance(child, Member):
+        return relative(child.path, scope)
+    path = common_scope(relative(member.path, scope) for member in members_among(child.leaves))
+    # Where exporters number layers by their kind, as in `conv2d_7`, what those share names no scope.
+    return () if path and _LAYER_KIND.fullmatch(path[-1]) else path
+
+
+def _kind_of(child: Member | Call | Repeat, titles: Mapping[Block, str]) -> str:
+    return child.kind if isinstance(child, Member) else titles[child.block]
+
+
+def _plural(name: str) -> str:
+    if re.search(r"(layer|block|stage|unit|residual)$", name):
+        return f"{name}s"
+    return name if name.endswith("s") else identifier(f"{name}_blocks", "blocks")
+
+
+def _numbered(
+    names: Mapping[Member | Call | Repeat, str], namespace: Namespace
+) -> dict[Member | Call | Repeat, str]:
+    """Those that share a name become `conv1`, `conv2` and so on."""
+    totals, seen = Counter(names.values()), Counter[str]()
+    numbered = {}
+    for child, name in names.items():
+        seen[name] += 1
+        separator = "_" if name[-1].isdecimal() else ""
+        numbered[child] = namespace.claim(f"{name}{separator}{seen[name]}" if totals[name] > 1 else name)
+    return numbered

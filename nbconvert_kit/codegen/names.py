@@ -1,0 +1,125 @@
+"""Identifiers, from whatever a model calls its layers. They hold ASCII letters, digits and `_` only."""
+
+import itertools
+import keyword
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from nbconvert_kit.lowering.graph import Node, Value
+
+Path = tuple[str, ...]
+"""A name, scope by scope: ("encoder", "layer_0", "query")."""
+
+_LONGEST = 32
+_WORD = re.compile(r"[A-Z]+(?![a-z])[0-9A-Z]*|[A-Z]?[a-z0-9]+(?:D(?![a-z]))?")
+_SHORTER = {"convolution": "conv", "normalization": "norm"}
+_AUTOMATIC = re.compile(r"onnx::.*|node_\w+|(val|const\w*|[A-Z][A-Za-z]+)[_.]+\d+|[\d\W]*|\w{1,2}\d*|.*__\d+")
+"""What exporters call a node or a weight when they don't keep its layer's name."""
+_NODE_ENDING = re.compile(r"(?<=.)(/Tensordot|/einsum|/batchnorm)?/([A-Z]\w+|convolution|depthwise|truediv)$")
+_READ_ENDING = re.compile(r"(/read|/\w+/ReadVariableOp\w*|/ReadVariableOp\w*)?(/resource)?(:0)?$")
+_WEIGHT_ENDING = re.compile(r"[./_](\w*weights?|bias(es)?|\w*kernel|gamma|beta|embeddings|[wb]_?\d*)$", re.I)
+_CONFUSING = ("l", "self", "super")
+
+
+def snake_case(text: str) -> str:
+    words = [word.lower() for word in _WORD.findall(text)]
+    return "_".join(_SHORTER.get(word, word) for word in words)
+
+
+def identifier(text: str, fallback: str) -> str:
+    """Words that start with a digit move from its front to its end. `fallback` stands in if none is left."""
+    name = snake_case(text)
+    if len(name) > _LONGEST:
+        name = name[-_LONGEST:].partition("_")[2]
+    words = name.split("_")
+    numbers = list(itertools.takewhile(lambda word: not word[:1].isalpha(), words))
+    return "_".join([*(words[len(numbers) :] or [fallback]), *filter(None, numbers)])
+
+
+class Namespace:
+    """Hands out identifiers that are not yet in use."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = {*keyword.kwlist, *_CONFUSING, *taken}
+        self._counts: Counter[str] = Counter()
+
+    def claim(self, wanted: str, separator: str = "_") -> str:
+        assert wanted.isascii() and wanted.isidentifier(), wanted
+        name = wanted
+        while name in self.taken:
+            self._counts[wanted] += 1
+            name = f"{wanted}{separator}{self._counts[wanted] + 1}"
+        self.taken.add(name)
+        return name
+
+
+def _path(name: str) -> Path:
+    scopes: list[str] = []
+    for scope in filter(None, map(snake_case, re.split(r"[./]", name.partition(";")[0]))):
+        if scope.isdecimal() and scopes:
+            scopes[-1] += f"_{scope}"
+        else:
+            scopes.append(scope)
+    return tuple(scopes)
+
+
+def weight_path(constant: Value) -> Path:
+    """Empty if the source has no name for it."""
+    name = constant.weight or ""
+    if _AUTOMATIC.fullmatch(name):
+        return ()
+    return _path(re.sub(r"\.weight$", "", _READ_ENDING.sub("", name, count=1)))
+
+
+def layer_path(node: Node) -> Path:
+    """The name that a layer's weights share or else its own, without the operator. Empty if there is none."""
+    for value in node.inputs:
+        name = _READ_ENDING.sub("", value.weight or "", count=1) if value is not None else ""
+        if _WEIGHT_ENDING.search(name) and not _AUTOMATIC.fullmatch(name):
+            return _path(_WEIGHT_ENDING.sub("", name))
+    return () if _AUTOMATIC.fullmatch(node.name) else _path(_NODE_ENDING.sub("", node.name))
+
+
+def common_scope(paths: Iterable[Path]) -> Path:
+    """What all these names start with, down to the word. Empty paths don't count."""
+    named = [path for path in paths if path]
+    if len(named) == 1:
+        return named[0][:-1] or named[0]
+    scopes = tuple(os.path.commonprefix(named)) if named else ()
+    following = [path[len(scopes)].split("_") if path[len(scopes) :] else [] for path in named]
+    words = os.path.commonprefix(following)
+    return (*scopes, "_".join(words)) if words else scopes
+
+
+def relative(path: Path, scope: Path) -> Path:
+    """A path without the scope that `common_scope` has found in it."""
+    if not scope or not path:
+        return path
+    rest = path[len(scope) - 1].removeprefix(scope[-1]).lstrip("_")
+    return tuple(filter(None, (rest, *path[len(scope) :])))
+
+
+def short_names(paths: Sequence[Path], fallbacks: Sequence[str]) -> list[str]:
+    """For each path, the fewest scopes at its end that tell it from the others. They may still clash."""
+    scopes = Counter(path[:length] for path in paths for length in range(len(path)))
+    options = [
+        _shortenings(path, fallback, is_alone=scopes[path[:-1]] == 1)
+        for path, fallback in zip(paths, fallbacks, strict=True)
+    ]
+    counts = Counter(name for names in options for name in set(names))
+    found = []
+    for path, names in zip(paths, options, strict=True):
+        # A path that others end in is told from them by having no more in front.
+        fallback = names[-1] if len(path) <= 2 else names[1]
+        found.append(next((name for name in names if counts[name] == 1), fallback))
+    return found
+
+
+def _shortenings(path: Path, fallback: str, *, is_alone: bool) -> list[str]:
+    """What is alone in its scope may be called after that."""
+    unnumbered = tuple(re.sub(r"_\d+$", "", scope) for scope in path[-1:])
+    runs = [unnumbered, path[-1:], *([path[-2:-1]] if is_alone and path[1:] else [])]
+    runs += [path[-count:] for count in range(2, len(path) + 1)]
+    return [identifier("_".join(run), fallback) for run in runs]

@@ -1,0 +1,25 @@
+"""Runs generated code as its users will. Imported in the Keras worker only."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import keras
+import numpy as np
+
+from nbconvert_kit.codegen.running import Script
+from nbconvert_kit.core import progress
+from nbconvert_kit.core.garbage_collection import defer_full_gc
+from nbconvert_kit.core.specs import Feeds, Results
+
+_loaded = lru_cache(maxsize=2)(Script.load)
+
+
+@defer_full_gc()
+def run(script: Script, calls: Sequence[Feeds]) -> list[Results]:
+    model = _loaded(script)
+    rows = []
+    for feeds in progress.each(calls):
+        arrays = [feeds[name] for name in script.inputs]
+        results = keras.tree.flatten(model.predict_on_batch(arrays if len(arrays) > 1 else arrays[0]))
+        rows.append(dict(zip(script.outputs, map(np.asarray, results), strict=True)))
+    return rows

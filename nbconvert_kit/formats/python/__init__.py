@@ -1,0 +1,1 @@
+"""Source code with a `load()`, as `save("net.py")` writes it."""

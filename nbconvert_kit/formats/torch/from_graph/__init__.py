@@ -1,0 +1,1 @@
+"""PyTorch source code from a lowered graph. Nothing here imports PyTorch."""
