@@ -10,7 +10,6 @@ from nbconvert_kit.codegen.code_file import CodeFile
 from nbconvert_kit.core.combined import CombinedFile
 from nbconvert_kit.core.errors import MismatchError, ModelError
 from nbconvert_kit.core.lazy import lazy_modules
-from nbconvert_kit.formats import registry
 from nbconvert_kit.formats.keras.model import KerasFile
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ def _check(model: Model, code: Model, path: Path) -> None:
         comparison = compare(model, code, [evidence.pairing.feeds(evidence.sample)])
     if comparison.verdict == "differs":
         raise MismatchError(
-            f"Not saved: the code differs from the {registry.TITLES[model.format]} model: {comparison.reason}\n"
+            f"Not saved: the code differs from the Keras model: {comparison.reason}\n"
             f"Save the model itself, as {path.with_suffix('.keras').name!r}.",
             model,
             comparison,
@@ -83,6 +82,6 @@ def check_nothing_was_changed(place: Path, made: Path) -> None:
     known = [files.file_checksum(made), files.weights_checksum(script) if script.is_file() else None]
     if files.file_checksum(place) not in known:
         raise ModelError(
-            f"{place} holds other weights than those that were saved with {script.name}, so it is left alone. "
-            "Choose a new name."
+            f"{place} holds other weights than those that were saved with {script.name}, so it is left "
+            "alone. Choose a new name."
         )

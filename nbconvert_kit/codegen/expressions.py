@@ -161,7 +161,7 @@ def method(owner: object, name: str, /, *arguments: object, **keywords: object) 
 
 
 def subscript(owner: object, indices: Sequence[object]) -> Expression:
-    """Takes an index for every axis. Leaves out the full slices at the end, and writes several at the start as `...`."""
+    """Takes an index for every axis. Full slices at the end are left out, or at the start become `...`."""
     kept = list(indices)
     while kept and _is_full(kept[-1]):
         kept.pop()

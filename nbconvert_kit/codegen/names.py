@@ -2,7 +2,6 @@
 
 import itertools
 import keyword
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -82,14 +81,19 @@ def layer_path(node: Node) -> Path:
     return () if _AUTOMATIC.fullmatch(node.name) else _path(_NODE_ENDING.sub("", node.name))
 
 
+def common_start(sequences: Sequence[Sequence[str]]) -> Path:
+    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))
+    return tuple(column[0] for column in columns)
+
+
 def common_scope(paths: Iterable[Path]) -> Path:
     """What all these names start with, down to the word. Empty paths don't count."""
     named = [path for path in paths if path]
     if len(named) == 1:
         return named[0][:-1] or named[0]
-    scopes = tuple(os.path.commonprefix(named)) if named else ()
+    scopes = common_start(named)
     following = [path[len(scopes)].split("_") if path[len(scopes) :] else [] for path in named]
-    words = os.path.commonprefix(following)
+    words = common_start(following)
     return (*scopes, "_".join(words)) if words else scopes
 
 

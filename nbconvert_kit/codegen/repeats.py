@@ -7,7 +7,6 @@ and one that has no twin left is dropped. So the work is in proportion to how mu
 from __future__ import annotations
 
 import itertools
-import os
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nbconvert_kit.codegen.expressions import Variable
+from nbconvert_kit.codegen.names import common_start
 from nbconvert_kit.codegen.statements import Alias, Assignment, Call, Statement, members_among
 from nbconvert_kit.core import progress
 
@@ -58,7 +58,7 @@ class Body:
         self.shared_scopes = [0] * (len(statements) + 1)
         """For each position, how many scopes the named layers before it and from it on have in common."""
         for earlier, later in itertools.pairwise(paths):
-            depth = len(os.path.commonprefix([paths[earlier][-1], paths[later][0]]))
+            depth = len(common_start([paths[earlier][-1], paths[later][0]]))
             self.shared_scopes[earlier + 1 : later + 1] = [depth] * (later - earlier)
 
     def is_inside_run(self, position: int) -> bool:
@@ -164,7 +164,7 @@ class _Candidate(NamedTuple):
 
 
 def best_repeats(bodies: Sequence[Body], count: int, *, over_calls: bool) -> list[list[Window]]:
-    """Up to `count` repeats of different lengths, the best first. Each is alike windows that don't overlap."""
+    """The best `count` repeats of different lengths. Each is alike windows that don't overlap."""
     by_length: dict[int, _Candidate] = {}
     for found in _candidates(bodies, over_calls):
         by_length[found.length] = max(by_length.get(found.length, found), found, key=_merit)

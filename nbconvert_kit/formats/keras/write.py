@@ -8,6 +8,8 @@ from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.keras import storage, versions
+from nbconvert_kit.formats.keras.from_graph.layers import LAYERS
+from nbconvert_kit.formats.keras.from_graph.operators import OPERATORS
 from nbconvert_kit.formats.keras.model import KerasFile
 from nbconvert_kit.formats.keras.passes.branches import without_branches
 from nbconvert_kit.formats.keras.passes.free_sizes import whole_factors, without_computed_shapes
@@ -60,7 +62,7 @@ def _may_overhang(pool: Node) -> bool:
 
 TARGET = Target(
     "Keras",
-    BUILDERS.keys() - {"NonMaxSuppression", "Random", "While"},
+    {*OPERATORS, *LAYERS, "If"},
     _objection,
     passes=pipeline.PASSES,
     trainable=True,

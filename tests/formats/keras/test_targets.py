@@ -12,8 +12,6 @@ from support.keras_files import keras, normal
 
 import nbconvert_kit as nk
 from nbconvert_kit.formats.keras import versions
-from nbconvert_kit.formats.keras import write as keras_writer
-from nbconvert_kit.formats.keras.from_graph import layers, operators
 
 TARGETS = ("keras", "tensorflow")
 
@@ -55,10 +53,6 @@ def overhanging_pool():
         return graph.add("AveragePool", x, kernel_shape=[3, 3, 3], pads=[1] * 6)
 
     return model_of(body, [spec("x", (1, 2, 2, 4, 4))], [spec("y", (1, 2, 2, 4, 4))])
-
-
-def test_the_tables_cover_what_keras_declares():
-    assert set(keras_writer.TARGET.operators) <= {*operators.OPERATORS, *layers.LAYERS, "If"}
 
 
 def test_layers_are_stock_named_and_trainable(hybrid):

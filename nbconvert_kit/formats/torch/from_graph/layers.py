@@ -131,7 +131,7 @@ def _prelu(speller: TorchSpeller, node: Node) -> Expression:
 
 @spells("Recurrent")
 def _recurrent(speller: TorchSpeller, node: Node) -> Assignment:
-    """PyTorch's state has an axis for the layers in front, which is dropped again by a statement of its own."""
+    """PyTorch's state has an axis for the layers in front, which a statement of its own drops again."""
     x, weight, recurrence, bias, *state = node.inputs
     cell = node["cell"]
     gates = np.arange(weight.shape[0]).reshape(len(_GATE_ORDERS[cell]), -1)[_GATE_ORDERS[cell]].ravel()
