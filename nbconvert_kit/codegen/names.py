@@ -12,9 +12,11 @@ Path = tuple[str, ...]
 """A name, scope by scope: ("encoder", "layer_0", "query")."""
 
 _LONGEST = 32
-_WORD = re.compile(r"[A-Z]+(?![a-z])[0-9A-Z]*|[A-Z]?[a-z0-9]+(?:D(?![a-z]))?")
+_WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z0-9]+(?:D(?![a-z]))?")
 _SHORTER = {"convolution": "conv", "normalization": "norm"}
-_AUTOMATIC = re.compile(r"onnx::.*|node_\w+|(val|const\w*|[A-Z][A-Za-z]+)[_.]+\d+|[\d\W]*|\w{1,2}\d*|.*__\d+")
+_AUTOMATIC = re.compile(
+    r"onnx::.*|folded.*|node_\w+|(val|const\w*|[A-Z][A-Za-z]+)[_.]+\d+|[\d\W]*|\w{1,2}\d*|.*__\d+"
+)
 """What exporters call a node or a weight when they don't keep its layer's name."""
 _NODE_ENDING = re.compile(r"(?<=.)(/Tensordot|/einsum|/batchnorm)?/([A-Z]\w+|convolution|depthwise|truediv)$")
 _READ_ENDING = re.compile(r"(/read|/\w+/ReadVariableOp\w*|/ReadVariableOp\w*)?(/resource)?(:0)?$")

@@ -121,7 +121,7 @@ class Printer(ABC):
         self, statements: Sequence[Statement], read_counts: Counter[Variable], depth: int
     ) -> list[Statement]:
         def fits(line: Assignment) -> bool:
-            target = line.results[0].role or _USUAL_NAME
+            target = ", ".join(result.role or _USUAL_NAME for result in line.results)
             text = f"{INDENT * depth}{target} = {formatting.tidied(self.text(line.expression))}"
             return len(text) <= LINE_LENGTH and self.may_join(line)
 
@@ -194,11 +194,12 @@ class Printer(ABC):
         else:
             assert isinstance(statement, Alias), "calls have become assignments"
             value = self.member(statement.member)
-        return [] if value.strip("()") == targets else lines_of(depth, f"{targets} = ", value)
+        return [] if value.strip("()") == targets else lines_of(depth, targets and f"{targets} = ", value)
 
     def _control(self, control: Control, depth: int) -> list[str]:
         lines = self._lines(control.start, depth)
-        lines += lines_of(depth, f"{control.keyword} ", self.text(control.condition), ":")
+        keyword = f"for {self.variables[control.counter]} in" if control.counter else control.keyword
+        lines += lines_of(depth, f"{keyword} ", self.text(control.condition), ":")
         lines += self._lines(control.body, depth + 1) or [f"{INDENT * (depth + 1)}pass"]
         otherwise = self._lines(control.otherwise, depth + 1)
         return [*lines, f"{INDENT * depth}else:", *otherwise] if otherwise else lines

@@ -55,7 +55,7 @@ class Assignment(Statement):
 
     @property
     def key(self) -> Hashable:
-        is_fixed_in_place = any(result.is_reassigned for result in self.results)
+        is_fixed_in_place = not self.results or any(result.is_reassigned for result in self.results)
         return self if is_fixed_in_place else self.expression.key
 
 
@@ -81,7 +81,7 @@ class Alias(Statement):
 
 @dataclass(eq=False)
 class Control(Statement):
-    """An `if` or a `while` of the model's own. Its results are reassigned in its bodies."""
+    """An `if`, a `for` or a `while` of the model's own. Its results are reassigned in its bodies."""
 
     keyword: str
     results: Sequence[Variable]
@@ -90,11 +90,13 @@ class Control(Statement):
     otherwise: list[Statement] = field(default_factory=list)
     start: list[Statement] = field(default_factory=list)
     """Gives the variables of a loop their first values."""
+    counter: Variable | None = None
+    """Of a `for`, whose `condition` is the range."""
 
     @property
     def reads(self) -> list[Variable]:
         read = [variable for statement in self.nested for variable in statement.reads]
-        return [*self.condition.variables, *read]
+        return [*read, *self.condition.variables]
 
     @property
     def leaves(self) -> list[Leaf]:

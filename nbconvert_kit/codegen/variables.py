@@ -104,7 +104,7 @@ def _has_ended(earlier: _Life, later: _Life) -> bool:
 
 def _wanted_names(variable: Variable, life: _Life, names: Mapping[Variable, str]) -> list[str]:
     if variable.role:
-        return [variable.role]
+        return [variable.role, *(f"{variable.role}{number}" for number in range(2, 5))]
     operands = [names[read] for read in (life.maker.reads if life.maker else ()) if read in names]
     inherited = [name for name in operands if name in _PLAIN_NAMES]
     if isinstance(life.maker, Assignment) and life.maker.op == "Copy":
@@ -120,6 +120,8 @@ def _trace_lives(statements: Sequence[Statement], lives: dict[Variable, _Life], 
         if isinstance(statement, Control):
             first_line = line = _trace_lives(statement.start, lives, line)
             _touch(statement.condition.variables, lives, line)
+            if statement.counter:
+                lives[statement.counter] = _Life(line, line)
             line = _trace_lives([*statement.body, *statement.otherwise], lives, line + 1)
         elif isinstance(statement, Option):
             line = _trace_lives(statement.body, lives, line + 1)
@@ -128,7 +130,7 @@ def _trace_lives(statements: Sequence[Statement], lives: dict[Variable, _Life], 
             for result in statement.results:
                 lives.setdefault(result, _Life(line, line, statement)).last = line
             line += 1
-        if isinstance(statement, Repeat) or (isinstance(statement, Control) and statement.keyword == "while"):
+        if isinstance(statement, Repeat) or (isinstance(statement, Control) and statement.keyword != "if"):
             # The next round needs whatever was made before the loop.
             used = itertools.chain(statement.reads, statement.results)
             _touch([variable for variable in used if lives[variable].first < first_line], lives, line)

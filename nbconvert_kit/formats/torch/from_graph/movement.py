@@ -16,12 +16,19 @@ from nbconvert_kit.lowering.graph import BOOL, FLOAT, INT, Dim, Node, Shape, Val
 from nbconvert_kit.lowering.sizes import same
 
 _ALL = slice(None)
+_AXIS_NAMES = {
+    2: ("batch", "length"),
+    3: ("batch", "length", "size"),
+    4: ("batch", "size", "height", "width"),
+}
 _SCATTER_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 
 
 @spells("Size")
 def _size(speller: TorchSpeller, node: Node) -> Expression:
-    return formula("{}.shape[{}]", speller.tensor(node.inputs[0]), node["axis"])
+    (x,) = node.inputs
+    speller.variable(node.output, _AXIS_NAMES[x.rank][node["axis"]] if x.rank in _AXIS_NAMES else "size")
+    return formula("{}.shape[{}]", speller.tensor(x), node["axis"])
 
 
 @spells("Reshape")

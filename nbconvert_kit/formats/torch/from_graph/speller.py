@@ -23,7 +23,7 @@ from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.table import Table
 from nbconvert_kit.lowering.graph import BOOL, FLOAT, INT, Dim, Dtype, Graph, Node, Value
 from nbconvert_kit.lowering.learned_weights import WITH_KERNELS, is_fixed_kernel
-from nbconvert_kit.lowering.sizes import same
+from nbconvert_kit.lowering.sizes import is_size, same
 
 SPELLINGS = Table()
 """For each core operator, a function of the speller and a node."""
@@ -47,12 +47,7 @@ ON_NUMBERS = {
     "Not": "not {}",
 }
 """Sizes, and what is worked out from them alone, are Python's ints and bools."""
-
-_AXIS_NAMES = {
-    2: ("batch", "length"),
-    3: ("batch", "length", "size"),
-    4: ("batch", "size", "height", "width"),
-}
+_NUMBER_TYPES = (INT, np.dtype("int32"), BOOL)
 
 Operand = Expression | Variable | Setting
 
@@ -78,11 +73,13 @@ class TorchSpeller(Speller):
     def _gives_number(self, node: Node) -> bool:
         if node.op not in (*ON_NUMBERS, "Cast", "Where"):
             return node.op == "Size"
-        return node.output.dtype in (INT, BOOL) and all(map(self.is_number, node.inputs))
+        if node.op == "Mul" and not is_size(node.output):
+            return False  # as in a hash, it may be meant to wrap around
+        return node.output.dtype in _NUMBER_TYPES and all(map(self.is_number, node.inputs))
 
     def is_number(self, value: Value) -> bool:
         if value.is_constant:
-            return not value.rank and value.dtype in (INT, BOOL)
+            return not value.rank and value.dtype in _NUMBER_TYPES
         return value in self._numbers
 
     def spell(self, node: Node) -> Expression | Spelled | Statement:
@@ -91,8 +88,10 @@ class TorchSpeller(Speller):
         operands = [self.operand(value) for value in node.inputs]
         if node.op == "Where":
             return formula("{} if {} else {}", operands[1], operands[0], operands[2])
+        if node.op == "Cast" and BOOL in (node.inputs[0].dtype, node.output.dtype):
+            return call("bool" if node.output.dtype == BOOL else "int", *operands)
         if node.op == "Cast":
-            return call("int" if node.output.dtype == INT else "bool", *operands)
+            return Spelled(formula("{}", *operands), "Copy")
         return Spelled(formula(ON_NUMBERS[node.op], *operands), "Size")
 
     def is_scalar(self, value: Value) -> bool:
@@ -124,9 +123,6 @@ class TorchSpeller(Speller):
         for axis, own in enumerate(near.shape if near is not None and not near.is_constant else ()):
             if near is not None and same(size, own):
                 return formula("{}.shape[{}]", self.variable(near), axis)
-        if size.op == "Size":
-            axis_names = _AXIS_NAMES.get(size.node.inputs[0].rank)
-            self.variable(size, axis_names[size.node["axis"]] if axis_names else "size")
         return self.number(size)
 
     def device(self, sizes: Sequence[Dim] = ()) -> dict[str, Expression]:
@@ -173,9 +169,10 @@ def _buffer(value: Value, data: Array) -> Member:
     long_axes = [size for size in data.shape if size != 1]
     if listed is not None:
         start = call("torch.tensor", Setting("values", listed), **dtype)
-    elif data.size and not any(data.strides):
-        shape = tuple(_sizes(data))
-        start = call("torch.full", shape, Setting("fill", data.flat[0]), **dtype)
+    elif not data.any():
+        start = call("torch.zeros", *_sizes(data), **dtype_keywords(value.dtype, FLOAT))
+    elif data.min() == data.max():
+        start = call("torch.full", tuple(_sizes(data)), Setting("fill", data.flat[0]), **dtype)
     elif value.dtype == INT and len(long_axes) == 1 and np.array_equal(data.ravel(), np.arange(data.size)):
         start = call("torch.arange", width("size", data.size))
         if data.ndim > 1:
