@@ -45,7 +45,7 @@ def tidied(expression: str) -> str:
 def lines_of(depth: int, before: str, expression: str, after: str = "") -> list[str]:
     """`before`, the expression and `after`, broken at brackets if they don't fit on one line."""
     node = _parsed(expression)
-    if isinstance(node, ast.Tuple) and len(node.elts) > 1:
+    if before and isinstance(node, ast.Tuple) and len(node.elts) > 1:
         bare = f"{INDENT * depth}{before}{_text(node)[1:-1]}{after}"
         if len(bare) <= LINE_LENGTH:
             return [bare]

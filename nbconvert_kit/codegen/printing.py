@@ -172,8 +172,10 @@ class Printer(ABC):
             return []
         margin = INDENT * depth
         heading = textwrap.wrap(", ".join(rows[0]), LINE_LENGTH - len(f"{margin}{INDENT}# "))
-        lines = [f"# {line}" for line in heading] + [f"{formatting.tidied(text)}," for text in texts]
-        return [f"{margin}{name} = [", *(margin + INDENT + line for line in lines), f"{margin}]"]
+        lines = [f"{margin}{name} = [", *(f"{margin}{INDENT}# {line}" for line in heading)]
+        for text in texts:
+            lines += lines_of(depth + 1, "", text, ",")
+        return [*lines, f"{margin}]"]
 
     def _lines(self, statements: Sequence[Statement], depth: int) -> list[str]:
         return [line for statement in statements for line in self._statement(statement, depth)]

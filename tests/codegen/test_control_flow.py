@@ -11,7 +11,8 @@ import nbconvert_kit as nk
 pytest.importorskip("torch")
 
 SCAN = """g (float[T,3] x, float[3] start) => (float[3] last, float[T,3] steps) {
-    last, steps = Scan <num_scan_inputs = 1, body = step (float[3] h, float[3] row) => (float[3] next, float[3] out) {
+    last, steps = Scan <num_scan_inputs = 1, body = step (float[3] h, float[3] row)
+            => (float[3] next, float[3] out) {
         mixed = MatMul (h, w)
         total = Add (mixed, row)
         next = Tanh (total)

@@ -50,9 +50,9 @@ def _reshape(speller: TorchSpeller, node: Node) -> Expression | Spelled:
     start = _common_length(before, after)
     kept_at_end = _common_length(before[start:][::-1], after[start:][::-1])
     old, new = before[start : len(before) - kept_at_end], after[start : len(after) - kept_at_end]
-    if len(new) == 1 and old:
+    if len(new) == 1 and old and 0 not in before:
         bounds = [start, start + len(old) - 1] if kept_at_end else [start]
-        return method(x, "flatten", *(bounds if any(bounds) else []))
+        return method(x, "flatten", *([] if bounds == [0] else bounds))
     if len(old) == 1 and new and 0 not in before:
         sizes = _sizes(speller, new, value, leaves_one_out=True)
         return method(x, "unflatten", from_end(start, value.rank), tuple(sizes))
