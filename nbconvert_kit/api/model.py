@@ -221,8 +221,8 @@ class Model(Shown):
     ) -> Model:
         """Convert, run the result on `samples`, and compare it with this model.
 
-        `to` is "onnx", "tflite", "coreml", "keras", "tensorflow" or "tensorrt". `options` are the target's.
-        With a `reference` from `nk.recorded`, the result must also give those recorded outputs.
+        `to` is "onnx", "tflite", "coreml", "keras", "tensorflow", "tensorrt" or "torch". `options` are the
+        target's. With a `reference` from `nk.recorded`, the result must also give those outputs.
         """
         if check is True:  # it starts up while the converter is imported
             registry.runtime(self.file).start()
@@ -261,7 +261,10 @@ class Model(Shown):
 
     @public_call()
     def save(self, path: str | PathLike[str]) -> Path:
-        """Write the whole model or nothing. Never replaces the source, or a folder that is not a model."""
+        """Write the whole model or nothing. Never replaces the source, or a folder that is not a model.
+
+        A name that ends in .py saves PyTorch or Keras source code, with the weights beside it.
+        """
         from nbconvert_kit.api.save import save
 
         saved = save(self, path)

@@ -33,6 +33,7 @@ _FOLDERS = (
     "tfjs",
     "caffe",
     "darknet",
+    "python",
 )
 FORMATS: dict[str, Format[ModelFile]] = {
     name: import_module(f"{__package__}.{name}.format").FORMAT for name in _FOLDERS
