@@ -56,6 +56,12 @@ FORMS = {
         "s = MatMul (x, x) m = Add (s, c) y = Softmax (m)",
         {"c": LEFT_PADDING},
     ),
+    "a quotient of three channels": (
+        "float[2,3] x, float[2,3] d",
+        "q = Div (x, d) y = MatMul (q, w)",
+        {"w": normal(3, 4)},
+    ),
+    "the mean of a quotient": ("float[3,3] x, float[3,3] d", "q = Div (x, d) y = ReduceMean (q)", {}),
     "a scalar result": ("float[1,4] x", "y = ReduceSum <keepdims = 0> (x)", {}),
     "one row written": (
         "float[4,5] x, float[1,5] row",

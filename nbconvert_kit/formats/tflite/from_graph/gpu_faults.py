@@ -20,7 +20,7 @@ from nbconvert_kit.lowering.sizes import are_fixed, same_shape
 from nbconvert_kit.lowering.target import Target
 
 GPU_RANK = 4
-_CHANNELS_AT_ONCE = 4
+CHANNELS_AT_ONCE = 4
 _EXACT_IN_FLOAT32 = 2**24
 _BINARY = frozenset(
     {
@@ -177,7 +177,7 @@ def _reverse(node: Node) -> Value | None:
     """Channels come out right only in whole groups."""
     (x,) = node.inputs
     *others, last = node["axes"]
-    if last != x.rank - 1 or not are_fixed(x.shape[last]) or not x.shape[last] % _CHANNELS_AT_ONCE:
+    if last != x.rank - 1 or not are_fixed(x.shape[last]) or not x.shape[last] % CHANNELS_AT_ONCE:
         return None
     return movement.reverse(ops.reverse(x, axes=others), axes=[last])
 
@@ -185,9 +185,9 @@ def _reverse(node: Node) -> Value | None:
 def _top_k(node: Node) -> list[Value] | None:
     """It too needs whole groups of channels. What is added comes last, and so loses every tie."""
     x, count = node.inputs
-    if x.dtype != FLOAT or not are_fixed(x.shape[-1]) or not x.shape[-1] % _CHANNELS_AT_ONCE:
+    if x.dtype != FLOAT or not are_fixed(x.shape[-1]) or not x.shape[-1] % CHANNELS_AT_ONCE:
         return None
-    filling = ops.full((*x.shape[:-1], -x.shape[-1] % _CHANNELS_AT_ONCE), -np.inf, FLOAT)
+    filling = ops.full((*x.shape[:-1], -x.shape[-1] % CHANNELS_AT_ONCE), -np.inf, FLOAT)
     return ops.top_k(ops.concat(x, filling, axis=x.rank - 1), count)
 
 

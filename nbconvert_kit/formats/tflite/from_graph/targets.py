@@ -22,6 +22,7 @@ from nbconvert_kit.formats.tflite.from_graph.gpu_faults import (
     keep_signs_of_powers,
 )
 from nbconvert_kit.formats.tflite.from_graph.gpu_forms import prefer_gpu_forms, require_gpu_forms
+from nbconvert_kit.formats.tflite.from_graph.gpu_lanes import clear_spare_lanes
 from nbconvert_kit.formats.tflite.from_graph.integer_forms import prefer_integer_forms
 from nbconvert_kit.formats.tflite.from_graph.long_means import refine_long_means
 from nbconvert_kit.formats.tflite.from_graph.signs import is_positive
@@ -33,7 +34,14 @@ from nbconvert_kit.lowering.sizes import same_shape
 from nbconvert_kit.lowering.target import Pass, Target
 
 _SIMPLIFYING = (simplify_masks, *pipeline.SIMPLIFYING, soften_masks)
-_FITTING = (*pipeline.FITTING, refine_long_means, prefer_gpu_forms, decompose, avoid_gpu_faults)
+_FITTING = (
+    *pipeline.FITTING,
+    refine_long_means,
+    prefer_gpu_forms,
+    decompose,
+    avoid_gpu_faults,
+    clear_spare_lanes,
+)
 _MOST_COMPARISONS = 2**20
 """The formula for a scatter compares every row with every update."""
 
@@ -134,6 +142,7 @@ _GPU_PASSES = (
     require_gpu_forms,
     decompose,
     avoid_gpu_faults,
+    clear_spare_lanes,
 )
 _INTEGER_PASSES = (*_SIMPLIFYING, *pipeline.FITTING, prefer_integer_forms)
 DEVICE_TARGETS = {
