@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array
@@ -48,6 +49,16 @@ def picture(figure: "Figure") -> str:
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 
+def _highlighted(code: str) -> Markup:
+    """Pygments escapes the text. `results.css` has the colours."""
+    import pygments
+    from pygments.formatters.html import HtmlFormatter
+    from pygments.lexers.python import PythonLexer
+
+    spans = pygments.highlight(code, PythonLexer(), HtmlFormatter(nowrap=True, classprefix="nk-py-"))
+    return Markup(f'<pre class="nk-source" tabindex="0">{spans}</pre>')
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -63,7 +74,7 @@ def _environment() -> Environment:
     environment.filters.update(bytes=byte_size, counted=counted, listed=listed, number="{:,}".format)
     environment.filters.update(attribute_text=attribute_text, statistics=_statistics, percent=percent)
     environment.filters.update(described=labels.described, tone=labels.tone, effect=labels.effect)
-    environment.filters.update(scaling=scaling_text)
+    environment.filters.update(scaling=scaling_text, highlighted=_highlighted)
     return environment
 
 

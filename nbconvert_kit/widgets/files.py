@@ -7,7 +7,7 @@ from pathlib import Path
 from nbconvert_kit.formats import registry
 
 PAGE = 100
-_SUFFIXES = {"tensorflow": ""}
+_SUFFIXES = {"tensorflow": "", "torch": ".py"}
 """Where the usual way to save a model is not its format's first suffix. A SavedModel is a plain folder."""
 
 

@@ -6,7 +6,9 @@ from pathlib import Path
 import traitlets
 from anywidget import AnyWidget
 
+from nbconvert_kit.api.model import Model
 from nbconvert_kit.core.code import call
+from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.display import html
 from nbconvert_kit.widgets import files, forms, plots, scatter
 from nbconvert_kit.widgets.actions import with_controls
@@ -26,6 +28,7 @@ TABS = {
     "tradeoffs": "Trade-offs",
     "compare": "Compare",
     "profile": "Profile",
+    "code": "Code",
     "save": "Save",
 }
 
@@ -38,7 +41,11 @@ class Panel(AnyWidget):
     def __init__(self, name: str, session: Session) -> None:
         super().__init__()
         self._name, self._session = name, session
-        self._kept = {"plot": lru_cache(16)(plots.images), "preview": lru_cache(1)(preview)}
+        self._kept = {
+            "plot": lru_cache(16)(plots.images),
+            "preview": lru_cache(1)(preview),
+            "source_code": lru_cache(1)(_source_code),
+        }
 
     def refresh(self) -> None:
         needs_model = self._name not in ("timeline", "status", "open")
@@ -49,7 +56,20 @@ class Panel(AnyWidget):
 
 
 def _tabs(session: Session) -> dict[str, str]:
-    return TABS
+    """Code is there only for the targets that can be saved as code."""
+    has_code = session.model.format in ("torch", "keras") and session.model.conversion_check is not None
+    return {name: title for name, title in TABS.items() if name != "code" or has_code or session.tab == name}
+
+
+def _source_code(model: Model) -> tuple[str, str]:
+    """The text, or else why there is none."""
+    from nbconvert_kit.api.source_code import code_of
+
+    try:
+        text = code_of(model)
+    except ModelError as error:
+        return "", str(error)
+    return (text, "") if text else ("", "Convert to PyTorch or Keras, and the result's code shows here.")
 
 
 def _message(session: Session) -> Message | None:

@@ -4,7 +4,7 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from nbconvert_kit.core.errors import ModelError
@@ -57,15 +57,16 @@ def _unused(path: Path) -> Path:
 
 
 class Download:
-    """What `write` makes at a path of this name: as it is if that is one file, and else as a zip."""
+    """What is written into `folder`: as it is if that is one file, and else as a zip."""
 
-    def __init__(self, name: str, write: Callable[[Path], object]) -> None:
+    def __init__(self) -> None:
         self._temporary = tempfile.TemporaryDirectory()
-        folder = Path(self._temporary.name, "files")
-        write(folder / name)
-        [self._file, *others] = folder.iterdir()
+        self.folder = Path(self._temporary.name, "files")
+
+    def pack(self, name: str) -> None:
+        [self._file, *others] = self.folder.iterdir()
         if others or self._file.is_dir():
-            self._file = Path(shutil.make_archive(str(folder), "zip", folder))
+            self._file = Path(shutil.make_archive(str(self.folder), "zip", self.folder))
             name += ".zip"
         self.name = name
         self.title = f"Downloading {name}"

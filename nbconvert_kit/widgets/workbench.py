@@ -20,7 +20,7 @@ from nbconvert_kit.widgets.panels import TABS, Panel
 from nbconvert_kit.widgets.session import Opening, Session
 
 PANELS = ("open", "timeline", "graph", *TABS)
-WIDE_TABS = ("tradeoffs",)
+WIDE_TABS = ("tradeoffs", "code")
 """These take the graph's place as well."""
 
 

@@ -3,7 +3,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.display import dense
+from support.display import Page, dense
 from support.workbench import User
 
 import nbconvert_kit as nk
@@ -54,3 +54,22 @@ def test_a_download_is_the_saved_file_or_a_zip_of_several():
     name, content = downloaded(user, "both.onnx")
     assert name == "both.onnx.zip"
     assert sorted(zipfile.ZipFile(io.BytesIO(content)).namelist()) == ["both.onnx", "both.wide.onnx"]
+
+
+def test_a_file_beside_the_main_one_is_not_replaced_unasked_either():
+    Path("both.wide.onnx").write_text("precious")
+    user = User(nk.combine(narrow=nk.load(dense(4)), wide=nk.load(dense(16))))
+    user.click("save", "Save the model", path="both.onnx")
+    assert "both.wide.onnx exists" in user.reads("status")
+    assert Path("both.wide.onnx").read_text() == "precious"
+    assert not Path("both.onnx").exists()
+
+
+def test_generated_code_shows_as_it_is_saved():
+    user = User("dense.onnx")
+    user.convert("torch", check="False")
+    user.click("code", "Save the code")
+    saved = Path("dense.py").read_text()
+    assert "class " in saved
+    for page in (user.page("code"), Page(user.bench.model._repr_html_())):
+        assert saved.strip() in page.text

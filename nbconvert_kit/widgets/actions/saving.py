@@ -1,64 +1,98 @@
 """Actions that write a model or a report: to the server's disk, or to the browser's."""
 
 import os
+import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import nbconvert_kit as nk
 from nbconvert_kit.api import staging
+from nbconvert_kit.api.model import Model
 from nbconvert_kit.api.save import check_is_no_source
 from nbconvert_kit.api.save import save as save_quietly
+from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.widgets.actions.transferring import Reply
 from nbconvert_kit.widgets.messages import Message
 from nbconvert_kit.widgets.session import Session
 from nbconvert_kit.widgets.transfers import Download
 
 Product = Literal["model", "report"]
+NOT_CONFIRMED = ".* is not confirmed"
+
+
+class _ExistsError(ModelError):
+    """Its argument is the path of a file that would be replaced."""
 
 
 def save(session: Session, product: Product, path: str) -> None:
     """A file that exists is replaced only by a button that names it, and that holds for this stage alone."""
-    model, write = session.model, _writer(session, product)
     destination = staging.destination(path.strip(), product)
-    place = staging.resolved(destination)
-    check_is_no_source(place, [file for stage in session.stages.all for file in stage.change.files])
+    _save(session, session.model, product, destination, may_replace=False)
+
+
+def _save(session: Session, model: Model, product: Product, destination: Path, may_replace: bool) -> None:
+    opened = [file for stage in session.stages.all for file in stage.change.files]
+
+    def check_place(place: Path) -> None:
+        check_is_no_source(place, opened)
+        if os.path.lexists(place) and not may_replace:
+            raise _ExistsError(destination.with_name(place.name))
 
     def work() -> None:
-        write(destination)
+        try:
+            check_place(staging.resolved(destination))
+            doubt = _write(session, model, product, destination, check_place)
+        except _ExistsError as error:
+            [existing] = error.args
+            steps = {f"Replace {existing}": lambda: _save(session, model, product, destination, True)}
+            text = f"{existing} exists, so nothing was saved. Choose another name, or:"
+            session.message = Message(text, failed=True, next_steps=steps)
+            return
         if product == "model":
             session.saved[model] = destination
-        session.message = Message(f"Saved {destination}.", session.check_of(model))
+        session.message = _outcome(session, model, f"Saved {destination}.", doubt)
 
-    def start() -> None:
-        session.start("Saving", work)
-
-    if os.path.lexists(place):
-        text = f"{destination} exists, so nothing was saved. Choose another name, or:"
-        session.message = Message(text, failed=True, next_steps={f"Replace {destination}": start})
-    else:
-        start()
+    session.start("Saving", work)
 
 
 def download(session: Session, reply: Reply, id: str, product: Product, path: str) -> None:
     """The page then asks for the pieces."""
-    model, write = session.model, _writer(session, product)
+    model = session.model
     name = staging.destination(path.strip(), product).name
 
     def work() -> None:
-        session.transfers[id] = transfer = Download(name, write)
-        session.message = Message(f"Sent {transfer.name} to your browser.", session.check_of(model))
+        transfer = Download()
+        doubt = _write(session, model, product, transfer.folder / name)
+        transfer.pack(name)
+        session.transfers[id] = transfer
+        session.message = _outcome(session, model, f"Sent {transfer.name} to your browser.", doubt)
         reply({"name": transfer.name, "size": transfer.size}, [])
 
     session.start(f"Preparing {name}", work)
 
 
-def _writer(session: Session, product: Product) -> Callable[[Path], object]:
-    """A message shows the verdict, in place of the warning that `Model.save` gives."""
-    model, comparison = session.model, session.comparison
-    if product == "model":
-        return lambda path: save_quietly(model, path)
-    return lambda path: nk.report(model, path, comparison)
+def _write(
+    session: Session,
+    model: Model,
+    product: Product,
+    path: Path,
+    check_place: Callable[[Path], None] = lambda place: None,
+) -> str:
+    """Returns the warning of a check that saving itself makes, which no one would see in this thread."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", NOT_CONFIRMED)
+        if product == "model":
+            save_quietly(model, path, check_place)
+        else:
+            nk.report(model, path, session.comparisons.get(model))
+    texts = [str(warning.message) for warning in caught]
+    return " ".join(text for text in texts if re.match(NOT_CONFIRMED, text))
+
+
+def _outcome(session: Session, model: Model, text: str, doubt: str) -> Message:
+    return Message(f"{text} {doubt}", failed=True) if doubt else Message(text, session.check_of(model))
 
 
 ACTIONS = (save, download)
