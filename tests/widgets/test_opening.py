@@ -93,7 +93,7 @@ def test_overlapping_uploads_arrive_whole_replace_nothing_and_both_open(monkeypa
         for upload in ("first", "second"):
             user.send("upload_piece", [content[offset : offset + 200]], id=upload, index=0)
     for upload in ("first", "second"):
-        user.send("finish_upload", id=upload, purpose="model")
+        user.send("finish_upload", id=upload, purpose="model", fields={})
     may_load.set()
     user.waits = True
     user.wait()
@@ -120,5 +120,5 @@ def test_the_files_of_one_model_are_uploaded_together():
     user.send("begin_upload", id="one", names=list(contents), size=sum(map(len, contents.values())))
     for index, content in enumerate(contents.values()):
         user.send("upload_piece", [content], id="one", index=index)
-    user.send("finish_upload", id="one", purpose="model")
+    user.send("finish_upload", id="one", purpose="model", fields={})
     assert user.bench.model.summary().parameters == 32 * 32

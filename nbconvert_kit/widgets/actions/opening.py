@@ -25,11 +25,15 @@ def browse(session: Session, folder: str, part: str = "", first: int = 0) -> Non
     session.browser = Browser(Path(os.path.normpath(folder)), part.strip(), first)
 
 
-def load(session: Session, source: str, trust: str = "", **texts: str) -> None:
+def load(session: Session, **texts: str) -> None:
+    start_opening(session, from_form(**texts))
+
+
+def from_form(source: str, trust: str = "", **texts: str) -> Opening:
     options = forms.read(forms.OPEN, texts)
     if trust:
         options["trust"] = True
-    start_opening(session, Opening(source, options))
+    return Opening(source, options)
 
 
 def start_opening(session: Session, opening: Opening, *, may_wait: bool = False) -> None:

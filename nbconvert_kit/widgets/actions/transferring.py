@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Literal
 
 from nbconvert_kit.widgets.actions.measuring import choose_samples
-from nbconvert_kit.widgets.actions.opening import start_opening
+from nbconvert_kit.widgets.actions.opening import from_form, start_opening
 from nbconvert_kit.widgets.messages import Message
-from nbconvert_kit.widgets.session import Opening, Session
+from nbconvert_kit.widgets.session import Session
 from nbconvert_kit.widgets.transfers import Download, Upload
 
 Reply = Callable[[Mapping[str, object], list[bytes]], None]
@@ -31,14 +31,15 @@ def upload_piece(session: Session, reply: Reply, id: str, index: int, piece: byt
     reply({}, [])
 
 
-def finish_upload(session: Session, id: str, purpose: Literal["model", "samples"]) -> None:
+def finish_upload(session: Session, id: str, purpose: Literal["model", "samples"], fields: dict[str, str]) -> None:
     upload = session.transfers.pop(id, None)
     if not isinstance(upload, Upload):
         return
     if purpose == "model":
-        start_opening(session, Opening(str(upload.finish())), may_wait=True)  # a step may be running
+        opening = from_form(**fields | {"source": str(upload.finish())})
+        start_opening(session, opening, may_wait=True)  # a step may be running
     else:
-        choose_samples(session, str(upload.finish("samples")))
+        choose_samples(session, **fields | {"path": str(upload.finish("samples"))})
 
 
 def download_piece(session: Session, reply: Reply, id: str) -> None:

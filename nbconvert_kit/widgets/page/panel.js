@@ -70,7 +70,7 @@ function listen(model, el, touched) {
     event.target.form.requestSubmit(); // JupyterLab stops the browser from doing so
   });
   el.addEventListener('change', ({ target }) => {
-    if (target.type === 'file') upload(model, target);
+    if (target.type === 'file') upload(model, target, valuesOf(target.form, target.form));
     else if (target.dataset.action) send(target, { [target.name]: target.value });
   });
   el.addEventListener('input', ({ target }) => {

@@ -16,7 +16,8 @@ function ask(model, action, values, buffers = []) {
   });
 }
 
-async function upload(model, input) {
+// `fields` are those of the input's form, and say how the files are to be read.
+async function upload(model, input, fields) {
   const files = [...input.files];
   input.value = ''; // or choosing the same file again would be no change
   if (!files.length) return;
@@ -28,7 +29,7 @@ async function upload(model, input) {
       await ask(model, 'upload_piece', { id, index }, [await file.slice(offset, offset + PIECE_BYTES).arrayBuffer()]);
     }
   }
-  model.send({ action: 'finish_upload', values: { id, purpose: input.dataset.purpose } });
+  model.send({ action: 'finish_upload', values: { id, purpose: input.dataset.purpose, fields } });
 }
 
 async function download(model, values) {
