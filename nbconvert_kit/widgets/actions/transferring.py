@@ -31,7 +31,9 @@ def upload_piece(session: Session, reply: Reply, id: str, index: int, piece: byt
     reply({}, [])
 
 
-def finish_upload(session: Session, id: str, purpose: Literal["model", "samples"], fields: dict[str, str]) -> None:
+def finish_upload(
+    session: Session, id: str, purpose: Literal["model", "samples"], fields: dict[str, str]
+) -> None:
     upload = session.transfers.pop(id, None)
     if not isinstance(upload, Upload):
         return

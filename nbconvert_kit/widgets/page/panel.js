@@ -28,6 +28,17 @@ function replace(el, html, touched) {
   current?.closest('ol').scrollTo({ left: current.offsetLeft - el.clientWidth / 2 });
 }
 
+// If only progress has moved, the rest stays: a Cancel button that is replaced under the pointer gets no click.
+function advance(el, oldHtml, newHtml) {
+  if (!el.querySelector('[data-progress]')) return false;
+  const [old, fresh] = [oldHtml, newHtml].map((innerHTML) => Object.assign(document.createElement('div'), { innerHTML }));
+  const bars = [...fresh.querySelectorAll('[data-progress]')];
+  [...old.querySelectorAll('[data-progress]'), ...bars].forEach((bar) => bar.remove());
+  if (old.innerHTML !== fresh.innerHTML) return false;
+  el.querySelectorAll('[data-progress]').forEach((bar, index) => bar.replaceWith(bars[index]));
+  return true;
+}
+
 // The values in data-with, and the fields of a form. A field may belong to a group, or a tick to a list.
 function valuesOf(control, form) {
   const values = JSON.parse(control.dataset.with ?? '{}');
@@ -83,27 +94,12 @@ function listen(model, el, touched) {
 
 function render({ model, el }) {
   const touched = new Map();
-  let shown = null;
-  let isPressed = false;
+  let shown = '';
   const show = () => {
-    if (isPressed || shown === model.get('html')) return;
-    shown = model.get('html');
-    replace(el, shown, touched);
+    const html = model.get('html');
+    if (!advance(el, shown, html)) replace(el, html, touched);
+    shown = html;
   };
-  // A button that is replaced between press and release gets no click, and progress replaces Cancel all the time.
-  el.addEventListener('pointerdown', ({ target, button }) => {
-    if (button !== 0 || !target.closest('button')) return;
-    isPressed = true;
-    const pressed = new AbortController();
-    const release = () => {
-      pressed.abort();
-      setTimeout(() => {
-        isPressed = false;
-        show();
-      });
-    };
-    for (const name of ['pointerup', 'pointercancel', 'blur']) addEventListener(name, release, { signal: pressed.signal });
-  });
   el.classList.add('nk', 'nk-panel', 'mathjax_ignore');
   el.tabIndex = -1;
   el.dataset.lmSuppressShortcuts = 'true'; // or Enter on a button would edit the cell
