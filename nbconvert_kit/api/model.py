@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbconvert_kit.core.arguments import check_arguments
 from nbconvert_kit.core.combined import CombinedFile
-from nbconvert_kit.core.errors import ModelError, reading
+from nbconvert_kit.core.errors import ModelError, attempt, reading
 from nbconvert_kit.core.findings import Findings, Fix
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.names import spelling
@@ -135,6 +135,17 @@ class Model(Shown):
     def native(self) -> Any:
         """A new copy of the framework's own object."""
         return self.file.native()
+
+    @cached_property
+    def source_code(self) -> str | None:
+        """What `save("net.py")` writes, for the result of a conversion to PyTorch or Keras."""
+        if self.format not in ("torch", "keras"):
+            return None
+        from nbconvert_kit.api.source_code import code_of
+
+        with attempt():
+            return code_of(self)
+        return None
 
     @property
     def labels(self) -> tuple[str, ...]:
