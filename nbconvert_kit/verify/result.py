@@ -120,6 +120,8 @@ class Evidence:
     ranks: Mapping[str, Array]
     """For each list of scores: how often the reference's best was the candidate's first, second, ..."""
     alignments: Mapping[str, Alignment | None] = field(default_factory=dict)
+    gains: Mapping[str, Array] = field(default_factory=dict)
+    """By which a lower precision has scaled the channels of the candidate's inner tensors."""
 
 
 def _reported_error(measured: Measurement) -> float:
@@ -266,9 +268,8 @@ class Comparison(Shown):
         if layer.tensor in self.evidence.outputs:
             return self.evidence.outputs[layer.tensor]
         expected = fetch(pairing.reference, sample, [layer.tensor])[layer.tensor]
-        actual = fetch(pairing.candidate, pairing.feeds(sample), [layer.candidate_tensor])[
-            layer.candidate_tensor
-        ]
+        name, gains = layer.candidate_tensor, self.evidence.gains
+        actual = fetch(pairing.candidate, pairing.feeds(sample), [name], gains)[name]
         alignment = self.evidence.alignments[layer.tensor]
         return expected, alignment.apply(actual, expected.shape) if alignment else actual
 
