@@ -56,9 +56,7 @@ def compare(
         if samples is not None or layers:
             raise ModelError("A recording has only its own samples and outputs. Drop `samples` and `layers`.")
         check_model(candidate, "compare")
-        return _compare_recorded(
-            reference, candidate, Scorer(reference.outline, candidate.labels, truth, metric)
-        )
+        return _compare_recorded(reference, candidate, Scorer(reference, candidate.labels, truth, metric))
     if truth is not None and samples is None:
         raise ModelError("`truth` holds the right answers for your samples. Pass those as `samples=`.")
     reference, candidate = _as_model(reference, candidate), _as_model(candidate, reference)
@@ -67,7 +65,7 @@ def compare(
         raise ModelError(
             "Generated text has no `truth`. For a perplexity, load the model without `cache_length`."
         )
-    scorer = Scorer(reference.file.outline, reference.labels or candidate.labels, truth, metric)
+    scorer = Scorer(reference.file, reference.labels or candidate.labels, truth, metric)
     with shown("Comparing"):
         terms = Terms(on_sample=scorer.add) if is_scored else Terms()
         comparison = _scored(compare_outputs(reference, candidate, samples, terms), scorer)

@@ -13,7 +13,7 @@ import numpy as np
 
 from nbconvert_kit.core.arguments import is_list
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.core.outline import Outline
+from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.public_call import public_call
 from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.specs import Array, Feeds, as_array
@@ -21,7 +21,7 @@ from nbconvert_kit.core.text import counted, listed, printable
 from nbconvert_kit.samples.fitting import SampleError
 from nbconvert_kit.samples.folders import local_path
 from nbconvert_kit.samples.stacks import each_row
-from nbconvert_kit.verify.answers import Task, last_step_of, task_of
+from nbconvert_kit.verify.answers import Task, head_of, task_of
 from nbconvert_kit.verify.observations import Unit
 from nbconvert_kit.verify.task_metrics import LABEL_METRICS, METRICS, Score, as_labels
 
@@ -64,7 +64,7 @@ class ChangedSample:
     reference: int | str | None
     candidate: int | str | None
     share: float
-    """Of its tokens or pixels, how many changed; 1 for a class."""
+    """Of its tokens, pixels or anchors, how many changed; 1 for a class."""
 
 
 @dataclass(frozen=True)
@@ -119,10 +119,10 @@ class Scorer:
     """Watches a comparison go through the user's samples."""
 
     def __init__(
-        self, outline: Outline, labels: tuple[str, ...], truth: object, metric: Metric | None
+        self, file: ModelFile, labels: tuple[str, ...], truth: object, metric: Metric | None
     ) -> None:
-        """`outline` and `labels` are the reference's."""
-        self._outline = outline
+        """`file` and `labels` are the reference's."""
+        self._file = file
         self._labels = labels
         self._output, self._truth = _named_truth(truth)
         self._metric = _checked(metric, self._truth)
@@ -146,7 +146,7 @@ class Scorer:
 
     def _start(self, sample: Feeds, outputs: Mapping[str, Pair]) -> None:
         tasks = {
-            name: task_of(name, last_step_of(self._outline, name), expected, sample)
+            name: task_of(head_of(self._file, name), expected, sample)
             for name, (expected, _) in outputs.items()
         }
         if self._output is None:
@@ -170,7 +170,7 @@ class Scorer:
             self._is_complete = False  # the verdict says so
             return
         labels = None if truth is None else self._score(values, truth)
-        if self._task and values[0].size and values[0].shape == values[1].shape:
+        if self._task and self._task.can_read(values[0]) and values[0].shape == values[1].shape:
             self._note_change(feeds, (self._task.answers(values[0]), self._task.answers(values[1])), labels)
 
     def _score(self, values: Pair, truth: Array) -> Array | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,7 @@ BARS = 12
 
 
 def plot(profile: Profile) -> Figure:
-    by_op: dict[str, float] = Counter()
+    by_op: dict[str, float] = defaultdict(float)
     for layer in profile.layers:
         by_op[layer.op] += layer.seconds
     figure = Plot(height=1.2 + 0.27 * min(len(profile.layers), BARS + 1))

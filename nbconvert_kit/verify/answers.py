@@ -1,4 +1,4 @@
-"""What an output answers: a class, a token for each position, or a class for each pixel of a mask."""
+"""What an output answers: a class, a token for each position, or a class for each pixel or anchor."""
 
 import re
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from nbconvert_kit.core import op_categories as categories
+from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.op_categories import family, kind
 from nbconvert_kit.core.outline import Node, Outline
 from nbconvert_kit.core.specs import Array, Feeds
@@ -15,15 +16,42 @@ from nbconvert_kit.verify.observations import Answers, Unit
 
 LastStep = Literal["argmax", "softmax", "sigmoid", "weights", "features", "other"]
 
-SMALLEST_VOCABULARY = 1000
+SMALLEST_VOCABULARY = 5000
+SHORTEST_SIGNAL = 100
+"""A list this long, of its input's own shape, is a filtered signal and no list of classes."""
 _SCORE_WORDS = ("logit", "prob", "score", "class")
 _MASK_WORDS = ("logit", "mask", "seg")
-_OTHER_WORDS = ("embed", "hidden", "feature", "pooler", "latent", "state", "cache", "present", "box", "loc")
+_OTHER_WORDS = (
+    "embed",
+    "hidden",
+    "feature",
+    "pooler",
+    "latent",
+    "state",
+    "cache",
+    "present",
+    "box",
+    "loc",
+    "norm",
+    "batchnorm",
+    "layernorm",
+)
 _PICTURE_CHANNELS = (1, 3)
 _PASSES_SCORES_ON = (categories.MOVES_VALUES - {"concat", "concatenate", "concatenation"}) | {
     *("quantize", "dequantize", "quantizelinear", "dequantizelinear", "biasadd"),
 }
 _SMALLEST_PROBABILITY = 1e-12
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a model's graph says about one of its outputs."""
+
+    name: str = ""
+    last_step: LastStep = "other"
+    """The kind of work that gives it its meaning."""
+    shares_rows: bool = False
+    """Whether another output has a list for each of its rows, as a detector's boxes beside its scores."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +62,10 @@ class Task:
     form: Literal["labels", "probabilities", "logits"]
     axis: int | None = None
     """That of the classes; None for labels, and for the single score of a yes or no."""
+
+    def can_read(self, value: Array) -> bool:
+        """An output may be empty, or have another rank, on a later sample."""
+        return value.size > 0 and (self.axis is None or value.ndim > max(self.axis, 0))
 
     def answers(self, value: Array) -> Array:
         return value.astype(np.int64) if self.form == "labels" else self.scores(value).argmax(-1)
@@ -49,8 +81,14 @@ class Task:
         return np.log(np.maximum(scores, _SMALLEST_PROBABILITY)) if self.form == "probabilities" else scores
 
 
-def last_step_of(outline: Outline, output: str) -> LastStep:
-    """The kind of work that gives an output its meaning."""
+def head_of(file: ModelFile, output: str) -> Head:
+    own = next((spec.shape or () for spec in file.outputs if spec.name == output), ())
+    others = [spec.shape or () for spec in file.outputs if spec.name != output]
+    shares_rows = len(own) in (2, 3) and any(len(shape) == 3 and shape[1] == own[1] != 1 for shape in others)
+    return Head(output, _last_step(file.outline, output), shares_rows)
+
+
+def _last_step(outline: Outline, output: str) -> LastStep:
     node = _last_node(outline, output)
     if node is None:
         return "other"
@@ -60,7 +98,7 @@ def last_step_of(outline: Outline, output: str) -> LastStep:
         return "softmax"
     if categories.is_any(node, frozenset({"sigmoid", "logistic"})):
         return "sigmoid"
-    if categories.activates(node) or (family(node) == "norm" and "batch" not in kind(node)):
+    if categories.activates(node) or family(node) == "norm":
         return "features"
     return "weights" if family(node) == "product" or "conv" in kind(node) else "other"
 
@@ -83,66 +121,92 @@ def _is_weight(outline: Outline, tensor: str) -> bool:
     return categories.source_of(outline, tensor, _PASSES_SCORES_ON) in outline.weights
 
 
-def task_of(name: str, last_step: LastStep, value: Array, sample: Feeds) -> Task | None:
-    """Judged from an output's name, its last step and one result. None if it answers nothing.
-
-    A plain list of numbers counts as a classifier's scores, unless something says that it is not.
-    """
+def task_of(head: Head, value: Array, sample: Feeds) -> Task | None:
+    """Judged from the graph and from one result. None if the output answers nothing."""
     if not value.size or value.dtype.kind not in "iuf":
         return None
     long_axes = [axis for axis in range(1, value.ndim) if value.shape[axis] > 1]
-    takes_ids = any(fed.dtype.kind in "iu" and fed.itemsize > 1 and fed.ndim > 1 for fed in sample.values())
-    if last_step == "argmax":
+    if head.last_step == "argmax":
         if len(long_axes) > 1:
             return Task("pixel", "labels")
         return Task("token" if long_axes else "class", "labels")
-    if value.dtype.kind != "f" and value.itemsize > 1:
+    holds_amounts = value.dtype.kind == "f" or value.itemsize == 1
+    is_named_otherwise = _mentions(head, _OTHER_WORDS) or head.last_step == "features"
+    if not holds_amounts or (is_named_otherwise and not _gives_scores(head)):
         return None
 
-    name = name.lower()
-    is_gated = last_step in ("softmax", "sigmoid")
-    are_scores = is_gated or _mentions(name, _SCORE_WORDS)
-    if not are_scores and (last_step == "features" or _mentions(name, _OTHER_WORDS)):
+    are_probabilities = value.min() >= 0 and value.max() <= 1 and not _mentions(head, ("logit",))
+    task = Task("class", "probabilities" if are_probabilities else "logits")
+    if head.shares_rows and not _takes_ids(sample):
+        return _detector_task(task, head, value)
+    if value.ndim == 3 and 1 in long_axes and not _has_picture_size(value, sample):
+        return _sequence_task(task, head, value, sample)
+    if len(long_axes) > 1:
+        return _mask_task(replace(task, unit="pixel"), head, value, sample)
+    return _list_task(task, head, value, sample, long_axes[0] if long_axes else None)
+
+
+def _list_task(task: Task, head: Head, value: Array, sample: Feeds, axis: int | None) -> Task | None:
+    """A plain list of numbers counts as a classifier's scores, unless something says that it is not."""
+    if axis is None:
+        is_batch = any(fed.shape[:1] == value.shape for fed in sample.values())
+        if value.ndim == 1 and value.size > 1 and not is_batch:
+            return replace(task, axis=0)
+        return task if head.last_step == "sigmoid" or _mentions(head, ("logit",)) else None
+    size = value.shape[axis]
+    is_signal = size >= SHORTEST_SIGNAL and any(fed.shape == value.shape for fed in sample.values())
+    if not _gives_scores(head) and (is_signal or _has_unit_length(value, axis)):
         return None
-    form: Literal["probabilities", "logits"] = "logits"
-    if value.min() >= 0 and value.max() <= 1 and "logit" not in name:
-        form = "probabilities"
-
-    if not long_axes:
-        is_single_list = value.ndim == 1 and value.size > 1 and last_step != "sigmoid"
-        if is_single_list and (are_scores or all(fed.shape[:1] != value.shape for fed in sample.values())):
-            return Task("class", form, 0)
-        return Task("class", form) if last_step == "sigmoid" or "logit" in name else None
-    if len(long_axes) == 1:
-        [axis] = long_axes
-        if not are_scores and _has_unit_length(value, axis):
-            return None
-        is_vocabulary = takes_ids and value.shape[axis] >= SMALLEST_VOCABULARY
-        return Task("token" if is_vocabulary else "class", form, axis)
-    if value.ndim == 3 and not _has_picture_size(value, sample):
-        is_labelling = last_step == "softmax" or "logit" in name or (last_step == "weights" and takes_ids)
-        return Task("token", form, -1) if is_labelling else None
-    return _mask_task(Task("pixel", form), name, last_step, value, sample)
+    is_vocabulary = _takes_ids(sample) and size >= SMALLEST_VOCABULARY
+    return replace(task, unit="token" if is_vocabulary else "class", axis=axis)
 
 
-def _mask_task(task: Task, name: str, last_step: LastStep, value: Array, sample: Feeds) -> Task | None:
+def _sequence_task(task: Task, head: Head, value: Array, sample: Feeds) -> Task | None:
+    if value.shape[-1] == 1:  # a one-dimensional convolution's classes, or a score for each position
+        return replace(task, axis=1) if head.last_step == "softmax" else None
+    is_dense_on_ids = head.last_step == "weights" and _takes_ids(sample)
+    if head.last_step == "softmax" or _mentions(head, ("logit",)) or is_dense_on_ids:
+        return replace(task, unit="token", axis=-1)
+    return None
+
+
+def _detector_task(task: Task, head: Head, value: Array) -> Task | None:
+    """Nothing says that two lists of finished detections are in the same order, so only anchors count."""
+    if value.ndim != 3:
+        return None
+    if value.shape[-1] == 1:
+        return replace(task, unit="anchor")
+    is_exclusive = head.last_step == "softmax" or _mentions(head, ("logit",))
+    return replace(task, unit="anchor", axis=-1) if is_exclusive else None
+
+
+def _mask_task(task: Task, head: Head, value: Array, sample: Feeds) -> Task | None:
     """Feature maps, heat maps and pictures have the shapes of masks too."""
-    is_named = _mentions(name, _MASK_WORDS)
+    is_named = _mentions(head, _MASK_WORDS)
     axis = 1 if value.shape[1] <= value.shape[-1] else -1
     if value.ndim == 3 or value.shape[axis] == 1:
-        return task if is_named or last_step == "sigmoid" else None
-    if last_step == "softmax":
+        return task if is_named or head.last_step == "sigmoid" else None
+    if head.last_step == "softmax":
         summing = [option for option in (1, -1) if np.allclose(value.sum(option), 1, atol=0.05)]
         return replace(task, axis=summing[0] if summing else axis)
-    has_classes = last_step == "weights" and value.shape[axis] not in _PICTURE_CHANNELS
-    return (
-        replace(task, axis=axis) if is_named or (has_classes and _has_picture_size(value, sample)) else None
-    )
+    has_classes = head.last_step == "weights" and value.shape[axis] not in _PICTURE_CHANNELS
+    if is_named or (has_classes and _has_picture_size(value, sample)):
+        return replace(task, axis=axis)
+    return None
 
 
-def _mentions(name: str, words: tuple[str, ...]) -> bool:
-    """In its last part: those before are the scopes of the layers that it lies in."""
-    return any(part.startswith(words) for part in re.split(r"[^a-z]", name.rpartition("/")[2]))
+def _gives_scores(head: Head) -> bool:
+    return head.last_step in ("softmax", "sigmoid") or _mentions(head, _SCORE_WORDS)
+
+
+def _mentions(head: Head, words: tuple[str, ...]) -> bool:
+    """In the last part of its name: those before are the scopes of the layers that it lies in."""
+    last_part = head.name.lower().rpartition("/")[2]
+    return any(word.startswith(words) for word in re.split(r"[^a-z]", last_part))
+
+
+def _takes_ids(sample: Feeds) -> bool:
+    return any(fed.dtype.kind in "iu" and fed.itemsize > 1 and fed.ndim > 1 for fed in sample.values())
 
 
 def _has_unit_length(value: Array, axis: int) -> bool:
@@ -173,7 +237,7 @@ def with_more(counts: Answers, task: Task, expected: Array, actual: Array) -> An
         clearly_changed = int((shortfall > tolerances.near_tie(logits)).sum())
 
     foreground = 0
-    if task.unit == "pixel":
+    if task.unit != "class":
         background = np.bincount(np.maximum(wanted, 0).ravel()).argmax()
         foreground = int(((wanted != background) | is_changed).sum())
     return Answers(

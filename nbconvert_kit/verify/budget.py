@@ -7,7 +7,7 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.op_categories import coarsest
 from nbconvert_kit.core.specs import Feeds, Results
-from nbconvert_kit.verify.answers import last_step_of
+from nbconvert_kit.verify.answers import head_of
 from nbconvert_kit.verify.measuring import LossMeter, Traits
 from nbconvert_kit.verify.observations import Measurement, Observations
 from nbconvert_kit.verify.verdict import rule_on_lower_precision
@@ -46,8 +46,8 @@ class Budget:
     ) -> list[Measurement]:
         measured = []
         for spec, name in zip(self.source.outputs, expected[0], strict=True):
-            last_step = last_step_of(self.source.outline, spec.name)
-            meter = LossMeter(spec.name, Traits(coarsest(self.precision), last_step=last_step))
+            head = head_of(self.source, spec.name)
+            meter = LossMeter(spec.name, Traits(coarsest(self.precision), head=head))
             for sample, reference, candidate in zip(samples, expected, actual, strict=True):
                 meter.add_trial_result(reference[name], candidate[name], sample)
             measured.append(meter.measurement())

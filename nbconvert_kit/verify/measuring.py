@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.core.text import counted
 from nbconvert_kit.samples.stacks import without_filling
 from nbconvert_kit.verify import excuses, tolerances
-from nbconvert_kit.verify.answers import LastStep, Task, task_of, with_more
+from nbconvert_kit.verify.answers import Head, Task, task_of, with_more
 from nbconvert_kit.verify.loss import Loss, collapse, is_list_of_scores
 from nbconvert_kit.verify.observations import Answers, Deviation, Measurement
 from nbconvert_kit.verify.verdict import percent
@@ -36,7 +36,7 @@ class Traits:
     is_random: bool = False
     may_be_random: bool = False
     is_squashed: bool = False
-    last_step: LastStep = "other"
+    head: Head = field(default_factory=Head)
 
     @property
     def is_coarse(self) -> bool:
@@ -108,12 +108,12 @@ class Meter(ABC):
         return self._add_finite(expected, actual, dtype, occasion)
 
     def _count_answers(self, expected: Array, actual: Array, dtype: np.dtype, sample: Feeds) -> None:
-        if not expected.size or (_holds_labels(dtype) and self.traits.last_step != "argmax"):
+        if not expected.size or (_holds_labels(dtype) and self.traits.head.last_step != "argmax"):
             return
         if not self._has_looked_for_task:
-            self._task = task_of(self.name, self.traits.last_step, expected, sample)
+            self._task = task_of(self.traits.head, expected, sample)
             self._has_looked_for_task = True
-        if self._task:
+        if self._task and self._task.can_read(expected):
             counts = self._found.answers or Answers(self._task.unit)
             expected, actual = without_filling(sample, expected), without_filling(sample, actual)
             self._note(answers=with_more(counts, self._task, expected, actual))
@@ -280,7 +280,7 @@ class _ValueMeter(Meter):
     @property
     def _is_approximated(self) -> bool:
         """A softmax keeps the digits of its smallest values, whatever comes before it."""
-        return self.traits.is_squashed and self.traits.last_step != "softmax"
+        return self.traits.is_squashed and self.traits.head.last_step != "softmax"
 
     def _unexcused(self, question: excuses.Question, difference: Array, occasion: Occasion) -> Array | None:
         """The values that are wrong; None if the reference's own rounding leaves that open on an edge."""
@@ -343,7 +343,7 @@ class LossMeter(Meter):
 
     def __init__(self, name: str, traits: Traits) -> None:
         super().__init__(name, traits)
-        self._loss = Loss(is_softmax=traits.last_step == "softmax")
+        self._loss = Loss(is_softmax=traits.head.last_step == "softmax")
 
     def add_trial_result(self, expected: Array, actual: Array, sample: Feeds) -> None:
         """For a search, which has ruled out other shapes and NaN already."""

@@ -7,7 +7,7 @@ from typing import Literal
 
 from nbconvert_kit.core.metrics import TOLERANCE
 
-Unit = Literal["class", "token", "pixel"]
+Unit = Literal["class", "token", "pixel", "anchor"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Deviation:
 
 @dataclass(frozen=True)
 class Answers:
-    """How many classes, tokens or pixels of a mask were compared, and how many of them changed."""
+    """How many classes, tokens, pixels or anchors were compared, and how many of them changed."""
 
     unit: Unit
     count: int = 0
@@ -32,7 +32,7 @@ class Answers:
     clearly_changed: int = 0
     """Without the near-ties, where the reference all but gave the candidate's answer itself."""
     foreground: int = 0
-    """The pixels that one of the models doesn't give its mask's commonest class."""
+    """Those that are not their sample's commonest answer, such as background or a blank, in both models."""
 
     @property
     def agreement(self) -> float:

@@ -11,7 +11,7 @@ from nbconvert_kit.formats import registry
 from nbconvert_kit.samples.stacks import count_samples
 from nbconvert_kit.verify import batching, tolerances
 from nbconvert_kit.verify.ancestry import Ancestry
-from nbconvert_kit.verify.answers import last_step_of
+from nbconvert_kit.verify.answers import head_of
 from nbconvert_kit.verify.feeders import Feeders
 from nbconvert_kit.verify.measuring import Meter, Occasion, Traits, meter_for
 from nbconvert_kit.verify.observations import Measurement, Observations
@@ -76,7 +76,7 @@ class Observer:
 
     def _traits(self, link: Link) -> Traits:
         name = link.reference.name
-        traits = replace(self._own_traits(name), last_step=last_step_of(self._ancestry.outline, name))
+        traits = replace(self._own_traits(name), head=head_of(self.pairing.reference.interface, name))
         precision = coarsest(self._terms.precision)
         # Rounded weights convert exactly, and the result gets no say in how it is judged.
         if self.pairing.is_conversion or self._terms.is_edit:

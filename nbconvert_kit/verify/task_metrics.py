@@ -1,9 +1,8 @@
 """A model's own score on its task, added up sample by sample so that no output has to be kept."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -57,15 +56,13 @@ LABEL_METRICS = tuple(_OF_LABELS)
 METRICS = (*_OF_LABELS, *_POWERS)
 
 
-@dataclass
 class Score:
     """The running score of one model."""
 
-    metric: str
-
-    def __post_init__(self) -> None:
-        self._numerators: dict[int, float] = Counter()
-        self._denominators: dict[int, float] = Counter()
+    def __init__(self, metric: str) -> None:
+        self.metric = metric
+        self._numerators: dict[int, float] = defaultdict(float)
+        self._denominators: dict[int, float] = defaultdict(float)
 
     def add_labels(self, task: Task, value: Array, labels: Array) -> None:
         for group, numerator, denominator in _OF_LABELS[self.metric](task, value, labels):

@@ -30,7 +30,9 @@ SCORE_ERROR = {"float16": 0.1, "int8": np.inf, "int4": np.inf}
 CHANGED_ANSWERS = 0.05
 """The share of classes, tokens or mask pixels that may change, near-ties aside."""
 CHANGED_FOREGROUND = 0.2
-"""The same among the pixels of a mask that are not background, which may be very few of all."""
+"""The same among the pixels, anchors or tokens that are not background, which may be very few of all."""
+FEWEST_IN_FOREGROUND = 3
+"""Fewer changes make no share."""
 CHANGED_WITH_TIES = 0.15
 """Where this share changes with the near-ties counted, the samples are too close to call."""
 NEAR_TIE = 0.25

@@ -222,7 +222,8 @@ def _rule_by_answers(answers: Answers, seen: Observations) -> Ruling:
         return Ruling(
             "differs", f"{same}: near-ties aside, {percent(clear_share)} changed, limit {percent(limit)}"
         )
-    if answers.foreground and answers.clearly_changed > tolerances.CHANGED_FOREGROUND * answers.foreground:
+    has_a_share = answers.foreground and answers.clearly_changed >= tolerances.FEWEST_IN_FOREGROUND
+    if has_a_share and answers.clearly_changed > tolerances.CHANGED_FOREGROUND * answers.foreground:
         changed = f"{percent(answers.clearly_changed / answers.foreground)} of the foreground changed"
         return Ruling("differs", f"{same}, but {changed}, limit {percent(tolerances.CHANGED_FOREGROUND)}")
     near_ties = answers.changed - answers.clearly_changed
@@ -240,6 +241,8 @@ def _same_answers(answers: Answers, seen: Observations) -> str:
         return f"gives the same mask on {part} pixels"
     if answers.unit == "token":
         return f"gives the same token at {part} positions"
+    if answers.unit == "anchor":
+        return f"gives the same class at {part} anchors"
     noun = "samples" if _has_a_class_for_each_sample(answers, seen) else "rows"
     return f"gives the same class on {part} {noun}"
 

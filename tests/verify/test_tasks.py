@@ -219,3 +219,16 @@ def test_a_devices_own_tolerance_is_the_limit_that_is_named():
     models = [nk.load(parsed(text, w=random(16, 10) * gain)) for gain in (1, 1.0005)]
     assert "differs" in compare_outputs(*models, None, Terms()).headline
     assert re.match("agrees.* limit 0.1%", compare_outputs(*models, None, Terms(tolerance=1e-3)).headline)
+
+
+def test_a_detector_may_not_lose_its_few_detections():
+    text = """g (float[1, 500, 2] x) => (float[1, 500, 2] y, float[1, 500, 2] z) {
+        m = MatMul (x, w)  y = Softmax (m)  z = Neg (x) }"""
+    features = np.zeros((4, 500, 2), np.float32) + np.float32([8, 0])
+    features[range(4), range(4)] = 8, 9
+    weight = np.eye(2, dtype=np.float32)
+    assert "agrees: 'y' gives the same class at 2,000 of 2,000 anchors" in (
+        compared(pair_of(text, weight, 0), features).headline
+    )
+    blind = compared(pair_of(text, weight, np.diag([0, -0.3])), features)
+    assert blind.verdict == "differs" and blind.outputs[0].rms_error < 0.15

@@ -61,7 +61,8 @@ def _tensors_by_kernel(
     kernels: Mapping[str, tuple[str, ...]], nodes: Sequence[tuple[str, ...]], outline: Outline
 ) -> dict[str, tuple[str, ...]]:
     """`kernels` and `nodes` give the outputs of each. Where those were renamed, a kernel's name tells."""
-    found, by_name = {}, []
+    found = {}
+    by_name: list[tuple[str, tuple[str, ...]]] = []
     for name, outputs in kernels.items():
         kept = tuple(tensor for tensor in outputs if tensor and tensor in outline.producers)
         numbered = _NUMBERED_NODE.match(name)
