@@ -69,7 +69,7 @@ def test_generated_code_shows_as_it_is_saved():
     user = User("dense.onnx")
     user.convert("torch", check="False")
     user.click("code", "Save the code")
-    saved = Path("dense.py").read_text()
+    saved, _, _ = Path("dense.py").read_text().rpartition("#")  # the last line holds checksums
     assert "class " in saved
     for page in (user.page("code"), Page(user.bench.model._repr_html_())):
         assert saved.strip() in page.text
