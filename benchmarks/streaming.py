@@ -26,6 +26,8 @@ TOLERANCE = 2e-4
 FLOAT16_TOLERANCE = 1e-2
 """Core ML's states are always float16."""
 
+SUFFIXES = {"tensorflow": "", "torch": ".py", "coreml": ".mlpackage", "tensorrt": ".onnx"}
+
 _RANDOM = np.random.default_rng(0)
 STREAM = _RANDOM.normal(size=(STEPS, 1, 1, FEATURES)).astype(np.float32)
 KERNEL = _RANDOM.normal(0, 0.4, (FEATURES, 4 * UNITS)).astype(np.float32)
@@ -244,8 +246,7 @@ def streamed(model: nk.Model, call: Call) -> list[Array]:
 def judged(exposed: nk.Model, expected: list[Array], target: str, folder: Path) -> tuple[str, float]:
     """Our own verdict, and the largest error over all steps."""
     converted = exposed.convert(target)
-    suffix = {"tensorflow": "", "torch": ".py"}.get(target, registry.FORMATS[target].suffixes[0])
-    path = converted.save(folder / f"as_{target}{suffix}")
+    path = converted.save(folder / f"as_{target}{SUFFIXES.get(target, f'.{target}')}")
     actual = np.reshape(streamed(converted, opened(converted, path)), np.shape(expected))
     return converted.conversion_check.verdict, np.abs(actual - expected).max() / np.abs(expected).max()
 

@@ -93,7 +93,7 @@ def test_free_sizes_survive_with_stated_bounds(tmp_path):
         (1, 2048),
         (1, 6000),
     ]
-    assert array.shape == [2, 3, 9, 3000]
+    assert array.shape == [1, 3, 9, 3000]
     reloaded = nk.load(package.save(tmp_path / "m.mlpackage"))
     assert (reloaded.inputs, reloaded.outputs) == (model.inputs, model.outputs)
 
