@@ -121,22 +121,44 @@ def test_tflite_variables(tmp_path, method):
     assert_streams(nk.load(path), STEPS, [runner(x=step)["output_0"] for step in STEPS])
 
 
-@pytest.mark.parametrize("kind", ["live", "saved", "tflite"])
-def test_signatures_share_their_state(tmp_path, kind):
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    """A TFLite file beside its SavedModel, with one signature that changes what the other reads."""
     memory = Memory()
-    methods = {"add": lambda x: memory.recent.assign_add(x) * 1, "peek": lambda x: memory.recent * x}
-    sources = {"tflite": to_tflite(memory, tmp_path / "model", **methods), "saved": tmp_path / "model"}
-    source = sources.get(kind) or tf.saved_model.load(str(tmp_path / "model"))
+    return to_tflite(
+        memory,
+        tmp_path_factory.mktemp("counter") / "model",
+        add=lambda x: memory.recent.assign_add(tf.sin(x)) * 1,
+        peek=lambda x: memory.recent * tf.sin(x),
+    )
+
+
+@pytest.mark.parametrize("kind", ["live", "saved", "tflite"])
+def test_signatures_share_their_state(counter, kind):
+    source = counter if kind == "tflite" else counter.with_suffix("")
+    if kind == "live":
+        source = tf.saved_model.load(str(source))
     converted = nk.load(source).patch(nk.fixes.expose_state()).convert("tflite")
     add, peek = converted.signatures["add"], converted.signatures["peek"]
     [(name, first)] = add.initial_state.items()
     total = add.run({"x": STEPS[0], name: first})[f"{name}_next"]
     result = peek.run({"x": STEPS[1], name: total})["output_0"]
-    np.testing.assert_allclose(result, (normal(3, seed=1) + STEPS[0]) * STEPS[1], 1e-5)
+    np.testing.assert_allclose(result, (normal(3, seed=1) + np.sin(STEPS[0])) * np.sin(STEPS[1]), 1e-5)
 
     alone = nk.load(source, signature="peek").convert("onnx")
     assert "Other signatures change" in " ".join(alone.history[-1].notes)
-    np.testing.assert_allclose(alone.run(STEPS[1])["output_0"], normal(3, seed=1) * STEPS[1], 1e-5)
+    np.testing.assert_allclose(alone.run(STEPS[1])["output_0"], normal(3, seed=1) * np.sin(STEPS[1]), 1e-5)
+
+
+def test_patched_tflite_signatures_still_share_their_variables(counter, tmp_path):
+    model, ones = nk.load(counter), np.ones(3, np.float32)
+    cut = {}
+    for name, part in model.signatures.items():
+        cut[name] = nk.load(part, inputs=part.find(op="SIN")[0].outputs[0].name)
+    interpreter = Interpreter(str(nk.combine(**cut).save(tmp_path / "cut.tflite")))
+    for name, part in cut.items():
+        result = interpreter.get_signature_runner(name)(**{part.inputs[0].name: ones})
+    np.testing.assert_allclose(result["output_0"], normal(3, seed=1) + 1)
 
 
 @pytest.mark.parametrize("variant", [{}, {"clip": 13.0}, {"width": 2, "time_major": True}], ids=str)

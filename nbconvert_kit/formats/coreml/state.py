@@ -1,13 +1,11 @@
 """Makes an ML Program's states ordinary tensors. A new state holds zeros."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.resetting import state_finding
-from nbconvert_kit.core.specs import TensorSpec
+from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.coreml import features, values
 from nbconvert_kit.formats.coreml.from_graph.names import Identifiers
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
@@ -35,7 +33,7 @@ def exposed(file: CoreMLPackage) -> CoreMLPackage:
     if not file.state:
         return file
     model, last_values = _without_states(file)
-    interface, function = interface_of(model), function_of(model)
+    interface, function = interface_of(model), _function(model)
     block = block_of(function)
     names = Identifiers()
     for operation in values.all_operations(block):
@@ -57,7 +55,7 @@ def from_zeros(file: CoreMLPackage) -> CoreMLPackage:
     if not file.state:
         return file
     model, _ = _without_states(file)
-    operations = block_of(function_of(model)).operations
+    operations = block_of(_function(model)).operations
     fills = []
     for spec in file.state:
         shape, zero = _literal(np.array(spec.shape, np.int32)), _literal(np.zeros((), spec.dtype))
@@ -74,7 +72,7 @@ def _without_states(file: CoreMLPackage) -> tuple[Message, dict[str, Message]]:
     if reason := obstacle(file):
         raise ModelError(state_finding([spec.name for spec in file.state], (), reason).message)
     model = copied(file.proto)
-    function = function_of(model)
+    function = _function(model)
     latest = {spec.name: mil.Argument.Binding(name=spec.name) for spec in file.state}
     kept = []
     for operation in block_of(function).operations:
@@ -87,13 +85,15 @@ def _without_states(file: CoreMLPackage) -> tuple[Message, dict[str, Message]]:
             del operation.inputs["input"]
         kept.append(operation)
     refill(block_of(function).operations, kept)
-    refill(function.inputs, _other_than(function.inputs, latest))
+    refill(function.inputs, [value for value in function.inputs if value.name not in latest])
     del interface_of(model).state[:]
     return model, latest
 
 
-def _other_than(declared: Iterable[Message], names: Iterable[str]) -> list[Message]:
-    return [value for value in declared if value.name not in names]
+def _function(model: Message) -> Message:
+    function = function_of(model)
+    assert function is not None, "`obstacle` has ruled that out"
+    return function
 
 
 def _state_of(access: Message) -> str:
@@ -104,7 +104,7 @@ def _declare(declared: Message, like: TensorSpec) -> None:
     values.set_type(declared.type, np.dtype(like.dtype), like.shape or ())
 
 
-def _literal(value: np.ndarray) -> Message:
+def _literal(value: Array) -> Message:
     binding = mil.Argument.Binding()
     values.set_value(binding.value, value)
     return binding

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.equal_weights import EqualWeights
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tflite import metadata
@@ -26,8 +25,11 @@ _POSITIONAL_METADATA = {"model_control_dependencies", "OfflineMemoryAllocation"}
 
 def combine(files: Mapping[str, TfliteFile]) -> TfliteFile:
     """Of each file, only what its default signature runs is taken."""
+    first = next(iter(files.values()))
     with reporting_damage():
-        return TfliteFile(metadata.repacked(_Combination(files).model, next(iter(files.values())).blob))
+        blob = metadata.repacked(_Combination(files).model, first.blob)
+    has_one_origin = all(file.origin == first.origin for file in files.values())
+    return TfliteFile(blob, origin=first.origin if has_one_origin else None)
 
 
 class _Combination:
@@ -36,8 +38,8 @@ class _Combination:
     def __init__(self, files: Mapping[str, TfliteFile]) -> None:
         self._codes = OperatorCodes()
         self._weights = EqualWeights[int]()
-        self._callees: dict[tuple[Blob, int], int] = {}
-        self._blobs = list(dict.fromkeys(file.blob for file in files.values()))
+        self._callees: dict[Hashable, int] = {}
+        self._origins = list(dict.fromkeys(file.origin for file in files.values()))
         first = next(iter(files.values())).tables
         self.model = model = fb.ModelT(version=first.version, description=first.description)
         model.operatorCodes = self._codes.codes
@@ -84,19 +86,22 @@ class _Combination:
             return None
         options = copy.copy(source)
         for field, value in vars(source).items():
-            if field.endswith("SubgraphIndex"):
+            if field == "initSubgraphIndex":
+                # Signatures with the same variables keep one subgraph to set them, which then runs only once.
+                setattr(options, field, self._callee(file, value, (file.origin, file.subgraphs[value].name)))
+            elif field.endswith("SubgraphIndex"):
                 setattr(options, field, self._callee(file, value))
             elif field.endswith("SubgraphIndices") and value is not None:
                 setattr(options, field, [self._callee(file, int(number)) for number in value])
         # Variables are shared by name. Those of different files must stay apart.
-        origin = self._blobs.index(file.blob)
+        origin = self._origins.index(file.origin)
         if origin and isinstance(options, fb.VarHandleOptionsT):
             options.container = f"{text_of(options.container)}{origin}"
         return options
 
-    def _callee(self, file: TfliteFile, number: int) -> int:
-        """Signatures of one file keep one subgraph to set their variables, which then runs only once."""
-        key = file.blob, number
+    def _callee(self, file: TfliteFile, number: int, key: Hashable = None) -> int:
+        """Its new number. Subgraphs with the same `key` become one."""
+        key = key or (file.blob, number)
         if key not in self._callees:
             self._callees[key] = len(self.model.subgraphs)
             self.model.subgraphs.append(None)

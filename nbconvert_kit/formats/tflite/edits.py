@@ -49,7 +49,7 @@ def select(file: TfliteFile, inputs: InputChoice, outputs: Sequence[str] | None)
     model = draft.finish(signature)
     if (main.inputs, main.outputs) != (file.main.inputs, file.main.outputs):  # it describes the old ones
         model.metadata = [entry for entry in model.metadata or () if text_of(entry.name) != metadata.ENTRY]
-    edited = TfliteFile(metadata.repacked(model, file.blob), file.chosen_signature)
+    edited = TfliteFile(metadata.repacked(model, file.blob), file.chosen_signature, origin=file.origin)
     return edited.alone() if file.hides_signatures else edited
 
 

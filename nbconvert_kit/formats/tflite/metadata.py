@@ -116,7 +116,7 @@ def description_of(model: SchemaObject, blob: Blob, interface: Interface) -> Des
 
 def _description(fields: Fields, blob: Blob, interface: Interface) -> Description:
     graph = fields.get("subgraphs", [{}])[0]
-    images = {}
+    images: dict[str, Image] = {}
     for port, tensor in zip(interface.inputs, graph.get("inputs", ()), strict=False):
         images |= _image(port, tensor)
     files = graph.get("outputs", [{}])[0].get("files", ())

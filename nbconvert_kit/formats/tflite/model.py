@@ -52,15 +52,21 @@ class TfliteFile(ModelFile):
     format = "tflite"
 
     def __init__(
-        self, blob: Blob, chosen_signature: str | None = None, whole: TfliteFile | None = None
+        self,
+        blob: Blob,
+        chosen_signature: str | None = None,
+        whole: TfliteFile | None = None,
+        origin: str | None = None,
     ) -> None:
         self.blob = blob
         self.chosen_signature = chosen_signature
         self.whole = whole
         """The file that `with_signature` took this one from, whose tables it shares."""
+        self.origin = origin or blob.name
+        """The same for the signatures and edits of one file, which have their variables in common."""
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return TfliteFile, (self.blob, self.chosen_signature, self.whole)
+        return TfliteFile, (self.blob, self.chosen_signature, self.whole, self.origin)
 
     @cached_property
     def root(self) -> SchemaObject:
@@ -149,7 +155,7 @@ class TfliteFile(ModelFile):
         }
 
     def with_signature(self, name: str) -> TfliteFile:
-        return self if len(self.signatures) == 1 else TfliteFile(self.blob, name, self)
+        return self if len(self.signatures) == 1 else TfliteFile(self.blob, name, self, self.origin)
 
     @property
     def hides_signatures(self) -> bool:

@@ -10,7 +10,6 @@ import numpy as np
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.errors import ModelError, UnavailableError
-from nbconvert_kit.core.quantization import Range
 from nbconvert_kit.core.runtime import Call, Result, Runtime
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.core.text import listed
@@ -80,12 +79,6 @@ class LiteRT(Runtime):
         inner = self._ports([name for name in tensors or () if name not in outputs])
         results = self._run([self._as_stored(feeds) for feeds in calls], inner)
         return [_only(result, tensors or outputs) for result in results]
-
-    def ranges(self, calls: Sequence[Feeds], tensors: Sequence[str]) -> dict[str, Range]:
-        """The least and the greatest value of each tensor over all calls."""
-        file, ports = self._file, self._ports(tensors)
-        blob = _with_more_outputs(file, ports)
-        return worker.ranges(blob.path, file.interface, calls, ports, bool(file.state))
 
     def gather(self, calls: Sequence[Feeds], statistics: "Statistics") -> "Statistics":
         """The statistics, with the tensors of all calls added."""

@@ -10,7 +10,6 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
 from nbconvert_kit.core import heap, progress
-from nbconvert_kit.core.quantization import Range, ranges_over
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.core.timing import median_seconds
@@ -33,13 +32,6 @@ def run(
         outputs | dict(_inner_values(interpreter, interface, inner))
         for interpreter, outputs in _invocations(path, interface, calls, resets)
     ]
-
-
-def ranges(
-    path: Path, interface: Interface, calls: Sequence[Feeds], tensors: Sequence[Port], resets: bool
-) -> dict[str, Range]:
-    invocations = _invocations(path, interface, calls, resets)
-    return ranges_over(_inner_values(interpreter, interface, tensors) for interpreter, _ in invocations)
 
 
 def gather(

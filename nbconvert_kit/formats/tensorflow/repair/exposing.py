@@ -21,7 +21,7 @@ from nbconvert_kit.formats.tensorflow.repair.variables import (
     variable_of,
     written_inputs,
 )
-from nbconvert_kit.hub.tensorflow.dtypes import RESOURCE
+from nbconvert_kit.hub.tensorflow.dtypes import RESOURCE, DType
 from nbconvert_kit.hub.tensorflow.graph import (
     IFS,
     WHILES,
@@ -62,7 +62,10 @@ class _Threading:
 
     def run(self) -> tuple[Graph, dict[str, str]]:
         graph = self._graph
-        ops = [placeholder(name, op.attrs["dtype"], _shape(op)) for name, op in self._variables.items()]
+        ops = [
+            placeholder(name, op.attrs["dtype"], op.attrs["shape"].sizes)
+            for name, op in self._variables.items()
+        ]
         counts: dict[str, Counts] = {}
         for op in graph.order:
             if op.name in self._variables:
@@ -79,7 +82,7 @@ class _Threading:
                 self._values[updated[0]].append(op.name)
             counts[op.name] = {**awaited, **{name: len(self._values[name]) - 1 for name in updated}}
 
-        dtypes = {}
+        dtypes: dict[str, DType] = {}
         for name, tensors in self._values.items():
             dtypes |= dict.fromkeys(tensors, self._variables[name].attrs["dtype"])
         threaded = Graph(graph.changed(ops).ops, self._functions, graph.producer)
@@ -154,11 +157,6 @@ def _merged(all_counts: Iterable[Counts]) -> Counts:
         for name, count in counts.items():
             merged[name] = max(count, merged.get(name, 0))
     return merged
-
-
-def _shape(variable: Op) -> tuple[int | None, ...] | None:
-    sizes: tuple[int | None, ...] | None = variable.attrs["shape"].sizes
-    return sizes
 
 
 def _as_new_value(graph: Graph, update: Op, variable: Op) -> list[Op]:

@@ -75,7 +75,7 @@ def written_inputs(graph: Graph, op: Op) -> list[str]:
 
 
 def _changed_inside(body: Graph) -> set[str]:
-    changed = set()
+    changed: set[str] = set()
     for op in body.ops.values():
         changed.update(variable_of(body, tensor).name for tensor in written_inputs(body, op))
     return changed

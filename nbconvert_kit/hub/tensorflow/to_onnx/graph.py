@@ -66,8 +66,8 @@ def translate(
     for value in builder.constants.values():
         release(value)
     notes = _notes(folded_count, attempt.record.ungrouped)
-    result = Translation(file, attempt.record.origins, (*notes, _WIDENED_NOTE) if is_widened else notes)
-    return as_read(result, WeightFinder(attempt.record.quantized))
+    translation = Translation(file, attempt.record.origins, (*notes, _WIDENED_NOTE) if is_widened else notes)
+    return as_read(translation, WeightFinder(attempt.record.quantized))
 
 
 def untranslatable(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> list[Finding]:
