@@ -118,14 +118,9 @@ def _expected_by(fix: Preprocess) -> Scaling | None:
 
 def _processed(model: Model, photo: "Photo") -> Feeds:
     try:
-        feeds = dict(model.preprocess(images=photo))
+        return model.preprocess(images=photo)
     except ModelError as error:
         raise SampleError(f"Photos alone can't feed this model. {error} Pass arrays.") from error
-    for spec in model.inputs:
-        quantization = model.file.quantization.get(spec.name)
-        if quantization and spec.dtype and spec.name in feeds:
-            feeds[spec.name] = quantization.quantize(feeds[spec.name], spec.dtype)
-    return feeds
 
 
 def _stated_for_candidate(model: Model, pairing: Pairing | None, images: object) -> Statement | None:

@@ -67,4 +67,4 @@ def typical(samples: Sequence[Sequence[Sequence[Kernel]]]) -> tuple[Kernel, ...]
 def milliseconds(seconds: float) -> str:
     """For example "14.2 ms"."""
     rounded = float(f"{seconds * 1000:.3g}")
-    return f"{rounded:g} ms"
+    return f"{rounded:g} ms" if seconds else "< 0.001 ms"

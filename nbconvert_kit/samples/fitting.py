@@ -7,6 +7,7 @@ import numpy as np
 from nbconvert_kit.core import limits
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.names import spelling
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array, Feeds, Size, TensorSpec, as_array
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.samples.stacks import Batch
@@ -27,12 +28,17 @@ def fit(specs: Sequence[TensorSpec], sample: object) -> Feeds:
     return {spec.name: _shaped(spec, _typed(spec, values[spec.name])) for spec in specs}
 
 
-def fit_batch(specs: Sequence[TensorSpec], sample: object) -> Iterator[Feeds]:
-    """As `fit`, but labels beside the inputs are ignored, and a stack of samples is taken apart."""
+def fit_batch(
+    specs: Sequence[TensorSpec], sample: object, quantization: Mapping[str, Quantization]
+) -> Iterator[Feeds]:
+    """As `fit`, but labels beside the inputs are ignored, and a stack of samples is taken apart.
+
+    A quantized input may be given as the real numbers that its integers stand for.
+    """
     if isinstance(sample, tuple | list) and len(sample) > 1 and _is_labelled(specs, sample):
         sample = sample[0]
     values = _by_name(specs, sample)
-    arrays = {spec.name: _typed(spec, values[spec.name]) for spec in specs}
+    arrays = {spec.name: _typed(spec, values[spec.name], quantization.get(spec.name)) for spec in specs}
     if arrays and all(array.shape[:1] == (0,) for array in arrays.values()):
         raise SampleError(f"The arrays are empty, so they hold no sample. {_takes(specs)}")
     pieces = {spec.name: _unstacked(spec, arrays[spec.name]) for spec in specs}
@@ -105,7 +111,7 @@ def _takes(specs: Sequence[TensorSpec]) -> str:
     return f"It takes {listed(specs, 12)}." if specs else "It takes no inputs."
 
 
-def _typed(spec: TensorSpec, value: object) -> Array:
+def _typed(spec: TensorSpec, value: object, quantization: Quantization | None = None) -> Array:
     try:
         array = as_array(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -119,6 +125,8 @@ def _typed(spec: TensorSpec, value: object) -> Array:
     with np.errstate(all="ignore"):
         converted = array.astype(spec.dtype)
     if spec.dtype.kind in "biu" and not np.array_equal(converted, array):
+        if quantization and array.dtype.kind == "f":
+            return np.asarray(quantization.quantize(array, spec.dtype))
         raise SampleError(
             f"The values for {spec.name!r} ({array.dtype}, from {array.min():g} to {array.max():g}) "
             f"can't be held in {spec.dtype}. Expected {spec}."

@@ -65,7 +65,7 @@ class Samples:
         failures = []
         for specs, to_reference in self._layouts:
             try:
-                fitted = list(fit_batch(specs, item))
+                fitted = list(fit_batch(specs, item, self._statement.quantization))
             except SampleError as error:
                 failures.append(error)
                 continue

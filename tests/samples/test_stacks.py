@@ -20,6 +20,12 @@ def test_a_stack_is_its_rows_whatever_the_batch_size(batch):
     assert nk.compare(model, small, rows, truth=truth).scores.reference == 1
 
 
+def test_a_quantized_input_takes_real_numbers():
+    rows = normal(8, 16)
+    small = dense(1).convert("tflite", io="int8", samples=rows)
+    assert nk.compare(small, small, rows, truth=(rows @ normal(16, 4)).argmax(1)).scores.reference == 1
+
+
 def test_very_many_rows_share_calls_and_all_count():
     model = dense("n")
     assert nk.compare(model, model, normal(20_001, 16)).samples == 20_001
