@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
+from os import PathLike
 
 from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.core.errors import ModelError
@@ -38,6 +39,8 @@ def shrink(source: OnnxFile, options: Options, samples: Sequence[Feeds]) -> Shru
     if options.samples is None:
         # Generated samples can show an overflow, but say nothing about how a layer's inputs go together.
         calibration = with_pixels(calibration) if precision == "float16" else []
+    elif precision == "float16" and isinstance(options.samples, str | PathLike):
+        calibration = with_pixels(calibration)  # a bare folder's range of pixels is a guess
     shapes = shapes_of(samples[0]) if samples else {}
     request = Request(precision, calibration, lambda: shapes, io=options.io, device=options.device)
     quantizer = registry.FORMATS[to].quantizer

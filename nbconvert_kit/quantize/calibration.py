@@ -23,7 +23,7 @@ from nbconvert_kit.quantize.choices import Choices, Operand, Rounded
 from nbconvert_kit.quantize.equalization import RescaledConstants, group_scales
 from nbconvert_kit.quantize.network import Lookup, Network, Product
 from nbconvert_kit.quantize.plans import Level, Plan, is_moderate
-from nbconvert_kit.quantize.ranges import better_in_float, range_of_scaled, telling_values
+from nbconvert_kit.quantize.ranges import range_of_scaled, telling_values
 from nbconvert_kit.quantize.rounding import RoundedLayer
 from nbconvert_kit.quantize.statistics import Moments, Patches, Peaks, Statistics
 from nbconvert_kit.quantize.weight import LARGEST_BIAS_STEPS
@@ -52,16 +52,16 @@ class Calibration:
         show: Callable[[], Network],
         gather: Callable[[Statistics], Statistics],
         *,
-        for_cpu: bool,
+        in_float: Callable[[Network], set[str]] | None = None,
     ) -> None:
         """`show` gives the graph. `gather` runs the request's samples, and adds their tensors.
 
-        `for_cpu` lets layers stay in float where a CPU gains nothing by int8.
+        `in_float` names the activations that get no range, unless `io` asks for integers throughout.
         """
         self._show = show
         self._request = request
         self._gather = gather
-        self._may_stay_float = for_cpu and not request.io
+        self._in_float = None if request.io else in_float
         self._rounds_activations = request.precision == "int8"
 
     def choices(self, plan: Plan) -> Choices:
@@ -76,7 +76,7 @@ class Calibration:
         constants = RescaledConstants(network, self._groups, scales)
         ranges = {}
         if self._rounds_activations:
-            in_float = better_in_float(network) if self._may_stay_float else set()
+            in_float = self._in_float(network) if self._in_float else set()
             for name, seen in statistics.peaks.items():
                 if seen.places and name not in in_float:
                     ranges[name] = range_of_scaled(seen, constants.scales.get(name))

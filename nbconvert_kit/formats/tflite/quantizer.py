@@ -9,25 +9,29 @@ from types import MappingProxyType
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.tflite.draft import Draft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
-from nbconvert_kit.formats.tflite.integer_kernels import INTEGER_ONLY_DEVICES, floats
+from nbconvert_kit.formats.tflite.integer_kernels import FLOAT_IN_XNNPACK, INTEGER_ONLY_DEVICES, floats
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.network import network_of
 from nbconvert_kit.formats.tflite.outline import multiply_adds
 from nbconvert_kit.formats.tflite.pack import pack
 from nbconvert_kit.formats.tflite.quantized_copy import Job, QuantizedCopy
-from nbconvert_kit.formats.tflite.runtime import LiteRT
+from nbconvert_kit.formats.tflite.runtime import WORKER, LiteRT
 from nbconvert_kit.formats.tflite.versions import stamp_versions
 from nbconvert_kit.formats.tflite.write import write
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.quantize.calibration import Calibration
+from nbconvert_kit.quantize.network import Network
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker
 from nbconvert_kit.quantize.ports import integer_ports
+from nbconvert_kit.quantize.ranges import better_in_float
 from nbconvert_kit.quantize.weight import FEWEST_WEIGHTS, Weight
 
 _ABOVE_INT8 = (Level.DYNAMIC_INT8, Level.STORED_INT8, Level.STORED_FLOAT16, Level.FLOAT32)
 
 
 def shrinker_for(source: OnnxFile, request: Request, options: Mapping[str, object]) -> "TfliteShrinker":
+    if request.calibration:
+        WORKER.start()  # while the graph is lowered
     tune = bool(options.get("tune", True))
     return TfliteShrinker(write(source, request, tune=tune), request, tune)
 
@@ -64,8 +68,19 @@ class TfliteShrinker(Shrinker):
     def _calibration(self) -> Calibration:
         file, request = self._full.file, self._request
         gather = partial(LiteRT(file).gather, request.calibration)
-        for_cpu = self._tune and request.device is None
-        return Calibration(request, partial(network_of, file.main, self._weights), gather, for_cpu=for_cpu)
+        in_float = self._in_float if self._tune and request.device is None else None
+        return Calibration(request, partial(network_of, file.main, self._weights), gather, in_float=in_float)
+
+    def _in_float(self, network: Network) -> set[str]:
+        """Also the results that XNNPACK would dequantize at once. Their layers then round nothing."""
+        operators = self._full.file.main.operators
+        float_kernels = {operator.name for operator in operators if operator.op in FLOAT_IN_XNNPACK}
+        found = better_in_float(network)
+        for product in network.products:
+            readers = [reader.name for reader in network.readers.get(product.name, ())]
+            if readers and float_kernels.issuperset(readers):
+                found.add(product.name)
+        return found
 
     @cached_property
     def _weights(self) -> dict[FileTensor, Weight]:

@@ -18,6 +18,7 @@ from nbconvert_kit.quantize.onnx.network import gather, network_of
 from nbconvert_kit.quantize.onnx.rewriter import Rewriter
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, feeds_for
 from nbconvert_kit.quantize.ports import integer_ports
+from nbconvert_kit.quantize.ranges import better_in_float
 
 PER_CHANNEL_OPSET = 13
 """From this one on, DequantizeLinear takes a scale for each channel."""
@@ -45,7 +46,7 @@ class OnnxShrinker(Shrinker):
         self._facts = Facts(file, samples)
         show = partial(network_of, file, self._facts.weights(file.proto.graph))
         self._calibration = Calibration(
-            request, show, partial(gather, file, samples), for_cpu=not for_tensorrt
+            request, show, partial(gather, file, samples), in_float=None if for_tensorrt else better_in_float
         )
         self._io = request.io
         self._finish = finish
