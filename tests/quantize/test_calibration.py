@@ -8,7 +8,7 @@ import nbconvert_kit as nk
 from nbconvert_kit.quantize.network import Window
 from nbconvert_kit.quantize.statistics import Moments, Patches
 
-TARGETS = ["tflite", "onnx"]
+TARGETS = ["tflite", "onnx", "coreml"]
 IMAGES = list(normal(24, 1, 8, 6, 6, seed=5))
 
 
@@ -50,6 +50,15 @@ def test_a_relu6_beside_float_arithmetic_cuts_off_where_it_did():
     source = uneven_channels("Clip (a, zero, six)")
     faint = [image / 20 for image in IMAGES[:8]]
     assert error(source, shrunk(source, "tflite", "int8-weights-only", faint), [20 * IMAGES[9]]) < 0.1
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_layers_are_compared_without_their_scales(target):
+    source = nk.load(uneven_channels())
+    small = source.convert(target, precision="int8", samples=IMAGES[:8])
+    compared = nk.compare(source, small, samples=IMAGES[:1], layers=True)
+    layers = {layer.tensor: layer.error for layer in compared.layers}
+    assert max(layers["b"], layers["d"]) < 0.05
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -93,7 +93,7 @@ def random_graph(random, steps):
     return parsed(f"net ({shape} x) => ({shape} {tensors[-1]}) {{ {' '.join(lines)} }}", **constants)
 
 
-@pytest.mark.parametrize("target", ["onnx", "tflite"])
+@pytest.mark.parametrize("target", ["onnx", "tflite", "coreml"])
 def test_any_scales_keep_the_results(monkeypatch, target):
     random, rescaled = np.random.default_rng(0), []
 

@@ -1,16 +1,23 @@
 """Lower precisions for Core ML, whose writer makes them itself."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.translation import Request, Translation
-from nbconvert_kit.formats.coreml.from_graph.precision import Kept
+from nbconvert_kit.formats.coreml.from_graph.precision import Kept, nodes_of
+from nbconvert_kit.formats.coreml.from_graph.quantized import name_of
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
+from nbconvert_kit.formats.coreml.network import network_of
+from nbconvert_kit.formats.coreml.simulation import with_inner_tensors
 from nbconvert_kit.formats.coreml.write import Writer
 from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.quantize.calibration import Calibration
 from nbconvert_kit.quantize.choices import Choices
 from nbconvert_kit.quantize.onnx.facts import Facts
-from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker
+from nbconvert_kit.quantize.onnx.network import gather
+from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, as_input
+from nbconvert_kit.quantize.statistics import Statistics
 
 
 class CoreMLShrinker(Shrinker):
@@ -20,6 +27,9 @@ class CoreMLShrinker(Shrinker):
         self._writer = Writer(source, request, options)
         self._facts = Facts(source, request.calibration)
         self._precision = request.precision
+        self._samples = request.calibration
+        show = partial(network_of, self._writer.graph)
+        self._calibration = Calibration(request, show, self._gather)
         self.ladders = {
             "int8": (Level.INT8, Level.STORED_INT8, Level.FLOAT16, Level.FLOAT32),
             "int8-weights": (Level.STORED_INT8, Level.FLOAT32),
@@ -35,8 +45,27 @@ class CoreMLShrinker(Shrinker):
     def overflowing(self) -> set[str]:
         return self._facts.overflowing()
 
+    def _gather(self, statistics: Statistics) -> Statistics:
+        """From the simulation of a float32 program, since Core ML shows no inner tensors."""
+        package, written_names = self._writer.plain_program()
+        simulation, onnx_names = with_inner_tensors(package)
+        names = {
+            name_of(value): onnx_names[name] for value, name in written_names.items() if name in onnx_names
+        }
+        inputs = list(zip(self._facts.file.inputs, simulation.inputs, strict=True))
+        samples = [
+            {own.name: as_input(sample[original.name], own) for original, own in inputs}
+            for sample in self._samples
+        ]
+        return gather(simulation, samples, statistics, names)
+
     def _choices(self, plan: Plan) -> Choices:
-        return Choices(self._writer.ranges if Level.INT8 in plan.values() else {})
+        """Calibration knows the lowered nodes, of which one layer of the plan may have several."""
+        graph, ladder = self._writer.graph, self.ladders[self._precision]
+        levels = dict.fromkeys(graph.nodes, ladder[0])
+        for level in ladder[1:]:
+            levels |= dict.fromkeys(nodes_of(graph, self._names_at(plan, level)), level)
+        return self._calibration.choices({name_of(node.output): level for node, level in levels.items()})
 
     def write(self, plan: Plan) -> Translation[CoreMLPackage]:
         if all(level is Level.FLOAT32 for level in plan.values()):
