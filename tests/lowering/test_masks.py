@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.lowered import normal, operators, parsed
+from support.lowered import converted, normal, operators, parsed
 from support.random_graphs import run_onnx
 
 import nbconvert_kit as nk
@@ -51,13 +51,27 @@ def test_the_guard_is_gone_where_no_row_can_be_wholly_masked(masking):
     assert operators(attention(masking, -np.inf, True)).keys() <= {"MatMul", "Add", "Softmax"}
 
 
+@pytest.mark.parametrize("counts", [[1, 0, 1, 0], [0, 0, 0, 0], [2, 1, 2, 0]])
+def test_a_mask_from_integers_is_as_in_the_source_whatever_they_are(counts):
+    text = """g (float[1,4,4] x, int64[1,1,4] counts) => (float[1,4,4] y) {
+        scores = MatMul (x, x)
+        kept = Cast <to = 1> (counts)
+        hidden = Sub (one, kept)
+        mask = Mul (hidden, lowest)
+        logits = Add (scores, mask)
+        y = Softmax (logits)
+    }"""
+    model = parsed(text, one=np.float32(1), lowest=np.finfo(np.float32).min)
+    converted(model, {"x": normal(1, 4, 4), "counts": np.array([[counts]])})
+
+
 def test_a_huge_factor_on_real_numbers_is_no_mask():
     text = """g (float[2,4] x, float[2,4] distance) => (float[2,4] y) {
         sharp = Mul (distance, factor)
         logits = Add (x, sharp)
         y = Softmax (logits)
     }"""
-    model = parsed(text, factor=np.float32(-1e9))
-    feeds = {"x": normal(2, 4), "distance": normal(2, 4, seed=1) * np.float32(1e-9)}
+    model = parsed(text, factor=np.float32(-1e30))
+    feeds = {"x": normal(2, 4), "distance": normal(2, 4, seed=1) * np.float32(1e-30)}
     [actual] = nk.load(model).convert("tflite", check=False).run(feeds).values()
     np.testing.assert_allclose(actual, run_onnx(model, feeds)[0], atol=1e-6)

@@ -21,7 +21,6 @@ from nbconvert_kit.lowering.target import Target
 _LOWEST = float(np.finfo(FLOAT).min)
 _SWALLOWING = -1e30
 """Adding a score to a number below this doesn't change it."""
-_HUGE = -1e9
 _LOWEST_FOR_FLOAT16 = -2e4
 """It hides any score, and three of them add up without overflow."""
 _ORDINARY = 1e4
@@ -35,20 +34,36 @@ _GUARDED = op("Where", op("Not", op("Equal", _SOFTMAX, _SOFTMAX)), "filling", _S
 _SCALED_BY_ROW = op("Mul", _SOFTMAX, "factor")
 
 
+class _Logits(NamedTuple):
+    """The terms of a softmax's input."""
+
+    scores: list[Value]
+    masks: list[Value]
+
+
 def simplify_masks(graph: Graph, target: Target) -> Graph:
-    if not any(node.op == "Softmax" for node in graph.walk()):
+    before_softmax = {node.inputs[0].op for node in graph.walk() if node.op == "Softmax"}
+    has_guards = any(match(_GUARDED, node.output) for node in graph.walk())
+    if not has_guards and before_softmax.isdisjoint(("Add", "Where")):
         return graph
     for rule in (_select_as_sum, _without_guard, _without_infinity, _scale_after_product):
         graph = rewritten(graph, rule)
     return graph
 
 
-def soften_masks(graph: Graph, target: Target) -> Graph:
-    """For arithmetic in float16, where a mask of -3e38 is infinite, and 0 times it is NaN."""
-    softmaxes = [node for node in graph.walk() if node.op == "Softmax"]
-    if not any(_split(softmax, _is_huge_mask).masks for softmax in softmaxes):
+def soften_masks(graph: Graph, target: Target, *, below: float = _SWALLOWING) -> Graph:
+    """For arithmetic in float16, where a huge mask is infinite, and 0 times it is NaN.
+
+    With a higher bound than the default, the results may change in a row that is wholly masked.
+    """
+
+    def split(node: Node) -> _Logits:
+        is_softmax = node.op == "Softmax" and node.output.dtype == FLOAT
+        return _split(node, lambda term: _is_mask_below(term, below)) if is_softmax else _Logits([], [])
+
+    if not any(split(node).masks for node in graph.walk()):
         return graph
-    return merge_duplicates(rewritten(graph, _in_float16_range), target)
+    return merge_duplicates(Rewriter(lambda node: _in_float16_range(node, split(node)))(graph), target)
 
 
 def _select_as_sum(node: Node, rewriter: Rewriter) -> Value | None:
@@ -98,13 +113,6 @@ def _without_infinity(node: Node, rewriter: Rewriter) -> Value | None:
     return _with_finite_mask(node, _Logits(scores, masks), closed_row=math.nan)
 
 
-class _Logits(NamedTuple):
-    """The terms of a softmax's input."""
-
-    scores: list[Value]
-    masks: list[Value]
-
-
 def _split(softmax: Node, is_mask: Callable[[Value], bool]) -> _Logits:
     logits = _Logits([], [])
     for term in _terms(softmax.inputs[0]):
@@ -129,15 +137,13 @@ def _scale_after_product(node: Node, rewriter: Rewriter) -> Value | None:
     return build(node, [found["weights"], node.inputs[1]]) * found["factor"]
 
 
-def _in_float16_range(node: Node, rewriter: Rewriter) -> Value | None:
+def _in_float16_range(node: Node, logits: _Logits) -> Value | None:
     """In float32, a huge mask swallows the scores of a row that it wholly covers. Here they are cleared."""
-    if node.op != "Softmax" or node.output.dtype != FLOAT:
-        return None
-    scores, masks = _split(node, _is_huge_mask)
+    scores, masks = logits
     if not masks or not scores:
         return None
     mask = ops.with_rank(_total([_softened(term) for term in masks]), node.output.rank)
-    is_open = ops.reduce_max(mask, [node["axis"]]) > _LOWEST_FOR_FLOAT16
+    is_open = ops.absolute(ops.reduce_max(mask, [node["axis"]])) < -_LOWEST_FOR_FLOAT16
     kept = _total(scores)
     if not _is_always(is_open):
         kept = _scaled_by_row(kept, ops.cast(is_open, FLOAT))
@@ -152,12 +158,13 @@ def _scaled_by_row(scores: Value, factor: Value) -> Value:
     return build(scores.node, [queries * factor, keys])
 
 
-def _is_huge_mask(term: Value) -> bool:
+def _is_mask_below(term: Value, bound: float) -> bool:
     """Not if a huge number multiplies real ones, where its size matters."""
-    if _lowest_constant(term) > _HUGE:
-        return False
-    is_clamped = term.op == "Max" and term.operands("Max")[1].is_constant
-    return is_clamped or all(source.is_constant or source.op == "Cast" for source in _sources(term))
+    return all(map(_is_discrete, _sources(term))) and _lowest_constant(term) <= bound
+
+
+def _is_discrete(x: Value) -> bool:
+    return x.is_constant or any(operand.dtype.kind != "f" for operand in x.operands("Cast"))
 
 
 def _softened(mask: Value, depth: int = _DEPTH) -> Value:

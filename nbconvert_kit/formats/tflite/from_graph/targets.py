@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -33,15 +34,9 @@ from nbconvert_kit.lowering.passes.masks import simplify_masks, soften_masks
 from nbconvert_kit.lowering.sizes import same_shape
 from nbconvert_kit.lowering.target import Pass, Target
 
-_SIMPLIFYING = (simplify_masks, *pipeline.SIMPLIFYING, soften_masks)
-_FITTING = (
-    *pipeline.FITTING,
-    refine_long_means,
-    prefer_gpu_forms,
-    decompose,
-    avoid_gpu_faults,
-    clear_spare_lanes,
-)
+_SIMPLIFYING = (simplify_masks, *pipeline.SIMPLIFYING)
+_FITTING = (*pipeline.FITTING, refine_long_means, prefer_gpu_forms)
+_SAFE_FOR_GPU = (decompose, avoid_gpu_faults, clear_spare_lanes)
 _MOST_COMPARISONS = 2**20
 """The formula for a scatter compares every row with every update."""
 
@@ -66,11 +61,16 @@ def _objection(node: Node) -> str | None:
     return gpu_faults.objection(node)
 
 
+def _default_passes(*tuning: Pass) -> tuple[Pass, ...]:
+    exact = (exact_integers, keep_signs_of_powers, correct_edge_values)
+    return (*_SIMPLIFYING, soften_masks, *exact, *tuning, *_FITTING, *_SAFE_FOR_GPU)
+
+
 TARGET = Target(
     "TFLite",
     WRITERS,
     _objection,
-    passes=(*_SIMPLIFYING, exact_integers, keep_signs_of_powers, correct_edge_values, *_FITTING),
+    passes=_default_passes(),
     last_axis_only={"Softmax"},
     max_rank=5,
     max_ranks={
@@ -86,8 +86,7 @@ TARGET = Target(
 
 
 def with_tuning(target: Target, tuning: Pass) -> Target:
-    place = len(target.passes) - len(_FITTING)
-    return replace(target, passes=(*target.passes[:place], tuning, *_FITTING))
+    return replace(target, passes=_default_passes(tuning))
 
 
 def _gpu_objection(node: Node) -> str | None:
@@ -133,18 +132,15 @@ def _for_device(lacking: set[str], objection: Callable[[Node], str | None], pass
 
 _GPU_PASSES = (
     *_SIMPLIFYING,
+    partial(soften_masks, below=-1e9),  # as Keras writes a mask
     rescale_norms,
     keep_signs_of_powers,
     correct_edge_values,
-    *pipeline.FITTING,
-    refine_long_means,
-    prefer_gpu_forms,
+    *_FITTING,
     require_gpu_forms,
-    decompose,
-    avoid_gpu_faults,
-    clear_spare_lanes,
+    *_SAFE_FOR_GPU,
 )
-_INTEGER_PASSES = (*_SIMPLIFYING, *pipeline.FITTING, prefer_integer_forms)
+_INTEGER_PASSES = (*_SIMPLIFYING, soften_masks, *pipeline.FITTING, prefer_integer_forms)
 DEVICE_TARGETS = {
     "gpu": _for_device({"ArgMax", "ArgMin"}, _gpu_objection, _GPU_PASSES),
     "npu": _for_device({"ArgMin", "Neg"}, _integer_objection, _INTEGER_PASSES),
