@@ -17,6 +17,7 @@ from nbconvert_kit.formats.torch.conditions import Condition, Formula, Symbols, 
 from nbconvert_kit.formats.torch.isolation import isolated
 from nbconvert_kit.formats.torch.quiet import quietly
 from nbconvert_kit.formats.torch.substitutes import free_len, substituted
+from nbconvert_kit.formats.torch.substitutes.fake_quantization import settled_quantizers
 
 
 class Flat(torch.nn.Module):
@@ -104,7 +105,8 @@ def trace(module: torch.nn.Module, call: Call, feeds: Feeds) -> Trace:
         if sizes[axis] > 1:
             free[name][position] = torch.export.Dim.AUTO
     # Without this setting, PyTorch answers `if size == 1` with no, and records nothing.
-    with isolated(module), quietly(), shape_config.patch(backed_size_oblivious=True):
+    no_assumptions = shape_config.patch(backed_size_oblivious=True)
+    with isolated(module), quietly(), settled_quantizers(module), no_assumptions:
         try:
             program = torch.export.export(
                 _FlatForExport(module, call),
