@@ -26,5 +26,5 @@ def _mismatch(module: TorchModule, comparison: Comparison) -> str:
     lines = [f"PyTorch's export differs from the module: {comparison.reason}"]
     if module.call.sizes:
         lines.append("If that is at sizes that you don't need, fix them, or give `free=` a range.")
-    lines.append("To look closer, catch this error: `.comparison` has the plots, and `.model` the export.")
+    lines.append(MismatchError.LOOK_CLOSER)
     return "\n".join(lines)

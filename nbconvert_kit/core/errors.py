@@ -28,6 +28,8 @@ class ModelError(Exception):
 class MismatchError(ModelError):
     """A converted model computes something else. Both it and the evidence are kept for inspection."""
 
+    LOOK_CLOSER = "To look closer, catch this error: `.comparison` has the plots, and `.model` the result."
+
     def __init__(self, message: str, model: Any = None, comparison: Any = None) -> None:
         super().__init__(message)
         self.model = model

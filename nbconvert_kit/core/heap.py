@@ -1,7 +1,17 @@
 """Gives freed memory back to the system, after work on a large model."""
 
 import ctypes
+import gc
 import sys
+
+LARGE_BYTES = 25_000_000
+
+
+def release_after(model_size: int) -> None:
+    """Modules and lowered graphs are cycles, which would hold their weights while the next step runs."""
+    if model_size > LARGE_BYTES:
+        gc.collect()
+        trim()
 
 
 def trim() -> None:

@@ -114,11 +114,9 @@ def _without_unread_inputs(file: OnnxFile) -> OnnxFile:
 
 def _preprocessor(source: Source, example: Feeds) -> Callable[..., Feeds] | None:
     """Of any length, since `nk.generate` pads a text itself."""
-    dtypes = {name: array.dtype for name, array in example.items() if name not in (IDS, MASK)}
-    dtypes |= dict.fromkeys(
-        (IDS, MASK) if IDS in example or not example else example.keys() & {MASK}, np.dtype("int64")
-    )
-    return source.preprocessor_for([TensorSpec(name, dtype, None) for name, dtype in dtypes.items()])
+    names = list(example) or [IDS, MASK]
+    dtypes = [np.dtype("int64") if name in (IDS, MASK) else example[name].dtype for name in names]
+    return source.preprocessor_for([TensorSpec(*pair, None) for pair in zip(names, dtypes, strict=True)])
 
 
 def _notes(model: PreTrainedModel, signatures: Signatures) -> Iterator[str]:
