@@ -138,7 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--to", default="tflite,tensorflow,keras,coreml")
+    parser.add_argument("--to", default="tflite,tensorflow,keras,coreml,torch")
     parser.add_argument("--only", default="", help="a regular expression for test names")
     parser.add_argument("--write", type=Path, help="the page whose tables to replace")
     options = parser.parse_args()

@@ -2,9 +2,7 @@
 
 from typing import Literal
 
-import numpy as np
-
-from nbconvert_kit.codegen.expressions import Setting, plain_number
+from nbconvert_kit.codegen.expressions import Expression, Setting, call, method, plain_number
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.lowering.graph import Node, Value
 from nbconvert_kit.lowering.ops import ELEMENTWISE
@@ -17,12 +15,16 @@ def number_of(constant: Value, name: str = "constant") -> Setting:
     return Setting(name, plain_number(constant.data.reshape(())[()]))
 
 
-def as_lists(data: Array) -> object | None:
-    """Its numbers, if they are few enough to stand in the code."""
-    if not 0 < data.size <= _MOST_LISTED:
-        return None
-    numbers = np.array([plain_number(number) for number in data.flat], object)
-    return numbers.reshape(data.shape).tolist()
+def is_short(data: Array) -> bool:
+    """Whether its numbers are few enough to stand in the code."""
+    return 0 < data.size <= _MOST_LISTED
+
+
+def spelled_out(function: str, data: Array, *arguments: object, **keywords: object) -> Expression:
+    """A call such as `torch.tensor([1, 2, 3]).reshape(3, 1, 1)`."""
+    numbers = list(map(plain_number, data.flat))
+    flat = call(function, Setting("values", numbers if data.ndim else numbers[0]), *arguments, **keywords)
+    return flat if data.ndim < 2 else method(flat, "reshape", *data.shape)
 
 
 def without_leading_ones(constant: Value, readers: list[Node | None]) -> Array:

@@ -63,17 +63,21 @@ def _broken(margin: str, before: str, node: ast.AST, after: str) -> list[str]:
         return _one_on_each_line(margin, before + opening, node.elts, closing + after)
     if isinstance(node, ast.Call):
         return _broken_call(margin, before, node, after)
+    if isinstance(node, ast.BinOp) and isinstance(node.right, ast.Call):
+        left = _text(node).removesuffix(_text(node.right))
+        return _broken_call(margin, before + left, node.right, after)
     return [f"{margin}{before}(", f"{margin}{INDENT}{_text(node)}", f"{margin}){after}"]
 
 
 def _broken_call(margin: str, before: str, node: ast.Call, after: str) -> list[str]:
     function = _text(node.func)
     may_share_line = True
-    if isinstance(node.func, ast.Call):  # a Keras layer, which is made and then called
-        after = _text(node).removeprefix(function) + after
+    first = node.func.value if isinstance(node.func, ast.Attribute) else node.func
+    if isinstance(first, ast.Call) and first.args + first.keywords:  # such as a layer that is made and called
+        after = _text(node).removeprefix(_text(first)) + after
         # Without a last comma, ruff would rather break the second pair of brackets, if it is reached.
         may_share_line = len(f"{margin}{before}{function}(") > LINE_LENGTH
-        node, function = node.func, _text(node.func.func)
+        node, function = first, _text(first.func)
     arguments = [*node.args, *node.keywords]
     shared = f"{margin}{INDENT}{_text(node)[len(function) + 1 : -1]}"
     if may_share_line and len(shared) <= LINE_LENGTH:

@@ -15,11 +15,15 @@ _LONGEST = 32
 _WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z0-9]+(?:D(?![a-z]))?")
 _SHORTER = {"convolution": "conv", "normalization": "norm"}
 _AUTOMATIC = re.compile(
-    r"onnx::.*|folded.*|node_\w+|(val|const\w*|[A-Z][A-Za-z]+)[_.]+\d+|[\d\W]*|\w{1,2}\d*|.*__\d+"
+    r"(onnx::|folded).*|(const|node_|val_)\w*|[A-Z][A-Za-z]+[_.]+\d+|[\d\W]*|\w{1,2}\d*|.*__\d+", re.DOTALL
 )
 """What exporters call a node or a weight when they don't keep its layer's name."""
-_NODE_ENDING = re.compile(r"(?<=.)(/Tensordot|/einsum|/batchnorm)?/([A-Z]\w+|convolution|depthwise|truediv)$")
-_READ_ENDING = re.compile(r"(/read|/\w+/ReadVariableOp\w*|/ReadVariableOp\w*)?(/resource)?(:0)?$")
+_OPERATOR_ENDING = re.compile(
+    r"(?<=.)(/(Tensordot|einsum|batchnorm|read|resource|convolution|depthwise|truediv|mul|add|ReadVariableOp"
+    r"|Conv(2D|3D|Transpose)?|DepthwiseConv2dNative|Conv2DBackpropInput|MatMul|Gemm|BiasAdd|Relu6?|Reshape|Div"
+    r"|Mul|Add(V2)?|FusedBatchNorm(V\d)?|(Batch|Layer)Normalization|LSTM|GRU|RNN|Const|Constant|Gather)"
+    r"(_?\d+)?(_output_\d+)?)+(:0)?$|:0$"
+)
 _WEIGHT_ENDING = re.compile(r"[./_](\w*weights?|bias(es)?|\w*kernel|gamma|beta|embeddings|[wb]_?\d*)$", re.I)
 _CONFUSING = ("l", "self", "super")
 
@@ -58,7 +62,7 @@ class Namespace:
 
 def _path(name: str) -> Path:
     scopes: list[str] = []
-    for scope in filter(None, map(snake_case, re.split(r"[./]", name.partition(";")[0]))):
+    for scope in filter(None, map(snake_case, re.split(r"[./]", name))):
         if scope.isdecimal() and scopes:
             scopes[-1] += f"_{scope}"
         else:
@@ -66,21 +70,24 @@ def _path(name: str) -> Path:
     return tuple(scopes)
 
 
+def _without_operator(name: str | None) -> str:
+    """Empty for an automatic name. TFLite lists all the layers that it has fused, with the main one last."""
+    name = _OPERATOR_ENDING.sub("", (name or "").rpartition(";")[2])
+    return "" if _AUTOMATIC.fullmatch(name) else name
+
+
 def weight_path(constant: Value) -> Path:
     """Empty if the source has no name for it."""
-    name = constant.weight or ""
-    if _AUTOMATIC.fullmatch(name):
-        return ()
-    return _path(re.sub(r"\.weight$", "", _READ_ENDING.sub("", name, count=1)))
+    return _path(re.sub(r"(\.weight|/embeddings)$", "", _without_operator(constant.weight)))
 
 
 def layer_path(node: Node) -> Path:
-    """The name that a layer's weights share or else its own, without the operator. Empty if there is none."""
+    """The name that a layer's weights share, or else its own. Empty if the source has none."""
     for value in node.inputs:
-        name = _READ_ENDING.sub("", value.weight or "", count=1) if value is not None else ""
-        if _WEIGHT_ENDING.search(name) and not _AUTOMATIC.fullmatch(name):
+        name = _without_operator(None if value is None else value.weight)
+        if _WEIGHT_ENDING.search(name):
             return _path(_WEIGHT_ENDING.sub("", name))
-    return () if _AUTOMATIC.fullmatch(node.name) else _path(_NODE_ENDING.sub("", node.name))
+    return _path(_without_operator(node.name))
 
 
 def common_start(sequences: Sequence[Sequence[str]]) -> Path:

@@ -7,7 +7,7 @@ from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import FLOAT, Node, Shape, Value
 from nbconvert_kit.lowering.matching import is_about, is_multiple, match, op
 from nbconvert_kit.lowering.rebuild import build
-from nbconvert_kit.lowering.sizes import dim, same, same_shape
+from nbconvert_kit.lowering.sizes import dim, same
 
 _ABSORBING = -1e18
 """Adding this to a score gives what replacing the score by it does."""
@@ -18,11 +18,6 @@ _NAN_GUARDS = (
     op("Where", op("Equal", "weights", "weights"), "weights", "zero"),
 )
 _SILU = (op("Mul", "x", op("Sigmoid", "x")), op("Mul", op("Sigmoid", "x"), "x"))
-_INVERSE_ROOT = op("Rsqrt", op("Add", op("ReduceMean", op("Mul", "x", "x"), name="mean"), "epsilon"))
-_RMS_NORM = (
-    op("Mul", op("Mul", "x", _INVERSE_ROOT), "scale"),
-    op("Mul", op("Mul", _INVERSE_ROOT, "x"), "scale"),
-)
 _WRAPPED = op("Where", op("Less", "indices", "zero"), op("Add", "indices", "size"), "indices")
 
 ROLES = ("query", "key", "value")
@@ -136,24 +131,6 @@ def hard_sigmoid_input(node: Node) -> Value | None:
     if not found or (node["low"], node["high"]) != (0, 1) or ops.number(found["offset"]) != 0.5:
         return None
     return found["x"] if is_multiple(found["ramp"], found["x"], 1 / 6) else None
-
-
-class RmsNorm(NamedTuple):
-    x: Value
-    scale: Value
-    epsilon: float
-
-
-def rms_norm(node: Node) -> RmsNorm | None:
-    """Along the last axis, with a constant scale for each of its positions."""
-    found = match(_RMS_NORM[0], node.output) or match(_RMS_NORM[1], node.output)
-    if not found or not found["mean"].node:
-        return None
-    x, scale, epsilon = found["x"], found["scale"], ops.number(found["epsilon"])
-    if epsilon is None or found["mean"].node["axes"] != (x.rank - 1,) or not scale.is_constant:
-        return None
-    fits = x.dtype == FLOAT and same_shape(scale.shape, (1,) * (x.rank - 1) + x.shape[-1:])
-    return RmsNorm(x, scale, epsilon) if fits else None
 
 
 def signed_indices(gather: Node) -> Value:

@@ -235,6 +235,8 @@ def saved_lines(windows: Sequence[Window]) -> float:
     first = windows[0]
     lines = sum(first.body.lines[first.start : first.end])
     saved = -lines - _DEFINITION_LINES * len(first.outputs)
+    if max(first.body.lines[first.start : first.end]) < _LAYER_LINES:
+        saved -= 2 * _DEFINITION_LINES  # plain arithmetic reads better in place
     run_length = 0
     for previous, window in itertools.pairwise([None, *windows]):
         assert window is not None

@@ -19,6 +19,7 @@ from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.lowering import naming, pipeline, tokens
 from nbconvert_kit.lowering.free_batch import NOTE, with_free_batch
 from nbconvert_kit.lowering.graph import BUILDERS, Graph, Node
+from nbconvert_kit.lowering.passes.expanded_norms import fuse_expanded_norms
 from nbconvert_kit.lowering.target import Target
 from nbconvert_kit.lowering.tensorflow_limits import kernel_objection, require_float32
 
@@ -64,7 +65,7 @@ TARGET = Target(
     "Keras",
     {*OPERATORS, *LAYERS, "If"},
     _objection,
-    passes=pipeline.PASSES,
+    passes=(*pipeline.SIMPLIFYING, fuse_expanded_norms, *pipeline.FITTING),
     trainable=True,
     float64_operators=BUILDERS.keys(),
 )

@@ -101,10 +101,10 @@ class KerasSpeller(Speller):
 
     def _operand(self, value: Value, reader: Node) -> object:
         """A tensor or, for a small constant, its numbers."""
-        if value.data is None or value in self.facts.trained or constants.as_lists(value.data) is None:
+        if value.data is None or value in self.facts.trained or not constants.is_short(value.data):
             return self.tensor(value, reader)
         if value.rank:
-            return value.data
+            return constants.without_leading_ones(value, [reader])
         is_plain = value.dtype.name in operators.PLAIN_NUMBER_TYPES
         if is_plain and operators.may_pass_for_a_bias(reader):
             return value.item()

@@ -12,8 +12,8 @@ from importlib import import_module
 
 import numpy as np
 
-from nbconvert_kit.codegen.constants import as_lists
-from nbconvert_kit.codegen.expressions import Expression, Setting, Variable, call, formula, width
+from nbconvert_kit.codegen import constants
+from nbconvert_kit.codegen.expressions import Expression, Variable, call, formula, width
 from nbconvert_kit.formats.keras.aliases import Nest
 
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "matmul": "@"}
@@ -42,17 +42,16 @@ class Term:
         return replace(self, code=formula("-{}", self.code))
 
 
-def _as_code(argument: object) -> object:
+def _as_code(argument: object, assign: Callable[[Expression], Variable]) -> object:
     if isinstance(argument, Term):
-        return argument.assign(argument.code)
+        return assign(argument.code)
     if isinstance(argument, np.ndarray):
-        numbers = as_lists(argument)
-        if numbers is None:
-            assert not argument.any(), "other large constants are weights"
-            return call("np.zeros", argument.shape, argument.dtype.name)
-        return call("np.array", Setting("values", numbers), argument.dtype.name)
+        if constants.is_short(argument):
+            return assign(constants.spelled_out("np.array", argument, argument.dtype.name))
+        assert not argument.any(), "other large constants are weights"
+        return assign(call("np.zeros", argument.shape, argument.dtype.name))
     if isinstance(argument, tuple | list):
-        return type(argument)(map(_as_code, argument))
+        return type(argument)(_as_code(item, assign) for item in argument)
     return argument
 
 
@@ -66,7 +65,7 @@ def _apply(name: str, /, *arguments: Nest, **keywords: Nest) -> Nest:
     terms = _terms_in(arguments)
     if not terms:
         return getattr(import_module("keras").ops, name)(*arguments, **keywords)
-    codes = list(map(_as_code, arguments))
+    codes = [_as_code(argument, terms[0].assign) for argument in arguments]
     if name in _SHAPED:
         codes[1] = tuple(size if size in (-1, 1) else width("size", size) for size in arguments[1])
     if name in _SYMBOLS and not isinstance(arguments[0], np.ndarray):

@@ -7,7 +7,7 @@ import numpy as np
 from nbconvert_kit.codegen import patterns
 from nbconvert_kit.codegen.expressions import Expression, Setting, call, formula, method
 from nbconvert_kit.codegen.spelling import Spelled
-from nbconvert_kit.formats.torch.from_graph import layers
+from nbconvert_kit.formats.torch.from_graph import norms
 from nbconvert_kit.formats.torch.from_graph.speller import (
     ON_NUMBERS,
     Operand,
@@ -65,7 +65,7 @@ def _function(speller: TorchSpeller, node: Node) -> Expression:
 def _operator(speller: TorchSpeller, node: Node) -> Expression | Spelled:
     if gated := _silu(speller, node):
         return gated
-    if norm := layers.rms_norm(speller, node):
+    if norm := norms.spelled(speller, node):
         return norm
     if node.op == "Mul" and node.inputs[0] is node.inputs[1] and node.output.dtype.kind == "f":
         return method(speller.tensor(node.inputs[0]), "square")

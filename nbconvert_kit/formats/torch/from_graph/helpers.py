@@ -23,6 +23,18 @@ class SameConv2d(nn.Conv2d):
             x = pad_same(x, self.kernel_size, self.stride)
         return super().forward(x)
 ''',
+    "resize_from_corners": '''
+def resize_from_corners(x, size):
+    """Bilinear as in TensorFlow 1, which places pixels by their top left corners."""
+    for axis, new in enumerate(size, start=2):
+        old = x.shape[axis]
+        positions = torch.arange(new, device=x.device) * (old / new)
+        low = positions.long()
+        high = (low + 1).clamp(max=old - 1)
+        share = (positions - low).reshape(-1, *[1] * (3 - axis))
+        x = torch.lerp(x.index_select(axis, low), x.index_select(axis, high), share)
+    return x
+''',
     "top_k": '''
 def top_k(x, k):
     """Unlike in `torch.topk`, the first of equal values wins."""

@@ -13,7 +13,6 @@ from nbconvert_kit.codegen.expressions import (
     method,
     width,
 )
-from nbconvert_kit.codegen.spelling import Spelled
 from nbconvert_kit.codegen.statements import Assignment
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.torch.from_graph.speller import TorchSpeller, spells
@@ -39,7 +38,7 @@ def weights_of(node: Node, kinds: tuple[str, ...] = ("weight", "bias")) -> dict[
     return {kind: value.data for kind, value in pairs if value is not None}
 
 
-def _epsilon(value: float, default: object = 1e-5) -> Setting:
+def epsilon_of(value: float, default: object = 1e-5) -> Setting:
     return Setting("eps", float(str(np.float32(value))), default)
 
 
@@ -88,7 +87,7 @@ def _batch_norm(speller: TorchSpeller, node: Node) -> Expression:
     weights["num_batches_tracked"] = np.zeros((), INT)
     unit = "channels" if x.rank > 2 else "features"
     channels = width(f"out_{unit}", len(weights["weight"]))
-    constructor = call(f"nn.BatchNorm{max(x.rank - 2, 1)}d", channels, eps=_epsilon(node["epsilon"]))
+    constructor = call(f"nn.BatchNorm{max(x.rank - 2, 1)}d", channels, eps=epsilon_of(node["epsilon"]))
     layer = speller.layer(node, Member("bn", constructor, weights, names.layer_path(node)))
     if axis == 1:
         return call(layer, speller.tensor(x))
@@ -98,23 +97,13 @@ def _batch_norm(speller: TorchSpeller, node: Node) -> Expression:
 @spells("LayerNorm")
 def _layer_norm(speller: TorchSpeller, node: Node) -> Expression:
     x, scale, bias = node.inputs
-    features, epsilon = width("in_features", x.shape[-1]), _epsilon(node["epsilon"])
+    features, epsilon = width("in_features", x.shape[-1]), epsilon_of(node["epsilon"])
     if scale is None:
         normalised = call("F.layer_norm", speller.tensor(x), (features,), eps=epsilon)
         return normalised if bias is None else formula("{} + {}", normalised, speller.tensor(bias))
     constructor = call("nn.LayerNorm", features, eps=epsilon, bias=Setting("bias", bias is not None, True))
     member = Member("norm", constructor, weights_of(node), names.layer_path(node))
     return call(speller.layer(node, member), speller.tensor(x))
-
-
-def rms_norm(speller: TorchSpeller, node: Node) -> Spelled | None:
-    found = patterns.rms_norm(node)
-    if found is None or found.scale not in speller.facts.trained or not speller.facts.is_private(found.scale):
-        return None
-    scale = np.ravel(found.scale.data)
-    constructor = call("nn.RMSNorm", width("in_features", len(scale)), eps=_epsilon(found.epsilon, ...))
-    member = Member("norm", constructor, {"weight": scale}, names.weight_path(found.scale))
-    return Spelled(call(formula("{}", member), speller.tensor(found.x)), "LayerNorm")
 
 
 @spells("PRelu")

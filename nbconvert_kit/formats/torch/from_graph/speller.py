@@ -165,10 +165,9 @@ def _buffer(value: Value, data: Array) -> Member:
     """Its numbers stand in the code if they are few or simple, and else in the weights file."""
     dtype = dtype_keywords(value.dtype, FLOAT, INT, BOOL)
     path = names.weight_path(value)
-    listed = constants.as_lists(data)
     long_axes = [size for size in data.shape if size != 1]
-    if listed is not None:
-        start = call("torch.tensor", Setting("values", listed), **dtype)
+    if constants.is_short(data):
+        start = constants.spelled_out("torch.tensor", data, **dtype)
     elif not data.any():
         start = call("torch.zeros", *_sizes(data), **dtype_keywords(value.dtype, FLOAT))
     elif data.min() == data.max():

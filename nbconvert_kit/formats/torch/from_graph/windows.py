@@ -195,16 +195,19 @@ def _pool(speller: TorchSpeller, node: Node) -> Expression:
     return call(function, speller.tensor(node.inputs[0]), kernel, **keywords)
 
 
-def interpolation(resize: Node) -> dict[str, object] | None:
-    return _INTERPOLATIONS.get((resize["mode"], resize["coordinates"]))
+def can_resize(resize: Node) -> bool:
+    return (resize["mode"], resize["coordinates"]) != ("nearest", "align_corners")
 
 
 @spells("Resize")
 def _resize(speller: TorchSpeller, node: Node) -> Expression:
     (x,) = node.inputs
-    keywords = interpolation(node) or {}
+    sizes = tuple(map(speller.size, node["sizes"]))
+    keywords = _INTERPOLATIONS.get((node["mode"], node["coordinates"]))
+    if keywords is None:
+        return call("resize_from_corners", speller.tensor(x), sizes)
     factors = [whole_factor(old, new) or 0 for old, new in zip(x.shape[2:], node["sizes"], strict=True)]
     # With another factor, PyTorch would round its inverse, and might pick other pixels.
     if all(factor and factor.bit_count() == 1 for factor in factors):
         return call("F.interpolate", speller.tensor(x), scale_factor=per_axis("factor", factors), **keywords)
-    return call("F.interpolate", speller.tensor(x), size=tuple(map(speller.size, node["sizes"])), **keywords)
+    return call("F.interpolate", speller.tensor(x), size=sizes, **keywords)
