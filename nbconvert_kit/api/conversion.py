@@ -1,6 +1,5 @@
 """Converts one signature: translate through ONNX, write, and check against the source."""
 
-import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -14,7 +13,7 @@ from nbconvert_kit.api.model import Change, Model
 from nbconvert_kit.api.patch import as_onnx
 from nbconvert_kit.api.recorded import Recorded, compare_with_recording
 from nbconvert_kit.api.samples import samples_for
-from nbconvert_kit.core import progress
+from nbconvert_kit.core import heap, progress
 from nbconvert_kit.core.errors import MismatchError, attempt
 from nbconvert_kit.core.findings import BlockedError
 from nbconvert_kit.core.model_file import ModelFile
@@ -35,7 +34,6 @@ from nbconvert_kit.verify.recording import shapes_of
 from nbconvert_kit.verify.result import Comparison
 from nbconvert_kit.verify.runner import Runner
 
-LARGE_BYTES = 25_000_000
 BUDGET_SAMPLES = 8
 CALIBRATION_SAMPLES = 500
 
@@ -98,8 +96,7 @@ class Conversion:
             if written.exact and options.check:
                 self._in_float32 = _then(hub, written.exact())
         self._written = prepared.finish(self._written)
-        if self._written.file.size > LARGE_BYTES:
-            gc.collect()  # lowered graphs are cycles, and would hold their weights while the result runs
+        heap.release_after(self._written.file.size)  # lowered graphs are cycles, and hold their weights
         return self._written.file
 
     def checked(self, file: ModelFile) -> Model:
@@ -303,7 +300,5 @@ class Conversion:
             lines.append("If one size is enough, pin it with `inputs={name: shape}`.")
         if self._given is None and not is_lowered and not is_recorded:
             lines.append("To check only on inputs like your own, pass them as `samples=`.")
-        lines.append(
-            "To look closer, catch this error: `.comparison` has the plots, and `.model` the result."
-        )
+        lines.append(MismatchError.LOOK_CLOSER)
         return "\n".join(lines)
