@@ -35,14 +35,22 @@ def attention(masking, filling, is_guarded):
 
 
 @settings(max_examples=60)
-@given(st.sampled_from(list(MASKINGS)), st.sampled_from(FILLINGS), st.booleans(), st.integers(0, 99))
-def test_every_row_is_as_in_the_source_even_if_it_is_wholly_masked(masking, filling, is_guarded, seed):
+@given(
+    st.sampled_from(list(MASKINGS)),
+    st.sampled_from(FILLINGS),
+    st.booleans(),
+    st.sampled_from([None, "gpu"]),
+    st.integers(0, 99),
+)
+def test_every_row_is_as_in_the_source_even_if_it_is_wholly_masked(
+    masking, filling, is_guarded, device, seed
+):
     model = attention(masking, filling, is_guarded)
     keep = normal(1, 1, LENGTH, LENGTH, seed=seed) > 0
     keep[..., 0, :] = False
     bias = np.where(keep, 0, filling).astype(np.float32)
     feeds = {"x": normal(1, 2, LENGTH, LENGTH, seed=seed), "keep": keep, "bias": bias}
-    [actual] = nk.load(model).convert("tflite", check=False).run(feeds).values()
+    [actual] = nk.load(model).convert("tflite", check=False, device=device).run(feeds).values()
     np.testing.assert_allclose(actual, run_onnx(model, feeds)[0], atol=3e-3 if filling == -1e4 else 1e-5)
 
 
@@ -62,7 +70,15 @@ def test_a_mask_from_integers_is_as_in_the_source_whatever_they_are(counts):
         y = Softmax (logits)
     }"""
     model = parsed(text, one=np.float32(1), lowest=np.finfo(np.float32).min)
-    converted(model, {"x": normal(1, 4, 4), "counts": np.array([[counts]])})
+    feeds = {"x": normal(1, 4, 4), "counts": np.array([[counts]])}
+    [actual] = nk.load(model).convert("tflite", check=False, device="gpu").run(feeds).values()
+    np.testing.assert_allclose(actual, run_onnx(model, feeds)[0], atol=1e-6)
+
+
+def test_by_default_a_mask_hides_scores_of_any_size():
+    keep = np.tri(LENGTH, dtype=bool)[None, None]
+    feeds = {"x": normal(1, 2, 4, 4) * 1e3, "keep": keep, "bias": normal(1, 1, 4, 4)}
+    converted(attention("added", -np.inf, False), feeds)
 
 
 def test_a_huge_factor_on_real_numbers_is_no_mask():
@@ -73,5 +89,5 @@ def test_a_huge_factor_on_real_numbers_is_no_mask():
     }"""
     model = parsed(text, factor=np.float32(-1e30))
     feeds = {"x": normal(2, 4), "distance": normal(2, 4, seed=1) * np.float32(1e-30)}
-    [actual] = nk.load(model).convert("tflite", check=False).run(feeds).values()
+    [actual] = nk.load(model).convert("tflite", check=False, device="gpu").run(feeds).values()
     np.testing.assert_allclose(actual, run_onnx(model, feeds)[0], atol=1e-6)

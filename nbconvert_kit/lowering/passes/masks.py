@@ -21,8 +21,9 @@ from nbconvert_kit.lowering.target import Target
 _LOWEST = float(np.finfo(FLOAT).min)
 _SWALLOWING = -1e30
 """Adding a score to a number below this doesn't change it."""
+_HUGE = -1e9
 _LOWEST_FOR_FLOAT16 = -2e4
-"""It hides any score, and three of them add up without overflow."""
+"""Three of them add up without overflow."""
 _ORDINARY = 1e4
 _DEPTH = 12
 _MOVES = ("Concat", "Expand", "Reshape", "Slice", "Tile", "Transpose")
@@ -51,19 +52,12 @@ def simplify_masks(graph: Graph, target: Target) -> Graph:
     return graph
 
 
-def soften_masks(graph: Graph, target: Target, *, below: float = _SWALLOWING) -> Graph:
+def soften_masks(graph: Graph, target: Target) -> Graph:
     """For arithmetic in float16, where a huge mask is infinite, and 0 times it is NaN.
 
-    With a higher bound than the default, the results may change in a row that is wholly masked.
+    The results are the same for scores within about ±10,000, which float16 needs anyway.
     """
-
-    def split(node: Node) -> _Logits:
-        is_softmax = node.op == "Softmax" and node.output.dtype == FLOAT
-        return _split(node, lambda term: _is_mask_below(term, below)) if is_softmax else _Logits([], [])
-
-    if not any(split(node).masks for node in graph.walk()):
-        return graph
-    return merge_duplicates(Rewriter(lambda node: _in_float16_range(node, split(node)))(graph), target)
+    return merge_duplicates(Rewriter(_in_float16_range)(graph), target)
 
 
 def _select_as_sum(node: Node, rewriter: Rewriter) -> Value | None:
@@ -137,9 +131,11 @@ def _scale_after_product(node: Node, rewriter: Rewriter) -> Value | None:
     return build(node, [found["weights"], node.inputs[1]]) * found["factor"]
 
 
-def _in_float16_range(node: Node, logits: _Logits) -> Value | None:
+def _in_float16_range(node: Node) -> Value | None:
     """In float32, a huge mask swallows the scores of a row that it wholly covers. Here they are cleared."""
-    scores, masks = logits
+    if node.op != "Softmax" or node.output.dtype != FLOAT:
+        return None
+    scores, masks = _split(node, _is_huge_mask)
     if not masks or not scores:
         return None
     mask = ops.with_rank(_total([_softened(term) for term in masks]), node.output.rank)
@@ -158,9 +154,9 @@ def _scaled_by_row(scores: Value, factor: Value) -> Value:
     return build(scores.node, [queries * factor, keys])
 
 
-def _is_mask_below(term: Value, bound: float) -> bool:
+def _is_huge_mask(term: Value) -> bool:
     """Not if a huge number multiplies real ones, where its size matters."""
-    return all(map(_is_discrete, _sources(term))) and _lowest_constant(term) <= bound
+    return all(map(_is_discrete, _sources(term))) and _lowest_constant(term) <= _HUGE
 
 
 def _is_discrete(x: Value) -> bool:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -63,7 +62,7 @@ def _objection(node: Node) -> str | None:
 
 def _default_passes(*tuning: Pass) -> tuple[Pass, ...]:
     exact = (exact_integers, keep_signs_of_powers, correct_edge_values)
-    return (*_SIMPLIFYING, soften_masks, *exact, *tuning, *_FITTING, *_SAFE_FOR_GPU)
+    return (*_SIMPLIFYING, *exact, *tuning, *_FITTING, *_SAFE_FOR_GPU)
 
 
 TARGET = Target(
@@ -132,7 +131,7 @@ def _for_device(lacking: set[str], objection: Callable[[Node], str | None], pass
 
 _GPU_PASSES = (
     *_SIMPLIFYING,
-    partial(soften_masks, below=-1e9),  # as Keras writes a mask
+    soften_masks,
     rescale_norms,
     keep_signs_of_powers,
     correct_edge_values,
@@ -140,7 +139,7 @@ _GPU_PASSES = (
     require_gpu_forms,
     *_SAFE_FOR_GPU,
 )
-_INTEGER_PASSES = (*_SIMPLIFYING, soften_masks, *pipeline.FITTING, prefer_integer_forms)
+_INTEGER_PASSES = (*_SIMPLIFYING, *pipeline.FITTING, prefer_integer_forms)
 DEVICE_TARGETS = {
     "gpu": _for_device({"ArgMax", "ArgMin"}, _gpu_objection, _GPU_PASSES),
     "npu": _for_device({"ArgMin", "Neg"}, _integer_objection, _INTEGER_PASSES),
