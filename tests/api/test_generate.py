@@ -57,7 +57,7 @@ def gpt2():
 def t5():
     sizes = {"vocab_size": 40, "d_model": 16, "d_kv": 4, "d_ff": 8, "num_layers": 2, "num_heads": 2}
     config = transformers.T5Config(
-        **sizes, decoder_start_token_id=0, eos_token_id=None, initializer_factor=4.0
+        **sizes, decoder_start_token_id=0, eos_token_id=None, initializer_factor=2.0
     )
     module = seeded(transformers.T5ForConditionalGeneration, config)
     module.decoder.final_layer_norm.weight.data.normal_()  # or it would repeat the token that it is fed
