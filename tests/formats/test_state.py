@@ -187,6 +187,14 @@ def test_a_variable_of_a_custom_keras_layer():
     assert_streams(source, STEPS[:, None], [model(step[None]) for step in STEPS])
 
 
+@pytest.mark.parametrize(("target", "name"), [("tensorflow", "cell/total"), ("coreml", "state")])
+def test_a_state_that_the_target_renames_keeps_its_pair(target, name):
+    total = tf.Variable(normal(3), name=name)
+    converted = nk.load(traced(lambda x: total.assign_add(x) * 1, x=[3])).patch().convert(target, check=False)
+    assert converted.inputs[1].name != name
+    np.testing.assert_allclose(streamed(converted, STEPS[:2]), normal(3) + STEPS[:2].cumsum(0), atol=1e-6)
+
+
 def test_core_ml_states():
     specs = [mb.TensorSpec((3,), types.fp16), mb.StateTensorSpec((3,), types.fp16)]
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.findings import Finding
+from nbconvert_kit.core.specs import TensorSpec
+from nbconvert_kit.core.state import fed_back
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.tensorflow.from_graph.objects import OLDEST_TENSORFLOW, write_folder
 from nbconvert_kit.formats.tensorflow.from_graph.operators import TABLE
@@ -50,12 +52,20 @@ def blockers(source: OnnxFile) -> list[Finding]:
     return pipeline.blockers(source, TARGET)
 
 
+def _following_state(source: OnnxFile, input_names: list[str]) -> list[TensorSpec]:
+    """The outputs. Where a state's input gets a new name, its next value gets that with `_next`."""
+    new_names = dict(zip((spec.name for spec in source.inputs), input_names, strict=True))
+    pairs = fed_back(source).items()
+    wanted = {output: f"{new_names[name]}_next" for name, output in pairs if new_names[name] != name}
+    return [replace(spec, name=wanted.get(spec.name, spec.name)) for spec in source.outputs]
+
+
 def write(source: OnnxFile, request: Request) -> Translation[TensorFlowGraph]:
     require_float32(request, "TensorFlow")
     SESSION_WORKER.start()
     graph = pipeline.lower(source, TARGET)
     inputs = naming.accepted(source.inputs, _INPUT_NAME)
-    outputs = naming.accepted(source.outputs, _OUTPUT_NAME, taken=inputs)
+    outputs = naming.accepted(_following_state(source, inputs), _OUTPUT_NAME, taken=inputs)
     module, origins = serving_module(graph, inputs, outputs)
     folder = Blob()
     write_folder(module, folder.path)

@@ -1,5 +1,6 @@
 """What a call of a TFLite file leaves changed for the next: resource variables, and a fused LSTM's memory."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -55,6 +56,7 @@ class Variables:
     def _name_variables(self, ports: Collection[str]) -> None:
         taken = set(ports)
         by_key: dict[object, str] = {}
+        layer_names = _layer_names(self._subgraphs)
 
         def name_of(key: object, wanted: str) -> str:
             if key not in by_key:
@@ -63,10 +65,9 @@ class Variables:
             return by_key[key]
 
         for graph in self._subgraphs:
-            for tensor in graph.tensors:
-                if tensor.table.isVariable:
-                    self.names[tensor] = name_of(tensor, tensor.name)
             for operator in graph.operators:
+                for index, tensor in enumerate(_memories(operator)):
+                    self.names[tensor] = name_of(tensor, f"{layer_names[operator]}_state_{index}")
                 if operator.op == "VAR_HANDLE":
                     shared_name = operator.options.get("shared_name")
                     key = (operator.options.get("container"), shared_name)
@@ -99,7 +100,7 @@ class Variables:
             if operator.op == "ASSIGN_VARIABLE" and len(tensors) == 2:
                 handle, value = tensors
                 yield self.names.setdefault(handle, handle.name), value
-            yield from ((self.names[tensor], tensor) for tensor in tensors if tensor.table.isVariable)
+            yield from ((self.names[tensor], tensor) for tensor in _memories(operator))
 
     def used_by(self, numbers: Iterable[int]) -> Iterator[str]:
         for operator in self._operators(numbers):
@@ -124,6 +125,21 @@ class Variables:
         if value is None:
             value = np.zeros([size if isinstance(size, int) else 1 for size in spec.shape or ()])
         return value.astype(spec.dtype, copy=False)
+
+
+def _memories(operator: Operator) -> list[FileTensor]:
+    return [tensor for tensor in operator.inputs if tensor and tensor.table.isVariable]
+
+
+def _layer_names(subgraphs: Sequence[Subgraph]) -> dict[Operator, str]:
+    """Keras's names, lstm and lstm_1, for the operators with memory. Their own say nothing."""
+    counts, names = Counter[str](), {}
+    for graph in subgraphs:
+        for operator in filter(_memories, graph.operators):
+            kind = operator.op.rpartition("_")[2].lower()
+            names[operator] = f"{kind}_{counts[kind]}" if counts[kind] else kind
+            counts[kind] += 1
+    return names
 
 
 def _state_spec(name: str, like: FileTensor) -> TensorSpec:

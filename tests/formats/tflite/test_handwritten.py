@@ -51,7 +51,7 @@ def test_fused_lstm(tmp_path, variant):
 
 def test_every_sample_starts_from_the_initial_state(tmp_path):
     file = nk.load(lstm_file(tmp_path / "lstm")).file
-    assert [spec.name for spec in file.state] == ["h", "c"]
+    assert [spec.name for spec in file.state] == ["lstm_state_0", "lstm_state_1"]
     first, second = registry.runtime(file).run([{"x": normal(2, 12, 3)}] * 2)
     np.testing.assert_array_equal(first["y"], second["y"])
 

@@ -30,10 +30,17 @@ class Identifiers:
         return name
 
     def claim_interface(self, wanted: Sequence[str]) -> list[str]:
-        """The names of inputs and outputs. Those that are legal as they are go first, and so stay."""
+        """The names of inputs and outputs. Those that are legal as they are go first, and so stay.
+
+        A state's `NAME_next` follows its `NAME`, if that changes.
+        """
+        states = {f"{name}_next": index for index, name in enumerate(wanted)}
         must_change = [name in self._taken or _legal(name) != name for name in wanted]
         order = sorted(range(len(wanted)), key=must_change.__getitem__)
-        names = {index: self.claim(wanted[index]) for index in order}
+        names: dict[int, str] = {}
+        for index in sorted(order, key=lambda index: wanted[index] in states):
+            state = states.get(wanted[index])
+            names[index] = self.claim(f"{names[state]}_next" if state in names else wanted[index])
         return [names[index] for index in range(len(wanted))]
 
 
