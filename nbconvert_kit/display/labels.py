@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ast
+import os
+import re
 from typing import TYPE_CHECKING
 
 from nbconvert_kit.formats import registry
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
 
 CHANGES_RESULTS = "changes results"
 """In place of "differs", where that is what the user asked for and no failure."""
+_LOADED_FROM = re.compile(r"""nk\.load\((?P<source>'(\\.|[^'\\])*'|"(\\.|[^"\\])*")""")
 
 
 def described(model: Model) -> str:
@@ -21,7 +25,19 @@ def described(model: Model) -> str:
     kind = f"the {registry.TITLES[model.format]} model"
     if model.change.before is not None:
         return f"{kind} after “{model.change.title}”"
-    return f"{kind} from {model.change.files[0].name}" if model.change.files else f"{kind} as loaded"
+    name = source_name(model)
+    return f"{kind} from {name}" if name else f"{kind} as loaded"
+
+
+def source_name(model: Model) -> str:
+    """The last part of the path or URL that its history starts with; empty for a live object.
+
+    The code has it as the user spelled it, without secrets; a cache's file is named by a hash.
+    """
+    given = _LOADED_FROM.search(model.history[0].code)
+    if given is None:
+        return ""
+    return os.path.basename(os.path.abspath(ast.literal_eval(given["source"])))
 
 
 def tone(comparison: Comparison) -> str:

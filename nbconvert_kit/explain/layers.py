@@ -29,7 +29,9 @@ Errors = Mapping[str, tuple[float, float]]
 def compare_layers(comparison: Comparison, origins: Mapping[str, Origin]) -> Comparison:
     if comparison.evidence is None:
         return comparison
-    traces = _matched_traces(comparison.evidence, origins)
+    gains = {name: origin.gains for name, origin in origins.items() if origin.gains is not None}
+    evidence = replace(comparison.evidence, gains=gains)
+    traces = _matched_traces(evidence, origins)
     progress.stage("measuring the layers", 0.9)
     measured = {name: errors(*traces.values(name)) for name in traces.matches}
     wrong_outputs = [output.name for output in comparison.outputs if output.problem]
@@ -47,7 +49,7 @@ def compare_layers(comparison: Comparison, origins: Mapping[str, Origin]) -> Com
         layers=tuple(layers),
         layer_count=len(traces.reference.producers.keys() & traces.reference.values.keys()),
         first_divergence=divergence,
-        evidence=replace(comparison.evidence, alignments=alignments),
+        evidence=replace(evidence, alignments=alignments),
     )
 
 
@@ -71,8 +73,7 @@ def _matched_traces(evidence: Evidence, origins: Mapping[str, Origin]) -> Matche
     progress.stage("running every layer", 0.8)
     with Background() as background:
         running: Future[Trace] = background.submit(partial(trace, pairing.reference, evidence.sample))
-        gains = {name: origin.gains for name, origin in origins.items() if origin.gains is not None}
-        candidate = trace(pairing.candidate, pairing.feeds(evidence.sample), gains)
+        candidate = trace(pairing.candidate, pairing.feeds(evidence.sample), evidence.gains)
         reference = wait(running)
     inputs = {link.candidate.name: link.reference.name for link in pairing.inputs}
     matches = match_tensors(reference, candidate, origins, inputs)

@@ -151,10 +151,16 @@ class Summary(Shown):
         return pd.DataFrame(rows, columns=columns).astype({"multiply_adds": "Int64"})
 
     @property
+    def scope(self) -> str:
+        """What to say after a count, since only the size covers every signature."""
+        default, *others = self.signatures
+        return f" in {default!r}" if others else ""
+
+    @property
     def headline(self) -> str:
         amounts = (
             counted(self.node_count, "node"),
-            counted(self.parameters, "parameter"),
+            counted(self.parameters, "parameter") + self.scope,
             byte_size(self.size),
         )
         return f"{registry.TITLES[self.format]} model: {', '.join(amounts)}"

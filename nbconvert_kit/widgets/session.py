@@ -117,7 +117,7 @@ class Session:
     def to_convert(self) -> Model:
         """The stage that Convert starts from: a second try must not convert the result of the first."""
         model = self.model
-        while model.change.before and model.change.fix is None and model.comparison is not None:
+        while model.change.before and model.change.code.startswith("model = model.convert("):
             model = model.change.before
         return model
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nbconvert_kit.api.model import Model
-from nbconvert_kit.display.labels import described
+from nbconvert_kit.display.labels import described, source_name
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,10 @@ class Stages:
     def name(self, model: Model) -> str:
         """That of the file from which it descends."""
         loaded = model.history[0].model
-        if loaded in self.names:
-            return self.names[loaded]
-        return loaded.change.files[0].name if loaded.change.files else "model"
+        return self.names.get(loaded) or source_name(loaded) or "model"
 
     def title(self, model: Model) -> str:
-        return model.change.title if model.change.before else f"Load {self.name(model)}"
+        return f"Load {self.name(model)}" if model.change.title == "Load" else model.change.title
 
     def label(self, model: Model) -> str:
         """A stage's number and title. A model that is no stage, such as a live module, is described."""

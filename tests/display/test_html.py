@@ -1,8 +1,11 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 from support.display import HOSTILE, Page, dense, hostile
 from support.onnx_text import parsed
+from support.tflite_files import lstm_file
 
 import nbconvert_kit as nk
 
@@ -88,3 +91,15 @@ def test_an_intended_change_stands_on_its_own_step_and_is_no_failure():
     assert "changes results" in replaced
     assert "nk-badge" not in harmless
     assert "nk-note nk-differs" not in model._repr_html_()
+
+
+def test_state_and_the_scales_of_integers_show_wherever_inputs_do(tmp_path):
+    lstm_file(tmp_path / "lstm.tflite")
+    samples = [{"x": np.linspace(-1, 1, 8, dtype="f4")[None] * gain} for gain in (1, -1)]
+    small = nk.load(dense()).convert("tflite", precision="int8", io="int8", samples=samples)
+    [stored] = Interpreter(str(small.save(tmp_path / "small.tflite"))).get_input_details()
+    scale, zero_point = stored["quantization"]
+    both = nk.combine(stream=nk.load(tmp_path / "lstm.tflite"), small=small)
+    for text in (text_of(both), text_of(both.summary()), text_of(both.view()), repr(both.summary())):
+        assert f"scale {np.float32(scale)!s}, zero point {zero_point}" in text
+        assert "float32[2, 4]" in text.lower().partition("state")[2]

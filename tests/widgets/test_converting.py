@@ -154,9 +154,14 @@ def test_a_point_of_a_sweep_becomes_a_stage():
     assert [step.title for step in user.bench.model.history] == ["Load", "Convert to TFLite"]
 
 
-def test_a_signature_can_be_shown_by_itself():
-    user = User(nk.combine(narrow=nk.load(dense(4)), wide=nk.load(dense(16))))
+def test_signatures_convert_together_or_by_themselves():
+    narrow, wide = (nk.load(dense(width)).convert("tflite") for width in (4, 16))
+    user = User(nk.combine(narrow=narrow, wide=wide))
     assert "wideShow by itself Inputs x float32[1, 16]" in user.reads("model")
+    assert "16 parameters in 'narrow'" in user.reads("model")
+    user.convert("onnx")
+    assert list(user.bench.model.signatures) == ["narrow", "wide"]
+    user.click("timeline", "Undo")
     user.click("model", "Show wide")
     user.convert("onnx")
     assert user.bench.model.inputs[0].shape == (1, 16)

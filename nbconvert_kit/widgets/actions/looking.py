@@ -35,6 +35,12 @@ def show_finding(session: Session, index: int) -> None:
     session.focus = Focus(highlighted=own_names(session.model.file.outline, finding.nodes))
 
 
+def show_ends(session: Session) -> None:
+    """The inputs and outputs, whose edits stand for `nk.load(inputs=, outputs=)`."""
+    session.focus = Focus()
+    session.tab = "edit"
+
+
 def search(session: Session, query: str) -> None:
     query = query.strip()
     hits = find_hits(session.drawn.file, query) if query else None
@@ -93,6 +99,7 @@ ACTIONS = (
     show_signature,
     show_overlay,
     show_finding,
+    show_ends,
     search,
     show_hits,
     highlight,
