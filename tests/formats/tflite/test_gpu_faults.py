@@ -107,6 +107,14 @@ def test_a_tensor_before_a_scale_survives_as_an_output_and_for_the_cpu(other_rea
     assert_right_on_gpu(parsed(text, w=normal(6, 3), scale=np.array([1, -2, 3], np.float32)))
 
 
+def test_a_logarithm_has_its_edge_values():
+    model = parsed("g (float[1,6] x) => (float[1,6] y) { y = Log (x) }")
+    feeds = {"x": np.array([[0, -0.0, -1, np.inf, 1e-30, 1e30]], np.float32)}
+    result = nk.load(model).convert("tflite", check=False)
+    for actual in (result.run(feeds)["y"], *on_gpu(result, feeds)):
+        np.testing.assert_allclose(actual, run_onnx(model, feeds)[0], rtol=1e-6)
+
+
 @settings(max_examples=15)
 @given(st.integers(0, 2**32), st.sampled_from([None, "gpu"]))
 def test_random_graphs_agree_on_the_accelerator(seed, device):

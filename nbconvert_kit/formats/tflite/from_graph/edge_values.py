@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nbconvert_kit.formats.tflite.from_graph.signs import is_positive
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value, constant
 from nbconvert_kit.lowering.rebuild import Rewriter
@@ -29,8 +30,15 @@ def _rule(node: Node) -> Value | None:
 
 
 def _logarithm(x: Value) -> Value:
-    """XNNPACK's logarithm of infinity is 88.4. What is added here is 0 for every finite number."""
-    return ops.log(x) + ops.relu(x - float(_FLOAT32.max))
+    """XNNPACK's logarithm of infinity is 88.4. On a GPU, that of 0 or less may be finite too.
+
+    What is added and taken away here is 0 for every finite number above 0.
+    """
+    logarithm = ops.log(x) + ops.relu(x - float(_FLOAT32.max))
+    if is_positive(x):
+        return logarithm
+    whole_root = ops.ceil(ops.absolute(ops.sqrt(x)))  # NaN below 0, and at least 1 above
+    return logarithm - ops.floor(0.5 / whole_root)
 
 
 def _suppression(boxes: Value, scores: Value, limit: Value, overlap: Value, threshold: Value) -> Value:
