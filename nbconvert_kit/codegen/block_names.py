@@ -73,8 +73,9 @@ def child_names(
     members = members_among(block.leaves)
     children = _children(block)
     scope = common_scope(member.path for member in members)
-    # The only layer of a network keeps its name.
-    paths = [_path_of(child, () if block not in titles and len(members) < 2 else scope) for child in children]
+    # The only layer that has a name in a network keeps it.
+    named_count = sum(bool(member.path) for member in members)
+    paths = [_path_of(child, () if block not in titles and named_count < 2 else scope) for child in children]
     names = short_names(paths, [_kind_of(child, titles) for child in children])
 
     # Keras joins the names of nested layers with `_`, so no name may begin with that of a block.

@@ -34,7 +34,7 @@ MODULE_ATTRIBUTES = {
     *("register_full_backward_pre_hook", "register_load_state_dict_post_hook", "register_module"),
     *("register_load_state_dict_pre_hook", "register_parameter", "register_state_dict_post_hook"),
     *("register_state_dict_pre_hook", "set_extra_state", "set_submodule", "share_memory", "state_dict"),
-    *("to", "to_empty", "train", "training", "type", "xpu", "zero_grad"),
+    *("requires_grad_", "to", "to_empty", "train", "training", "type", "xpu", "zero_grad"),
 }
 """No layer has these names."""
 
