@@ -20,7 +20,7 @@ from nbconvert_kit.core.translation import Request
 from nbconvert_kit.quantize import rounding
 from nbconvert_kit.quantize.channels import ChannelGroups
 from nbconvert_kit.quantize.choices import Choices, Operand, Rounded
-from nbconvert_kit.quantize.equalization import RescaledConstants, group_scales
+from nbconvert_kit.quantize.equalization import RescaledConstants, scales_for_activations, scales_for_weights
 from nbconvert_kit.quantize.network import Lookup, Network, Product
 from nbconvert_kit.quantize.plans import Level, Plan, is_moderate
 from nbconvert_kit.quantize.ranges import range_of_scaled, telling_values
@@ -72,19 +72,22 @@ class Calibration:
     @cached_property
     def _scaled(self) -> "_ScaledNetwork":
         network, statistics = self._network, self._statistics()
-        scales = group_scales(network, self._groups, statistics.peaks, clips=self._rounds_activations)
-        constants = RescaledConstants(network, self._groups, scales)
-        ranges = {}
-        if self._rounds_activations:
-            in_float = self._in_float(network) if self._in_float else set()
-            for name, seen in statistics.peaks.items():
-                if seen.places and name not in in_float:
-                    ranges[name] = range_of_scaled(seen, constants.scales.get(name))
         moments = {}
         for product, patches in self._patches.items():
             found = statistics.moments[product.data][patches]
             if found.is_usable():
                 moments[product] = found
+        if self._rounds_activations:
+            scales = scales_for_activations(network, self._groups, statistics.peaks)
+        else:
+            scales = scales_for_weights(network, self._groups, moments)
+        constants = RescaledConstants(network, self._groups, scales)
+        in_float = self._in_float(network) if self._in_float else set()
+        ranges = {
+            name: range_of_scaled(peaks, constants.scales.get(name))
+            for name, peaks in statistics.peaks.items()
+            if peaks.places and name not in in_float
+        }
         return _ScaledNetwork(network, constants, ranges, moments)
 
     @cached_property
@@ -96,11 +99,7 @@ class Calibration:
         return ChannelGroups(self._network)
 
     def _statistics(self) -> Statistics:
-        peaks = {}
-        if self._rounds_activations:
-            peaks = {name: Peaks(telling_values(self._network, name)) for name in self._network.activations}
-        for name, channels in self._groups.of_tensor.items():
-            peaks[name] = Peaks(telling_values(self._network, name), channels.axis, len(channels.groups))
+        peaks = {name: self._peaks(name) for name in self._network.activations if self._rounds_activations}
         moments: dict[str, dict[Patches, Moments]] = {}
         for product, patches in self._patches.items():
             rows_of_a_sample = math.ceil(self._effort(product).rows / len(self._request.calibration))
@@ -108,6 +107,10 @@ class Calibration:
         statistics = Statistics(peaks, moments)
         progress.stage("calibrating", 0.4)
         return self._gather(statistics) if statistics.tensors else statistics
+
+    def _peaks(self, tensor: str) -> Peaks:
+        limits, channels = telling_values(self._network, tensor), self._groups.of_tensor.get(tensor)
+        return Peaks(limits, channels.axis, len(channels.groups)) if channels else Peaks(limits)
 
     def _effort(self, product: Product) -> Effort:
         is_in_int4 = self._request.precision == "int4-weights" and product.is_dense

@@ -9,28 +9,57 @@ from nbconvert_kit.quantize.channels import FIXED, ChannelGroups, Channels
 from nbconvert_kit.quantize.choices import Operand
 from nbconvert_kit.quantize.network import Concatenation, Network, Product
 from nbconvert_kit.quantize.plans import FLOAT16_MAX
-from nbconvert_kit.quantize.statistics import Peaks
+from nbconvert_kit.quantize.statistics import Moments, Peaks
 
 STRENGTH = 0.8
 """At 1 all channels end up alike, and the weights that read them take the whole of their differences."""
 FLOOR = 0.4
 """No channel is trusted to stay below this share of its tensor's median one."""
 LARGEST_SCALE = 64
+TINY = np.finfo(np.float32).tiny
 
 
-def group_scales(
-    network: Network, groups: ChannelGroups, peaks: Mapping[str, Peaks], *, clips: bool
-) -> Array:
+def scales_for_weights(network: Network, groups: ChannelGroups, moments: Mapping[Product, Moments]) -> Array:
+    """Where activations get no fixed steps: the scales that make each input as large as its weights.
+
+    Rounding errors grow with the sum of squares of the inputs times that of the weights, and this is the
+    least that their product can be.
+    """
+    inputs, weights = np.zeros((2, groups.count))
+    for product, seen in moments.items():
+        matrices = product.as_matrices(network.weight(product).values)
+        if product.data not in groups.of_tensor or matrices.shape[-1] == 1:
+            continue
+        squares = np.square(matrices)
+        squares /= np.maximum(squares.mean((2, 3), keepdims=True), TINY)  # each result has its own scale
+        powers = np.diagonal(seen.products, 0, 1, 2).reshape(len(seen.products), matrices.shape[2], -1)
+        channels = groups.of_tensor[product.data].groups
+        np.add.at(inputs, channels, _relative(powers.mean(1).ravel()))
+        np.add.at(weights, channels, _relative(squares.mean((1, 2)).ravel()))
+    scales = np.divide(weights, inputs, out=np.ones(groups.count), where=inputs > 0) ** 0.25
+    scales[FIXED] = 1
+    for operation in network.operations:
+        if operation.is_capped and operation.name in groups.of_tensor:
+            scales[groups.of_tensor[operation.name].groups] = 1
+    return scales.clip(1 / LARGEST_SCALE, LARGEST_SCALE).astype(np.float32)
+
+
+def _relative(powers: Array) -> Array:
+    """To the median of those that aren't zero. A channel that the samples hardly use may yet be used."""
+    if not powers.any():
+        return np.ones_like(powers)
+    return np.asarray(np.maximum(powers / np.median(powers[powers > 0]), FLOOR**2))
+
+
+def scales_for_activations(network: Network, groups: ChannelGroups, peaks: Mapping[str, Peaks]) -> Array:
     """For each group of channels, a scale of at least 1 with which no tensor's range grows.
 
-    A ReLU6 then cuts a scaled channel off earlier, which is harmless only if int8 `clips` it there anyway.
+    A ReLU6 then cuts a scaled channel off earlier, but no earlier than int8 does anyway.
     """
     rooms = _rooms(network, {name: peaks[name] for name in groups.of_tensor})
-    capped = {operation.name for operation in network.operations if operation.is_capped}
     shares = np.zeros(groups.count)
     for name, channels in groups.of_tensor.items():
-        is_fixed = not rooms[name].max() <= FLOAT16_MAX or (name in capped and not clips)
-        share = 1 if is_fixed else _shares(peaks[name], rooms[name])
+        share = _shares(peaks[name], rooms[name]) if rooms[name].max() <= FLOAT16_MAX else 1
         np.maximum.at(shares, channels.groups, share)
     shares[FIXED] = 1
     shares[shares == 0] = 1
@@ -56,12 +85,11 @@ def _shares(peaks: Peaks, room: Array) -> Array:
     One whose peak differs much from sample to sample responds to something rare, and new inputs will exceed
     it, the more so the fewer places a sample has. The constants are empirical.
     """
-    tiny = np.finfo(np.float32).tiny
-    spread = peaks.greatest.max(0) / np.maximum(peaks.typical.max(0), tiny)
+    spread = peaks.greatest.max(0) / np.maximum(peaks.typical.max(0), TINY)
     usual_spread = 2 * max(peaks.places / 64, 1) ** 0.25
     expected = peaks.greatest * np.maximum(spread / usual_spread, 1) ** 1.5
     expected = np.maximum(expected, FLOOR * np.median(expected, 1, keepdims=True))
-    return np.asarray(np.minimum(expected / np.maximum(room, tiny), 1).max(0))
+    return np.asarray(np.minimum(expected / np.maximum(room, TINY), 1).max(0))
 
 
 def _along(channels: Channels, scales: Array) -> Array:

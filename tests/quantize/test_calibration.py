@@ -122,3 +122,14 @@ def test_moments_are_those_of_what_a_convolution_reads(axis, settings, window):
     np.testing.assert_allclose(
         [moments.sums[0] @ row, row @ moments.products[0] @ row], [y.sum(), (y**2).sum()], 1e-3
     )
+
+
+def test_int4_scales_the_inputs_that_no_layer_before_could():
+    text = """net (float[32, 128] x) => (float[32, 64] y) {
+        a = MatMul (x, first) b = MatMul (x, second) y = Add (a, b)
+    }"""
+    sizes = np.where(np.arange(128) % 16, 1, 30).astype(np.float32)
+    weights = {"first": normal(128, 64) / sizes[:, None], "second": normal(128, 64, seed=1) / sizes[:, None]}
+    source, inputs = parsed(text, **weights), list(normal(20, 32, 128, seed=2) * sizes)
+    blind, informed = (shrunk(source, "tflite", "int4-weights", samples) for samples in (None, inputs[:16]))
+    assert error(source, informed, inputs[16:]) < 0.6 * error(source, blind, inputs[16:])

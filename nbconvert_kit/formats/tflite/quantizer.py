@@ -9,6 +9,7 @@ from types import MappingProxyType
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.tflite.draft import Draft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
+from nbconvert_kit.formats.tflite.input_factors import with_input_factors
 from nbconvert_kit.formats.tflite.integer_kernels import FLOAT_IN_XNNPACK, INTEGER_ONLY_DEVICES, floats
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.network import network_of
@@ -33,7 +34,11 @@ def shrinker_for(source: OnnxFile, request: Request, options: Mapping[str, objec
     if request.calibration:
         WORKER.start()  # while the graph is lowered
     tune = bool(options.get("tune", True))
-    return TfliteShrinker(write(source, request, tune=tune), request, tune)
+    full = write(source, request, tune=tune)
+    if request.precision == "int4-weights" and request.calibration:
+        network = network_of(full.file.main, _weights_of(full.file))
+        full = replace(full, file=with_input_factors(full.file, network))
+    return TfliteShrinker(full, request, tune)
 
 
 class TfliteShrinker(Shrinker):
@@ -84,15 +89,7 @@ class TfliteShrinker(Shrinker):
 
     @cached_property
     def _weights(self) -> dict[FileTensor, Weight]:
-        """Tensors that share a buffer share a Weight, and so share a buffer again."""
-        shared: dict[tuple[int, tuple[int, ...]], Weight] = {}
-        weights = {}
-        for graph in self._full.file.subgraphs:
-            for tensor in floats(graph.tensors):
-                if tensor.content is not None:
-                    key = (tensor.table.buffer, tensor.stored_shape)
-                    weights[tensor] = shared.setdefault(key, Weight(tensor.stored()))
-        return weights
+        return _weights_of(self._full.file)
 
     def in_float32(self) -> Translation[TfliteFile]:
         return self._full
@@ -111,6 +108,18 @@ class TfliteShrinker(Shrinker):
         for name in origins.keys() & choices.rescaled.keys():
             origins[name] = replace(origins[name], gains=choices.rescaled[name])
         return Translation(TfliteFile(pack(model)), origins, notes)
+
+
+def _weights_of(file: TfliteFile) -> dict[FileTensor, Weight]:
+    """Tensors that share a buffer share a Weight, and so share a buffer again."""
+    shared: dict[tuple[int, tuple[int, ...]], Weight] = {}
+    weights = {}
+    for graph in file.subgraphs:
+        for tensor in floats(graph.tensors):
+            if tensor.content is not None:
+                key = (tensor.table.buffer, tensor.stored_shape)
+                weights[tensor] = shared.setdefault(key, Weight(tensor.stored()))
+    return weights
 
 
 def _count(tensor: FileTensor) -> int:
