@@ -145,18 +145,24 @@ class ChannelGroups:
         return result
 
     def _through_normalization(self, operation: Normalization) -> Channels | None:
-        self._fix(*operation.inputs)
-        names = [name for name in operation.inputs[1:3] if name]
-        if not names or not all(map(self._is_adjustable, names)):
-            return None
+        data, *constants = filter(None, operation.inputs)
         size = self._network.size(operation.name, operation.axis)
-        if not size or any(self._network.constants[name].values.shape != (size,) for name in names):
+        shapes = {
+            self._is_adjustable(name) and self._network.constants[name].values.shape for name in constants
+        }
+        if not size or shapes != {(size,)} or not operation.inputs[1]:
+            self._fix(*operation.inputs)
             return None
+        factor, term, mean = (Operand(operation.name, position) for position in (1, 2, 3))
+        source = self._free(data)
+        if operation.has_learned_mean and source and source.axis == operation.axis:
+            self.adjustments.append(Adjustment(factor, source._replace(axis=-1), -1))
+            self.adjustments.append(Adjustment(mean, source._replace(axis=-1), 1))
+        else:
+            self._fix(data)
         result = self._new(operation.axis, size)
-        for position in range(1, 1 + len(names)):
-            self.adjustments.append(
-                Adjustment(Operand(operation.name, position), result._replace(axis=-1), 1)
-            )
+        for operand in (factor, term)[: len(constants)]:
+            self.adjustments.append(Adjustment(operand, result._replace(axis=-1), 1))
         return result
 
     def _together(self, operation: Operation) -> Channels | None:

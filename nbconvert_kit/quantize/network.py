@@ -13,7 +13,7 @@ from nbconvert_kit.quantize.choices import Operand
 from nbconvert_kit.quantize.weight import Weight
 
 Sizes = tuple[int | None, ...]
-Curve = Literal["relu", "relu6", "hard swish", "gelu", "sigmoid", "tanh"]
+Curve = Literal["relu", "relu6", "clip", "hard swish", "gelu", "sigmoid", "tanh"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -131,6 +131,8 @@ class Normalization(Operation):
     """Ends with a factor and perhaps a term for each channel, the constants at positions 1 and 2."""
 
     axis: int
+    has_learned_mean: bool = False
+    """As in a batch norm. It is the constant at position 3."""
 
 
 @dataclass(frozen=True)
@@ -191,9 +193,9 @@ def known_sizes(shape: Iterable[object]) -> Sizes:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
-def clip_curve(low: float | None, high: float | None) -> Curve | None:
+def clip_curve(low: float | None, high: float | None) -> Curve:
     if low != 0 or high not in (6, math.inf):
-        return None
+        return "clip"
     return "relu6" if high == 6 else "relu"
 
 

@@ -20,6 +20,7 @@ FLAT_BEYOND: dict[str | None, Range] = {
     None: EVERYTHING,
     "relu": (0.0, math.inf),
     "relu6": (0.0, 6.0),
+    "clip": EVERYTHING,
     "hard swish": (-3.0, math.inf),
     "gelu": (-4.5, math.inf),
     "sigmoid": (-12.0, 12.0),
@@ -62,7 +63,9 @@ def _after_the_last_products(network: Network) -> set[str]:
     needed: set[str] = set()
     for operation in reversed(network.operations):
         if isinstance(operation, Product):
-            needed.update(operation.outputs)
+            readers = network.readers.get(operation.name, [])
+            fused = [reader.name for reader in readers if reader.curve in ("relu", "relu6", "clip")]
+            needed.update(operation.outputs, fused)
         if not needed.isdisjoint(operation.outputs):
             needed.update(operation.inputs)
     return set(network.activations).difference(needed, network.inputs)

@@ -133,3 +133,10 @@ def test_int4_scales_the_inputs_that_no_layer_before_could():
     source, inputs = parsed(text, **weights), list(normal(20, 32, 128, seed=2) * sizes)
     blind, informed = (shrunk(source, "tflite", "int4-weights", samples) for samples in (None, inputs[:16]))
     assert error(source, informed, inputs[16:]) < 0.6 * error(source, blind, inputs[16:])
+
+
+@pytest.mark.parametrize("last", ["Relu (a)", "Clip (a, low, high)"])
+def test_the_last_layer_keeps_its_activation_in_int8(last):
+    text = f"net (float[1, 8, 6, 6] x) => (float[1, 32, 6, 6] y) {{ a = Conv (x, w) y = {last} }}"
+    source = parsed(text, w=normal(32, 8, 1, 1), low=np.float32(-2), high=np.float32(3))
+    assert error(source, shrunk(source, "onnx", "int8", IMAGES[:16]), IMAGES[16:]) < 0.03

@@ -52,7 +52,8 @@ def _operation(node: Node) -> Operation:
         case "Concat":
             return network.Concatenation(**common, axis=network.from_end(node["axis"], node.output.rank))
         case "BatchNorm" | "LayerNorm":
-            return network.Normalization(**common, axis=network.from_end(node["axis"], node.output.rank))
+            axis = network.from_end(node["axis"], node.output.rank)
+            return network.Normalization(**common, axis=axis, has_learned_mean=node.op == "BatchNorm")
     axes = _kept_axes(node, curve)
     return Passage(**common, axes=axes) if axes else Operation(**common)
 
@@ -86,7 +87,7 @@ def _kept_axes(node: Node, curve: Curve | None) -> dict[int, int] | None:
     match node.op:
         case "LeakyRelu" | "PRelu":
             return network.same_axes(rank)
-        case "Clip" if curve:
+        case "Clip" if curve != "clip":
             return network.same_axes(rank)
         case "MaxPool" | "AveragePool" | "Resize":
             return network.same_axes(rank, but=range(2, rank))

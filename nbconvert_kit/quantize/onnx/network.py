@@ -135,8 +135,8 @@ class _Reader:
             case "Concat" if shape:
                 axis = self._setting(node, "axis")
                 return network.Concatenation(**common, axis=network.from_end(axis, len(shape)))
-            case "BatchNormalization" if shape:
-                return network.Normalization(**common, axis=1 - len(shape))
+            case "BatchNormalization" if shape and not self._setting(node, "training_mode"):
+                return network.Normalization(**common, axis=1 - len(shape), has_learned_mean=True)
             case "LayerNormalization" if attributes_of(node).get("axis", -1) == -1:
                 return network.Normalization(**common, axis=-1)
         before = self._sizes(node.input[0]) if node.input else None
@@ -147,7 +147,7 @@ class _Reader:
         self, node: NodeProto, before: network.Sizes, after: network.Sizes
     ) -> dict[int, int] | None:
         rank, op = len(before), node.op_type
-        if op in ("Relu", "LeakyRelu", "PRelu", "Identity") or (op == "Clip" and self._curve(node)):
+        if op in ("LeakyRelu", "PRelu", "Identity") or self._curve(node) in ("relu", "relu6"):
             return network.same_axes(rank)
         if op in POOLS:
             return network.same_axes(rank, but=range(2, rank))
