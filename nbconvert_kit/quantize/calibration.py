@@ -6,7 +6,7 @@ weights and corrects biases (`rounding`).
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from functools import cached_property
 from typing import NamedTuple, cast
 
@@ -17,7 +17,7 @@ from nbconvert_kit.core.blobs import release
 from nbconvert_kit.core.quantization import Quantization, Range
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.translation import Request
-from nbconvert_kit.quantize import rounding
+from nbconvert_kit.quantize import rounding, signatures
 from nbconvert_kit.quantize.channels import ChannelGroups
 from nbconvert_kit.quantize.choices import Choices, Operand, Rounded
 from nbconvert_kit.quantize.equalization import RescaledConstants, scales_for_activations, scales_for_weights
@@ -41,6 +41,17 @@ class Effort(NamedTuple):
 INT8_EFFORT = Effort(rows=1024, widest_block=300)
 """With this, the weights already lose much less than the activations."""
 INT4_EFFORT = Effort(rows=16384, widest_block=2048)
+KEY_VALUES = 256
+
+
+def has_samples(request: Request) -> bool:
+    """Whether there are any to round weights by. For a model's signatures, the first one's count."""
+    shared = signatures.current.get()
+    if shared is None:
+        return bool(request.calibration)
+    if shared.has_samples is None:
+        shared.has_samples = bool(request.calibration)
+    return shared.has_samples
 
 
 class Calibration:
@@ -63,30 +74,31 @@ class Calibration:
         self._gather = gather
         self._in_float = None if request.io else in_float
         self._rounds_activations = request.precision == "int8"
+        self._has_samples = has_samples(request)
+        self._shared = signatures.current.get()
 
     def choices(self, plan: Plan) -> Choices:
         """All plans with integers share their scales and rounding, so a search sees only what it changes."""
         has_integers = self._request.io or any(level.weight_bytes <= 1 for level in plan.values())
-        return self._scaled.choices(plan) if has_integers and self._request.calibration else Choices()
+        return self._scaled.choices(plan) if has_integers and self._has_samples else Choices()
 
     @cached_property
     def _scaled(self) -> "_ScaledNetwork":
-        network, statistics = self._network, self._statistics()
-        moments = {}
-        for product, patches in self._patches.items():
-            found = statistics.moments[product.data][patches]
-            if found.is_usable():
-                moments[product] = found
-        if self._rounds_activations:
-            scales = scales_for_activations(network, self._groups, statistics.peaks)
-        else:
+        network = self._network
+        peaks = {name: self._peaks(name) for name in network.activations if self._rounds_activations}
+        peaks, moments = self._measured(peaks)
+        if not self._rounds_activations:
             scales = scales_for_weights(network, self._groups, moments)
+        elif self._shared:  # each signature's ranges would scale a common weight in another way
+            scales = np.ones(self._groups.count, np.float32)
+        else:
+            scales = scales_for_activations(network, self._groups, peaks)
         constants = RescaledConstants(network, self._groups, scales)
         in_float = self._in_float(network) if self._in_float else set()
         ranges = {
-            name: range_of_scaled(peaks, constants.scales.get(name))
-            for name, peaks in statistics.peaks.items()
-            if peaks.places and name not in in_float
+            name: range_of_scaled(seen, constants.scales.get(name))
+            for name, seen in peaks.items()
+            if seen.places and name not in in_float
         }
         return _ScaledNetwork(network, constants, ranges, moments)
 
@@ -98,15 +110,35 @@ class Calibration:
     def _groups(self) -> ChannelGroups:
         return ChannelGroups(self._network)
 
-    def _statistics(self) -> Statistics:
-        peaks = {name: self._peaks(name) for name in self._network.activations if self._rounds_activations}
-        moments: dict[str, dict[Patches, Moments]] = {}
-        for product, patches in self._patches.items():
+    def _measured(self, peaks: dict[str, Peaks]) -> tuple[dict[str, Peaks], dict[Product, Moments]]:
+        """Runs the samples for `peaks`, and for the Moments that no earlier signature has."""
+        known = self._shared.moments if self._shared else {}
+        keys = {product: self._key(product) for product in self._patches}
+        unknown = [product for product in keys if keys[product] not in known and self._request.calibration]
+        wanted: dict[str, dict[Patches, Moments]] = {}
+        for product in unknown:
             rows_of_a_sample = math.ceil(self._effort(product).rows / len(self._request.calibration))
-            moments.setdefault(product.data, {})[patches] = Moments(patches, rows_of_a_sample)
-        statistics = Statistics(peaks, moments)
-        progress.stage("calibrating", 0.4)
-        return self._gather(statistics) if statistics.tensors else statistics
+            patches = self._patches[product]
+            wanted.setdefault(product.data, {})[patches] = Moments(patches, rows_of_a_sample)
+        statistics = Statistics(peaks, wanted)
+        if statistics.tensors:
+            progress.stage("calibrating", 0.4)
+            statistics = self._gather(statistics)
+        moments = {product: known[key] for product, key in keys.items() if key in known}
+        for product in unknown:
+            moments[product] = statistics.moments[product.data][self._patches[product]]
+            known[keys[product]] = moments[product]
+        usable = {
+            product: moments[product]
+            for product in keys
+            if product in moments and moments[product].is_usable()
+        }
+        return dict(statistics.peaks), usable
+
+    def _key(self, product: Product) -> Hashable:
+        """The same for a layer in each signature that has it. Some of its weights are enough to tell."""
+        weight = self._network.weight(product).values
+        return self._patches[product], weight.shape, weight.flat[:: weight.size // KEY_VALUES + 1].tobytes()
 
     def _peaks(self, tensor: str) -> Peaks:
         limits, channels = telling_values(self._network, tensor), self._groups.of_tensor.get(tensor)

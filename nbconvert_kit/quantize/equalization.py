@@ -59,7 +59,8 @@ def scales_for_activations(network: Network, groups: ChannelGroups, peaks: Mappi
     rooms = _rooms(network, {name: peaks[name] for name in groups.of_tensor})
     shares = np.zeros(groups.count)
     for name, channels in groups.of_tensor.items():
-        share = _shares(peaks[name], rooms[name]) if rooms[name].max() <= FLOAT16_MAX else 1
+        # Larger ones hold masks, or would overflow where arithmetic is in float16.
+        share = _shares(peaks[name], rooms[name]) if rooms[name].max() <= FLOAT16_MAX / 4 else 1
         np.maximum.at(shares, channels.groups, share)
     shares[FIXED] = 1
     shares[shares == 0] = 1

@@ -20,7 +20,7 @@ from nbconvert_kit.formats.tflite.runtime import WORKER, LiteRT
 from nbconvert_kit.formats.tflite.versions import stamp_versions
 from nbconvert_kit.formats.tflite.write import write
 from nbconvert_kit.hub.model import OnnxFile
-from nbconvert_kit.quantize.calibration import Calibration
+from nbconvert_kit.quantize.calibration import Calibration, has_samples
 from nbconvert_kit.quantize.network import Network
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker
 from nbconvert_kit.quantize.ports import integer_ports
@@ -35,7 +35,7 @@ def shrinker_for(source: OnnxFile, request: Request, options: Mapping[str, objec
         WORKER.start()  # while the graph is lowered
     tune = bool(options.get("tune", True))
     full = write(source, request, tune=tune)
-    if request.precision == "int4-weights" and request.calibration:
+    if request.precision == "int4-weights" and has_samples(request):
         network = network_of(full.file.main, _weights_of(full.file))
         full = replace(full, file=with_input_factors(full.file, network))
     return TfliteShrinker(full, request, tune)
