@@ -18,6 +18,7 @@ from nbconvert_kit.core.generation import is_generating
 from nbconvert_kit.core.text import printable
 from nbconvert_kit.display.progress import shown
 from nbconvert_kit.formats import registry
+from nbconvert_kit.quantize.signatures import sharing_calibration
 from nbconvert_kit.verify.check import Check
 
 
@@ -52,6 +53,7 @@ def _convert_signatures(model: Model, options: Options, checks: ExitStack) -> Mo
     """The default signature must convert. Another that can't is left out, and the result says so."""
     default = next(iter(model.signatures))
     conversions, files, notes = {}, {}, []
+    checks.enter_context(sharing_calibration())
     for name, own_options in _options_by_signature(model, options).items():
         try:
             with _blockers_of(options):
