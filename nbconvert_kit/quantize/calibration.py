@@ -155,7 +155,8 @@ class Calibration:
         for product in self._network.products:
             weight = self._network.weight(product)
             others = [user for user in self._network.users[weight] if user is not product]
-            is_own = all(isinstance(user, Lookup) for user in others)  # else one rounding must serve all
+            # A tied embedding can follow its layer, unless another signature has it without that layer.
+            is_own = all(isinstance(user, Lookup) and not self._shared for user in others)
             if product.window is None or not is_own or not weight.suits_int8:
                 continue
             places, channels = math.prod(product.window.sizes), weight.values.shape[product.weight_axes[-1]]
