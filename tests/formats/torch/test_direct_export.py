@@ -110,6 +110,7 @@ LAYERS = {
     "convolutions": lambda: OnImage(
         nn.Conv2d(4, 6, (3, 2), (1, 2), (2, 1), (2, 1), groups=2),
         nn.BatchNorm2d(6, eps=0.1),
+        nn.GroupNorm(3, 6),
         nn.ReLU6(inplace=True),
         nn.Conv2d(6, 3, 3, padding="same", dilation=(1, 2), bias=False),
         nn.Flatten(2),
@@ -135,6 +136,8 @@ LAYERS = {
 def test_gives_pytorchs_results_on_other_values(name, tmp_path):
     torch.manual_seed(0)
     module = (LAYERS[name]() if name in LAYERS else Formula(FOLLOWED[name])).eval()
+    for weight in (*module.parameters(), *module.buffers()):
+        weight.data += (torch.rand(weight.shape) / 4).to(weight.dtype)
     exported(module).save(tmp_path / "model.onnx")
     x, ids = inputs(1)
     results = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(

@@ -486,3 +486,24 @@ def layer_norm(
 ) -> str:
     scale_or_ones = scale or np.ones(shape, np.float32)
     return builder.add("LayerNormalization", x, scale_or_ones, bias, axis=-len(shape), epsilon=float(epsilon))
+
+
+@translates("group_norm")
+def group_norm(
+    builder: TorchBuilder,
+    x: Symbol,
+    groups: int,
+    scale: Symbol | None = None,
+    bias: Symbol | None = None,
+    epsilon: float = 1e-5,
+    uses_cudnn: bool = True,
+) -> str:
+    """ONNX's own operator for this has a scale for each channel only from opset 21."""
+    ones, zeros = np.ones(groups, np.float32), np.zeros(groups, np.float32)
+    by_group = builder.reshape(x, [0, groups, -1])
+    normalized = builder.add("InstanceNormalization", by_group, ones, zeros, epsilon=float(epsilon))
+    result = builder.reshape(normalized, builder.add("Shape", x))
+    for op, weight in (("Mul", scale), ("Add", bias)):
+        if weight:
+            result = builder.add(op, result, builder.reshape(weight, [-1, *[1] * (x.rank - 2)]))
+    return result
