@@ -14,6 +14,7 @@ REQUIREMENTS = {
     "litert-torch": ["litert-torch==0.10.0", "transformers==5.17.*", "tensorflow"],
     "onnx2coreml": ["onnx2coreml"],
     "onnx2tf": ["onnx2tf==2.6.9"],
+    "onnx2torch": ["onnx2torch==1.5.15"],
     "onnx2tf-keras": ["onnx2tf[tensorflow]==2.6.9"],
     "polygraphy": ["polygraphy", "onnx", "onnxruntime"],
     "tf2onnx": ["tf2onnx", "tensorflow", "coremltools"],

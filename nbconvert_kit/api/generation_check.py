@@ -39,14 +39,13 @@ def loaded(module: GeneratingModule, change: Change) -> Model:
 
 
 def converted(model: Model, options: Options, convert: Convert) -> Model:
-    """`convert` writes the signatures. It checks single calls of each only for a device or a recording."""
-    is_for_a_device = bool(options.device or (options.format.device_tools and not options.format.devices))
-    checks_calls = options.check and (is_for_a_device or options.reference is not None)
+    """`convert` writes the signatures, and puts them together."""
+    checks_calls = options.check and _needs_single_calls(options)
     calls = options.samples if _is_by_signature(model, options.samples) else None
     reference = Reference(model, None if calls else options.samples)
-    if calls is None and (checks_calls or options.precision in ("float16", "int8") or options.has_budget):
+    if calls is None and (checks_calls or options.precision in ("float16", "int8") or options.max_error):
         calls = checking.calls_by_signature(model.file, reference.prompts)
-    result = convert(replace(options, check=checks_calls, samples=calls))
+    result = convert(replace(_for_each_signature(options), check=checks_calls, samples=calls))
     result = replace(result, change=replace(result.change, code=options.code))
     if not options.check:
         return result
@@ -62,9 +61,25 @@ def converted(model: Model, options: Options, convert: Convert) -> Model:
         comparison = reference.compare(result, Terms(_arithmetic(model.file, result.file)))
     if checks_calls and result.comparison:
         comparison = comparison.including("single calls of each signature", result.comparison)
-    if options.shrinks and not comparison.broken:
+    if options.shrinks and not options.has_budget and not comparison.broken:
         return _with_comparison(result, comparison)
-    return _confirmed(result, comparison, f"The {options.title} model differs from its source")
+    advice = ["Choose a higher precision, or name layers in `keep_float32=`."] if options.shrinks else []
+    return _confirmed(result, comparison, f"The {options.title} model differs from its source", *advice)
+
+
+def _needs_single_calls(options: Options) -> bool:
+    """Generating shows nothing of a device's own software, of a freed batch or of a recording."""
+    format = options.format
+    is_for_a_device = options.device or (format.device_tools and not format.devices)
+    return bool(is_for_a_device or format.is_trainable or options.reference)
+
+
+def _for_each_signature(options: Options) -> Options:
+    """The errors of `prefill` and `decode` add up, and only both together give tokens to agree on."""
+    if not options.has_budget:
+        return options
+    max_error = options.max_error and options.max_error / 2
+    return replace(options, precision=options.lower_precision, max_error=max_error, min_agreement=None)
 
 
 def _compare_shrunk(reference: Reference, result: Model, options: Options, convert: Convert) -> Comparison:

@@ -139,4 +139,6 @@ def _results(continuation: Continuation) -> Results:
 
 
 def _is_translated(file: ModelFile) -> bool:
-    return file.format != "torch" and registry.runtime(file.with_signature(DECODE)).kind == "translation"
+    if isinstance(file, GeneratingModule):
+        return False
+    return registry.runtime(file.with_signature(DECODE)).kind == "translation"

@@ -118,8 +118,12 @@ def is_decoder(signature: Signature) -> bool:
     inputs, outputs = {spec.name for spec in signature.inputs}, {spec.name for spec in signature.outputs}
     key = _first_key(signature.inputs)
     has_tokens = bool(inputs & {IDS, DECODER_IDS}) and POSITION in inputs
-    is_fixed = all(spec.is_static for spec in signature.inputs)
+    is_fixed = all(_has_fixed_rows(spec) for spec in signature.inputs)
     return has_tokens and is_fixed and {LOGITS, f"{key}_next"} <= outputs
+
+
+def _has_fixed_rows(spec: TensorSpec) -> bool:
+    return spec.shape is not None and all(isinstance(size, int) for size in spec.shape[1:])
 
 
 def is_generating(file: ModelFile) -> bool:
@@ -139,7 +143,8 @@ def _first_key(specs: Sequence[TensorSpec]) -> str:
 
 
 def fixed_shape(spec: TensorSpec) -> tuple[int, ...]:
-    return tuple(size for size in spec.shape or () if isinstance(size, int))
+    """A target for training frees the batch, which stays 1 here."""
+    return tuple(size if isinstance(size, int) else 1 for size in spec.shape or ())
 
 
 def _shape(specs: Sequence[TensorSpec], name: str) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ class Export:
 
     file: OnnxFile
     samples: tuple[Feeds, ...]
-    """The real example, if there is one, and a sample for each further case of the free sizes."""
+    """The example, if it is real or holds the first state, and one for each further case of the free sizes."""
     notes: tuple[str, ...]
     labels: tuple[str, ...] = ()
     preprocessor: Callable[..., Feeds] | None = None

@@ -55,7 +55,7 @@ def exported(source: Source, inputs: Nested, outputs: object, free: Free | None)
     refuse_missing_weights(source, export.file)
     export = Export(
         export.file,
-        (call.example, *export.samples) if call.is_example_real else export.samples,
+        (call.example, *export.samples) if call.is_example_real or call.state else export.samples,
         (*notes_on(module), *_notes_on_call(call), *export.notes),
         source.labels,
         source.preprocessor_for(call.inputs),
@@ -148,6 +148,6 @@ def _notes_on_call(call: Call) -> Iterator[str]:
         yield f"It holds only where {axis} is in {sizes}."
     if call.state:
         are_zeros = not any(call.example[name].any() for name in call.state)
-        first = "zeros" if are_zeros else "the module's own values"
+        first = "zeros" if are_zeros else "`model.initial_state`"
         pairs = listed(f"{calling.state_output(name)} as {name}" for name in call.state)
         yield f"The module's state became inputs and outputs. Start with {first}, then feed back {pairs}."

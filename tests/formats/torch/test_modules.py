@@ -148,3 +148,17 @@ class Exotic(nn.Module):
 def test_refusals(source, inputs, words):
     with pytest.raises(nk.ModelError, match=words):
         nk.load(source, inputs=inputs)
+
+
+def test_state_starts_at_the_modules_own_values_also_without_an_example():
+    class Leaky(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("memory", torch.tensor([1.0, 2.0]))
+
+        def forward(self, x):
+            return self.memory.mul_(0.5).add_(x) * 2
+
+    model = nk.load(Leaky(), inputs={"x": [2]})
+    results = model.run({"x": np.ones(2, np.float32), **model.initial_state})
+    np.testing.assert_array_equal(results["memory_next"], [1.5, 2.0])
