@@ -43,7 +43,7 @@ def converted(model: Model, options: Options, convert: Convert) -> Model:
     checks_calls = options.check and _needs_single_calls(options)
     calls = options.samples if _is_by_signature(model, options.samples) else None
     reference = Reference(model, None if calls else options.samples)
-    if calls is None and (checks_calls or options.precision in ("float16", "int8") or options.max_error):
+    if calls is None and (checks_calls or _is_calibrated(options)):
         calls = checking.calls_by_signature(model.file, reference.prompts)
     result = convert(replace(_for_each_signature(options), check=checks_calls, samples=calls))
     result = replace(result, change=replace(result.change, code=options.code))
@@ -72,6 +72,11 @@ def _needs_single_calls(options: Options) -> bool:
     format = options.format
     is_for_a_device = options.device or (format.device_tools and not format.devices)
     return bool(is_for_a_device or format.is_trainable or options.reference)
+
+
+def _is_calibrated(options: Options) -> bool:
+    rounds_by_prompts = options.precision == "int4-weights" and options.samples is not None
+    return options.precision in ("float16", "int8") or options.max_error is not None or rounds_by_prompts
 
 
 def _for_each_signature(options: Options) -> Options:

@@ -29,7 +29,7 @@ class Export:
 
     file: OnnxFile
     samples: tuple[Feeds, ...]
-    """The example, if it is real or holds the first state, and one for each further case of the free sizes."""
+    """The example if it is real or holds the first state, and one for each further case of free sizes."""
     notes: tuple[str, ...]
     labels: tuple[str, ...] = ()
     preprocessor: Callable[..., Feeds] | None = None
