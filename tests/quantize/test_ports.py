@@ -87,7 +87,7 @@ def test_a_mask_is_no_integer_output():
         "c = Abs (b) d = Elu (b) y = Max (c, d)",
         "c = Softmax (b) y = MatMul (c, b)",
         "c = Mul (b, b) y = ReduceSum (c)",
-        "c = Sigmoid (b) d = Exp (c) y = Div (c, d)",
+        "c = Sigmoid (b) d = Exp (c) y = Mul (c, d)",
         "c = Tanh (b) d = Less (b, c) y = Where (d, b, c)",
     ],
 )

@@ -8,6 +8,7 @@ from support.tflite_files import in_litert
 import nbconvert_kit as nk
 
 WORDS, WIDTH = 512, 128
+SUFFIXES = {"tflite": ".tflite", "onnx": ".onnx", "tensorrt": ".onnx", "coreml": ".mlpackage"}
 
 
 def tied(ids="n, m"):
@@ -20,6 +21,7 @@ def tied(ids="n, m"):
 
 
 def result_of(model, folder, ids):
+    ids = ids.astype(model.inputs[0].dtype)
     if model.format == "tflite":
         return in_litert(model.save(folder / "m.tflite"), ids=ids)["y"]
     if model.format == "onnx":
@@ -31,7 +33,7 @@ def rms_error(expected, actual):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("target", ["tflite", "onnx", "tensorrt"])
+@pytest.mark.parametrize("target", ["tflite", "onnx", "tensorrt", "coreml"])
 @pytest.mark.parametrize(
     ("precision", "bits", "loss"),
     [("int4-weights", 5.5, 0.14), ("int8-weights", 9.7, 0.02), ("int8-weights-only", 9.7, 0.02)],
@@ -42,6 +44,12 @@ def test_a_tied_table_is_stored_once_and_converts_again(tmp_path, target, precis
     assert 8 * small.file.size / ((WORDS + WIDTH) * WIDTH) < bits
     found = result_of(small, tmp_path, ids)
     assert 0 < rms_error(run(source, ids=ids)[0], found) < loss
+    assert nk.compare(nk.load(source), small).precision == precision[:4]
+    other = "coreml" if target == "tflite" else "tflite"
+    again = nk.load(small.save(tmp_path / f"saved{SUFFIXES[target]}")).convert(other)
+    assert again.comparison.verdict == ("unchecked" if target == "coreml" else "agrees")
+    assert again.file.size < 1.2 * small.file.size
+    assert rms_error(found, result_of(again, tmp_path, ids)) < 0.015
 
 
 @pytest.mark.parametrize("shape", ["6", "2, 3", "2, m"])

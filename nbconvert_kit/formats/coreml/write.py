@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
-from functools import cached_property
 from os import PathLike
 
 from nbconvert_kit.core.findings import Finding
-from nbconvert_kit.core.quantization import Range, ranges_over
-from nbconvert_kit.core.specs import Feeds, Results, Size, TensorSpec
+from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.coreml import storage
@@ -24,7 +22,6 @@ from nbconvert_kit.formats.coreml.from_graph.options import FIRST_PROGRAM_VERSIO
 from nbconvert_kit.formats.coreml.from_graph.program import Program
 from nbconvert_kit.formats.coreml.from_graph.walk import TARGET, Walk
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
-from nbconvert_kit.formats.coreml.runtime import SimulatedRuntime
 from nbconvert_kit.formats.coreml.systems import OLDEST_SYSTEMS
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.selecting import select
@@ -127,10 +124,11 @@ class Writer:
                 f"If {listed(searches, 3)} finds nothing, its result has no elements. The simulation allows "
                 "that, but Core ML can fail on it: try such an input on a device."
             )
-        rescaled = {
-            var.name for value, var in walk.written.items() if quantized.name_of(value) in choices.rescaled
-        }
-        origins = {name: origin for name, origin in walk.origins.items() if name not in rescaled}
+        origins = dict(walk.origins)
+        for value, var in walk.written.items():
+            gains = choices.rescaled.get(quantized.name_of(value))
+            if gains is not None and var.name in origins:
+                origins[var.name] = replace(origins[var.name], gains=gains)
         return Translation(package, origins | interface.origins, tuple(notes))
 
     def _planned_walk(self, program: Program, level: str, kept: precision.Kept, choices: Choices) -> Walk:
@@ -155,24 +153,6 @@ class Writer:
         walk = Walk(program, quantized.Operands(program, self.graph, quantized.Shrinking()))
         package = self._package(walk, Interface(program, Options(self._source.inputs), {}))
         return package, {value: var.name for value, var in walk.written.items()}
-
-    @cached_property
-    def ranges(self) -> dict[str, Range]:
-        """Of the input of each layer that can take it in int8, measured a sample at a time."""
-        layers = list(filter(quantized.has_int8_input, self.graph.nodes))
-        if not layers:
-            return {}
-        package, names = self.plain_program()
-        tensors = {quantized.name_of(node.inputs[0]): names[node.inputs[0]] for node in layers}
-        inputs = list(zip(self._source.inputs, package.inputs, strict=True))
-        runtime = SimulatedRuntime(package)
-
-        def measure(sample: Feeds) -> Results:
-            feeds = {written.name: sample[original.name] for original, written in inputs}
-            return runtime.run([feeds], list(tensors.values()))[0]
-
-        ranges = ranges_over(measure(sample).items() for sample in self._request.calibration)
-        return {value: ranges[name] for value, name in tensors.items() if name in ranges}
 
     def _package(self, walk: Walk, interface: Interface) -> CoreMLPackage:
         source, program, labels = self._source, walk.program, interface.options.labels

@@ -35,8 +35,6 @@ from nbconvert_kit.quantize.weight import FEWEST_WEIGHTS, LARGEST_BIAS_STEPS
 _MOVING = kernels.MOVING | kernels.RARELY_KEEPING_SCALE
 _ORDER_KEEPING = _MOVING | kernels.JOINING | {"RELU", "RELU6", "RELU_N1_TO_1"}
 """Rounding their inputs gives the same as rounding their result."""
-_NEWEST_KERNELS = frozenset({"DIV", "SQRT"})
-"""They would shut out most runtimes, for little gain."""
 
 
 @dataclass
@@ -47,12 +45,16 @@ class _Job:
     steps_by_bounds: Mapping[tuple[float, float], Quantization]
     is_dynamic: bool
     """Whether the source's layers quantize their inputs as they run."""
-    is_integer_only: bool
+    device: str | None
     stored: dict[FileTensor, Rounded | None] = field(default_factory=dict)
     in_float: list[str] = field(default_factory=list)
     """The operators between roundings that found no integer kernel."""
     expanded: list[str] = field(default_factory=list)
     """The layers whose weights have no integer form in TFLite."""
+
+    @property
+    def is_integer_only(self) -> bool:
+        return self.device in kernels.INTEGER_ONLY_DEVICES
 
     def weight(self, tensor: FileTensor | None, axis: int = 0) -> Rounded | None:
         if tensor is None or tensor.content is None or tensor.spec.dtype != np.float32:
@@ -67,8 +69,7 @@ def in_integers(
 ) -> tuple[SchemaObject, list[Finding]]:
     """A new `fb.ModelT`, and what it can't hold. `marked` comes from `graph`, and that from `source`."""
     is_dynamic = any(node.op == "RoundedAsItRuns" for node in graph.walk())
-    is_integer_only = request.device in kernels.INTEGER_ONLY_DEVICES
-    job = _Job(finder_for(graph), steps_by_bounds(graph), is_dynamic, is_integer_only)
+    job = _Job(finder_for(graph), steps_by_bounds(graph), is_dynamic, request.device)
     draft, dtype = Draft(marked), _kernel_type(marked, job)
     for subgraph in draft.subgraphs:
         ports = _ports(source, marked) if subgraph.source is marked.main else {}
@@ -169,7 +170,7 @@ class _IntegerCopy:
         if operator.op in kernels.WEIGHTED:
             return self._write_weighted(operator)
         result_steps = self._rounded_to.get(operator.outputs[0])
-        if operator.op in kernels.JOINING and result_steps and any(map(self._forms.steps, operands)):
+        if operator.op in kernels.JOINING and result_steps:
             self._forms.write_integer(operator, dict.fromkeys(operands, result_steps), result_steps)
             return True
         steps = {tensor: each for tensor in operands if (each := self._steps(tensor))}
@@ -191,7 +192,7 @@ class _IntegerCopy:
         if imposed:
             return imposed if self._job.is_integer_only or (wanted and wanted.is_same(imposed)) else None
         has_rare_kernel = op in kernels.RARELY_RESCALING and self._forms.dtype == np.int8
-        if op in _NEWEST_KERNELS and not self._job.is_integer_only:
+        if op in kernels.lacking(self._job.device):
             return None
         if wanted and op in kernels.RESCALING:
             return wanted if kernels.can_rescale(op, inputs, wanted) else None

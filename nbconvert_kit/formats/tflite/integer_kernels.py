@@ -9,6 +9,7 @@ from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
 from nbconvert_kit.formats.tflite.model import TfliteFile
 
+INTEGER_ONLY_DEVICES = ("npu", "micro")
 WEIGHTED = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"})
 MOVING = frozenset(
     {
@@ -40,9 +41,10 @@ RARELY_KEEPING_SCALE = frozenset(
     | {"SPLIT", "SPLIT_V", "SQUEEZE", "UNPACK", "TOPK_V2"}
 )
 RARELY_RESCALING = frozenset(
-    {"ABS", "BATCH_MATMUL", "DIV", "ELU", "EXP", "GELU", "LOG", "RELU_N1_TO_1", "RSQRT", "SQRT", "SUM"}
+    {"ABS", "BATCH_MATMUL", "ELU", "EXP", "GELU", "LOG", "RELU_N1_TO_1", "RSQRT", "SQRT", "SUM"}
     | {"SQUARED_DIFFERENCE"}
 )
+"""DIV has an int8 kernel too, which is wrong in LiteRT."""
 DECIDING = frozenset({"ARG_MAX", "ARG_MIN", "EQUAL", "GREATER", "LESS", "LESS_EQUAL"})
 """They read real numbers, and give positions or bools."""
 
@@ -57,10 +59,16 @@ CHANNEL_AXES = {
 }
 """The operands that are learned matrices, and the axis that gets a scale for each index."""
 
-INTEGER_ONLY_DEVICES = ("npu", "micro")
 LARGEST_GAIN = 127
 SMALLEST_PRODUCT_GAIN = 2**-15
 """XNNPACK's kernels take only so much of a change of scale."""
+
+
+def lacking(device: str | None) -> frozenset[str]:
+    """The int8 kernels that are not to be used for it. SQRT's would shut out most runtimes on a CPU."""
+    if device == "micro":
+        return frozenset({"EXP", "LOG", "SQRT"})
+    return frozenset() if device == "npu" else frozenset({"SQRT"})
 
 
 def floats(tensors: Sequence[FileTensor | None]) -> list[FileTensor]:

@@ -34,6 +34,7 @@ class Job:
     tune: bool = True
     is_integer_only: bool = False
     """Every operator that has an int8 kernel takes it, whatever that costs on a CPU."""
+    device: str | None = None
     replaced_weights: dict[int, Weight] = field(default_factory=dict)
     """For each array among `choices.values`, by its identity."""
 
@@ -85,7 +86,8 @@ class QuantizedCopy:
     def _rounded(self, operator: Operator, position: int, level: Level) -> Rounded:
         """A learned matrix in four bits where the level and its shape allow, or else in eight."""
         weight = self._weight(operator, position)
-        has_int4_kernel = operator.op == "FULLY_CONNECTED" or kernels.is_embedding(operator)
+        looks_up_int4 = kernels.is_embedding(operator) and self._job.device != "gpu"  # which crashes on it
+        has_int4_kernel = operator.op == "FULLY_CONNECTED" or looks_up_int4
         in_int4 = level is Level.DYNAMIC_INT4 and has_int4_kernel and weight.suits_int4(1)
         chosen = self._job.choices.rounded.get(Operand(operator.name, position))
         if chosen and bool(chosen.steps.block) == in_int4:
@@ -124,8 +126,8 @@ class QuantizedCopy:
         return self._job.choices.ranges[tensor.name]
 
     def _steps(self, tensor: FileTensor) -> Quantization:
-        fixed = self._forms.steps(tensor) or self._job.choices.steps.get(tensor.name)
-        return fixed or Quantization.spanning(self._imposed_ranges.get(tensor) or self._range(tensor))
+        made_with = self._forms.steps(tensor)
+        return made_with or Quantization.spanning(self._imposed_ranges.get(tensor) or self._range(tensor))
 
     # What each operator can take
 
@@ -144,7 +146,7 @@ class QuantizedCopy:
         if operator.op in kernels.WEIGHTED:
             return kernels.has_constant_weights(operator)
         if self._job.is_integer_only:
-            return operator.op in _KEEPING_SCALE | _OTHER_INT8
+            return operator.op in (_KEEPING_SCALE | _OTHER_INT8) - kernels.lacking(self._job.device)
         return self._gains_by_int8(operator)
 
     def _gains_by_int8(self, operator: Operator) -> bool:
@@ -172,6 +174,9 @@ class QuantizedCopy:
         is_weight = operator.inputs[position] in self._weights
         return is_weight and self._weight(operator, position).stored_bytes(level, axis) <= 1
 
+    def _is_half_table(self, operator: Operator, level: Level) -> bool:
+        return kernels.is_embedding(operator) and self._weight(operator, 0).stored_bytes(level, None) == 2
+
     # Operators
 
     def _write_float(self, operator: Operator, level: Level) -> None:
@@ -180,9 +185,21 @@ class QuantizedCopy:
             self._forms.write_dynamic(operator, self._rounded(operator, 1, level))
         elif kernels.is_embedding(operator) and self._has_integer_weight(operator, 0, level):
             self._forms.write_lookup(operator, self._rounded(operator, 0, level))
+        elif self._job.device == "gpu" and self._is_half_table(operator, level):
+            self._write_half_lookup(operator)
         else:
             inputs = [self._in_float(operator, position, level) for position in range(len(operator.inputs))]
             self._graph.repeat(operator, inputs, [*map(self._forms.own, operator.outputs)])
+
+    def _write_half_lookup(self, operator: Operator) -> None:
+        """A GPU looks up only in a table that is stored, and not in the result of a DEQUANTIZE."""
+        table, ids = operator.inputs
+        [result] = operator.outputs
+        assert table
+        halves = self._forms.constant(table, None, self._weights[table].float16)
+        rows = self._graph.retyped(result, f"{result.name}/float16", np.float16)
+        self._graph.repeat(operator, [halves, self._forms.own(ids)], [rows])
+        self._graph.add("CAST", [rows], self._forms.own(result))
 
     def _write_int8(self, operator: Operator) -> None:
         result_steps = self._result_steps(operator) if floats(operator.outputs) else None

@@ -64,7 +64,7 @@ def fit_rounding(graph: Graph, target: Target) -> tuple[Graph, list[Finding]]:
 def unstated_scales(source: OnnxFile, target: Target) -> list[Finding]:
     """About the quantized inputs and outputs of a model that is lowered with them as plain integers."""
     formulas = [
-        f"{name!r} stands for (value - {steps.zero_point.item()}) * {steps.scale.item():.9g}"
+        f"{name!r} has scale {steps.scale.item():.9g} and zero point {steps.zero_point.item()}"
         for name, steps in source.quantization.items()
     ]
     message = f"{target.title} gets the same integers, but can't state their scales: {listed(formulas)}."

@@ -219,13 +219,12 @@ class Rewriter:
         )
 
     def _steps(self, name: str) -> Quantization:
-        choices = self._job.choices
         if name in self._rounded_with:
             return self._rounded_with[name]
         if name in self._ports:
             return self._ports[name].steps
         steps_for = Quantization.symmetric if self._job.for_tensorrt else Quantization.spanning
-        return choices.steps.get(name) or steps_for(choices.ranges[name])
+        return steps_for(self._job.choices.ranges[name])
 
     def _rounded(self, name: str) -> str:
         if name in self._rounded_with:

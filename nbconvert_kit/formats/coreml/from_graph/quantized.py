@@ -78,10 +78,9 @@ class Operands:
             for position, var in enumerate(given)
         ]
         if node in self._shrinking.int8_inputs and operands[0]:
-            name = name_of(node.inputs[0])
-            span, steps = self._choices.ranges.get(name), self._choices.steps.get(name)
+            span = self._choices.ranges.get(name_of(node.inputs[0]))
             if span and np.isfinite(span).all():
-                operands[0] = _in_int8(self._program, operands[0], steps or Quantization.spanning(span))
+                operands[0] = _in_int8(self._program, operands[0], Quantization.spanning(span))
         return operands
 
     def _constant(self, node: Node, position: int, var: Var) -> Var:

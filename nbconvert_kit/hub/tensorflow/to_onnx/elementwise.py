@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from nbconvert_kit.core.refusals import UnsupportedError
-from nbconvert_kit.core.specs import Array
 from nbconvert_kit.hub.builder import Operand
 from nbconvert_kit.hub.tensorflow.analysis.facts import Fact, Free
 from nbconvert_kit.hub.tensorflow.analysis.geometry import channel_axis
@@ -235,44 +234,6 @@ def bias_add(builder: Emitter, x: Tensor, bias: Tensor, *, data_format: str = "N
         else:
             bias = Tensor(Fact(bias.dtype, shape), builder.reshaped(bias, shape))
     return computed(Formula(builder, bias.dtype), _one_node("Add"), x, bias)
-
-
-@kernel("FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel")
-def fake_quantize(builder: Emitter, x: Tensor, *limits: Tensor, attrs: Attributes) -> Result:
-    given = [limit.value for limit in limits] or [attrs.get("min", -6.0), attrs.get("max", 6.0)]
-    low, high, step = _nudged(np.asarray(given[0], np.float32), np.asarray(given[1], np.float32), attrs)
-    if x.fact.is_constant:
-        levels = np.floor((np.clip(x.value, low, high) - low) * np.reciprocal(step) + np.float32(0.5))
-        return constant(levels * step + low, x.name)
-
-    def rounded(f: Formula, value: str, least: str, most: str, unit: str, per_unit: str) -> str:
-        offset = f.Sub(f.Max(f.Min(value, most), least), least)
-        level = f.Floor(f.Add(f.Mul(offset, per_unit), 0.5))
-        return f.Add(f.Mul(level, unit), least)
-
-    settings = (constant(np.asarray(number)) for number in (low, high, step, np.reciprocal(step)))
-    return computed(Formula(builder, x.dtype), rounded, x, *settings)
-
-
-def _nudged(low: Array, high: Array, attrs: Attributes) -> tuple[Array, Array, Array]:
-    """The range, moved so that zero is one of its levels, and the step between two levels."""
-    first_level = np.float32(attrs.get("narrow_range", False))
-    last_level = np.float32(2 ** attrs.get("num_bits", 8) - 1)
-    step = (high - low) / (last_level - first_level)
-    zero_level = np.floor(np.clip(first_level - low / step, first_level, last_level) + np.float32(0.5))
-    return (first_level - zero_level) * step, (last_level - zero_level) * step, step
-
-
-@kernel("Dequantize")
-def dequantize(
-    builder: Emitter, x: Tensor, low: Tensor, high: Tensor, *, mode: str = "MIN_COMBINED"
-) -> Tensor:
-    """Weights that the old graph transforms stored in eight bits."""
-    if x.dtype.names != ("quint8",) or mode == "SCALED":
-        raise UnsupportedError("can be converted only for quint8 weights with a minimum and a maximum")
-    step = (high.value - low.value) / np.float32(255)
-    start = np.round(low.value / step) * step if mode == "MIN_FIRST" and step else low.value
-    return constant(x.value.view(np.uint8) * step + start, x.name)
 
 
 @kernel("RandomUniform RandomStandardNormal StatelessRandomUniformV2 StatelessRandomNormalV2")
