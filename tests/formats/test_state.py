@@ -34,6 +34,7 @@ def assert_streams(source, steps, expected, tolerance=1e-5):
     converted = source.patch(nk.fixes.expose_state()).convert("onnx")
     assert converted.comparison.verdict != "differs"
     np.testing.assert_allclose(streamed(converted, steps), expected, tolerance, tolerance)
+    assert converted.patch(nk.fixes.expose_state(), check=False).inputs == converted.inputs
     afresh = source.patch(nk.fixes.reset_state(), check=False)
     assert afresh.inputs == source.inputs
     np.testing.assert_allclose(streamed(afresh, steps[:1])[0], expected[0], tolerance, tolerance)

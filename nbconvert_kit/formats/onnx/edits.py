@@ -9,6 +9,7 @@ import numpy as np
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.names import resolve
 from nbconvert_kit.core.specs import Array
+from nbconvert_kit.core.state import fed_back
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.onnx.load import read, recognises
 from nbconvert_kit.formats.onnx.modes import keep_batch_statistics as keep_batch_statistics
@@ -98,6 +99,20 @@ def set_dtype(file: OnnxFile, name: str, dtype: np.dtype[Any]) -> OnnxFile:
     else:
         draft.add(draft.graph, "Cast", inner, output=name, to=dtype)
     return draft.finish()
+
+
+def expose_state(file: OnnxFile) -> OnnxFile:
+    """ONNX hides none, and a PyTorch module's is exposed on loading."""
+    return file
+
+
+def reset_state(file: OnnxFile) -> OnnxFile:
+    if pairs := fed_back(file):
+        raise ModelError(
+            f"The state is exposed already ({listed(pairs)}). To start every call afresh, make it constant: "
+            "model.patch(*(nk.fixes.bind(*item) for item in model.initial_state.items()))"
+        )
+    return file
 
 
 def add_softmax(file: OnnxFile, name: str, axis: int) -> OnnxFile:

@@ -34,7 +34,7 @@ class Identifiers:
 
         A state's `NAME_next` follows its `NAME`, if that changes.
         """
-        states = {f"{name}_next": index for index, name in enumerate(wanted)}
+        states = {f"{name}_next": index for index, name in reversed(list(enumerate(wanted)))}
         must_change = [name in self._taken or _legal(name) != name for name in wanted]
         order = sorted(range(len(wanted)), key=must_change.__getitem__)
         names: dict[int, str] = {}
