@@ -118,10 +118,7 @@ def test_broken_facenet_to_a_saved_file_by_clicks(open_notebook, facenet, front_
     expect(bench.status).to_contain_text("Saved")
     [saved] = notebook.path.parent.glob("*.tflite")
     expect(notebook.run(1, code + SAME_OUTPUTS.format(saved.name))).to_contain_text("same: True True")
-    with notebook.page.expect_download() as download:
-        bench.click("Download the model")
-    assert download.value.suggested_filename == saved.name
-    assert download.value.path().read_bytes() == saved.read_bytes()
+    assert notebook.download(lambda: bench.click("Download the model")) == (saved.name, saved.read_bytes())
 
     bench.root.evaluate("(bench) => { bench.style.width = '520px'; }")
     assert bench.root.evaluate(OVERLAPS) == []

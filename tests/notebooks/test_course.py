@@ -91,8 +91,9 @@ def test_the_tour_takes_a_model_of_your_own(tmp_path, monkeypatch):
 @each_notebook
 def test_runs(path, tmp_path, record_property):
     notebook = nbformat.read(path, 4)
-    if any("import transformers" in cell.source for cell in notebook.cells) and not find_spec("transformers"):
-        pytest.skip("needs the transformers extra")
+    for package in ("torch", "transformers"):
+        if any(f"import {package}" in cell.source for cell in notebook.cells) and not find_spec(package):
+            pytest.skip(f"needs {package}")
     environment = {name: value for name, value in os.environ.items() if name not in SILENCERS}
     with memory_readings() as readings:
         NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute(

@@ -17,6 +17,8 @@ from playwright.sync_api import expect, sync_playwright
 PREFIX = "/user/someone/"  # as SageMaker and Binder serve it
 LAPTOP = {"width": 1366, "height": 900}
 PATIENCE_MS = 60_000
+CATCH_LINK = "() => { HTMLAnchorElement.prototype.click = function () { window.caughtLink = this; }; }"
+READ_LINK = "async () => [caughtLink.download, [...(await (await fetch(caughtLink.href)).bytes())]]"
 SLOW_LINK = """(delay) => {
     const send = WebSocket.prototype.send;
     let line = Promise.resolve();
@@ -139,6 +141,18 @@ class Notebook:
     def slow_down(self, seconds):
         """From now on, each message to the kernel takes this long, one after another."""
         self.page.evaluate(SLOW_LINK, 1000 * seconds)
+
+    def download(self, start):
+        """The name and the bytes of the file that `start()` downloads."""
+        if self.context.browser.browser_type.name == "chromium":
+            with self.page.expect_download() as download:
+                start()
+            return download.value.suggested_filename, download.value.path().read_bytes()
+        self.page.evaluate(CATCH_LINK)  # Playwright sees no download in a stock Firefox
+        start()
+        self.page.wait_for_function("window.caughtLink", polling=200)
+        name, content = self.page.evaluate(READ_LINK)
+        return name, bytes(content)
 
     def restart_kernel(self):
         self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
