@@ -16,7 +16,7 @@ from nbconvert_kit.core.text import byte_size, counted, listed
 from nbconvert_kit.display import labels
 from nbconvert_kit.display.scene import MOST_VALUES_SHOWN, attribute_text
 from nbconvert_kit.formats import registry
-from nbconvert_kit.inspect.summary import scaling_text
+from nbconvert_kit.inspect.summary import abridged, scaling_text
 from nbconvert_kit.verify.verdict import percent
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def _environment() -> Environment:
     environment.filters.update(bytes=byte_size, counted=counted, listed=listed, number="{:,}".format)
     environment.filters.update(attribute_text=attribute_text, statistics=_statistics, percent=percent)
     environment.filters.update(described=labels.described, tone=labels.tone, effect=labels.effect)
-    environment.filters.update(scaling=scaling_text, highlighted=_highlighted)
+    environment.filters.update(abridged=abridged, scaling=scaling_text, highlighted=_highlighted)
     return environment
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,7 @@ from nbconvert_kit.formats import registry
 if TYPE_CHECKING:
     import pandas as pd
 
+SHORTEST_SERIES = 5
 _MULTIPLYING = re.compile(r"conv(?!ert)|matmul|gemm", re.IGNORECASE)
 
 
@@ -57,6 +58,25 @@ def interfaces(file: ModelFile) -> dict[str, Interface]:
     return found
 
 
+def abridged(specs: Sequence[TensorSpec], kept_apart: Container[str] = ()) -> list[TensorSpec]:
+    """Many tensors of one type whose names differ only in a number, as a cache's do, make one entry."""
+    series: dict[object, list[TensorSpec]] = {}
+    for spec in specs:
+        pattern = spec.name if spec.name in kept_apart else re.sub(r"\d+", "#", spec.name)
+        series.setdefault((pattern, spec.dtype, spec.shape), []).append(spec)
+    position = {spec.name: index for index, spec in enumerate(specs)}
+    entries = {}
+    for members in series.values():
+        first, last = members[0], members[-1]
+        if len(members) < SHORTEST_SERIES:
+            entries.update({position[spec.name]: spec for spec in members})
+        else:
+            entries[position[first.name]] = replace(
+                first, name=f"{first.name} … {last.name} ({len(members)})"
+            )
+    return [entries[index] for index in sorted(entries)]
+
+
 def interface_rows(signatures: Mapping[str, Interface]) -> list[tuple[str, str]]:
     """The signatures as rows of a table of text."""
     rows = []
@@ -64,11 +84,11 @@ def interface_rows(signatures: Mapping[str, Interface]) -> list[tuple[str, str]]
         if len(signatures) > 1:
             rows.append(("signature", name))
         for role, specs in (("input", interface.inputs), ("output", interface.outputs)):
-            for spec in specs:
+            for spec in abridged(specs, interface.scalings):
                 scaling = interface.scalings.get(spec.name)
                 rows.append((role, f"{spec}, {scaling_text(scaling)}" if scaling else str(spec)))
         if interface.state:
-            rows.append(("state", listed(interface.state, 4)))
+            rows.append(("state", listed(abridged(interface.state), 4)))
     return rows
 
 

@@ -143,7 +143,10 @@ def test_uploads_over_a_slow_link_arrive_whole_and_hostile_names_stay_text(open_
     upload.set_input_files(small)
     upload.set_input_files(small)  # the same name again, while the first is on its way
     expect(header).to_contain_text("2 Load small-2.onnx")
+    stale = upload.element_handle()  # as if the file chooser were open while the panel is drawn again
     bench.click("Open…")
+    expect(header).to_contain_text("Back to the model")
+    assert stale.evaluate("(input) => !input.isConnected && input.onchange !== null")
     (tmp_path / "large.onnx").rename(tmp_path / f"{HOSTILE[0]}.onnx")
     upload.set_input_files(tmp_path / f"{HOSTILE[0]}.onnx")
     expect(header).to_contain_text(f"{HOSTILE[0]}.onnx")

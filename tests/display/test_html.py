@@ -103,3 +103,11 @@ def test_state_and_the_scales_of_integers_show_wherever_inputs_do(tmp_path):
     for text in (text_of(both), text_of(both.summary()), text_of(both.view()), repr(both.summary())):
         assert f"scale {np.float32(scale)!s}, zero point {zero_point}" in text
         assert "float32[2, 4]" in text.lower().partition("state")[2]
+
+
+def test_a_series_of_inputs_takes_one_line():
+    names = [f"{kind}_{layer}" for layer in range(6) for kind in ("key", "value")]
+    inputs = ", ".join(f"float[2] {name}" for name in ["x", *names])
+    model = nk.load(parsed(f"g ({inputs}) => (float[2] y) {{ y = Sum (x, {', '.join(names)}) }}"))
+    assert "x float32[2] key_0 … key_5 (6) float32[2] value_0 … value_5 (6) float32[2]" in text_of(model)
+    assert repr(model.summary()).count("input") == 3

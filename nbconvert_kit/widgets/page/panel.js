@@ -81,8 +81,7 @@ function listen(model, el, touched) {
     event.target.form.requestSubmit(); // JupyterLab stops the browser from doing so
   });
   el.addEventListener('change', ({ target }) => {
-    if (target.type === 'file') upload(model, target, valuesOf(target.form, target.form));
-    else if (target.dataset.action) send(target, { [target.name]: target.value });
+    if (target.dataset.action) send(target, { [target.name]: target.value });
   });
   el.addEventListener('input', ({ target }) => {
     if (!target.matches('[data-action], [type=search]')) touched.set(identity(target), target);
@@ -99,6 +98,10 @@ function render({ model, el }) {
     const html = model.get('html');
     if (!advance(el, shown, html)) replace(el, html, touched);
     shown = html;
+    // On the input itself, since it may have left the page by the time that the user has chosen a file.
+    for (const input of el.querySelectorAll('input[type=file]')) {
+      input.onchange = () => upload(model, input, valuesOf(input.form, input.form));
+    }
   };
   el.classList.add('nk', 'nk-panel', 'mathjax_ignore');
   el.tabIndex = -1;
