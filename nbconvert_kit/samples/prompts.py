@@ -36,8 +36,8 @@ def prompts_of(interface: Interface, feeds: object, max_new_tokens: int) -> list
     arrays = _arrays(interface, feeds)
     counts = {len(array) for array in arrays.values()}
     if len(counts) > 1 or 0 in counts:
-        rows = listed(f"{name!r} has {len(array)}" for name, array in arrays.items())
-        raise SampleError(f"Each input needs one row for each prompt, but {rows}.")
+        sizes = listed(f"{name!r} has {len(array)}" for name, array in arrays.items())
+        raise SampleError(f"Each input needs one row for each prompt, but {sizes}.")
     rows = [{name: array[index] for name, array in arrays.items()} for index in range(counts.pop())]
     return [Prompt(_tokens(interface, row), _source(interface, row), max_new_tokens) for row in rows]
 

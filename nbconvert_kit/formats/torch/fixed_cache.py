@@ -18,6 +18,7 @@ class FixedLayer(StaticLayer):
         self._places = places
 
     def update(self, keys: Tensor, values: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
+        assert self.keys is not None and self.values is not None, "it stored none when the module first ran"
         places = self._places.view(1, 1, -1, 1)
         self.keys = self.keys.scatter(2, places.expand(keys.shape), keys)
         self.values = self.values.scatter(2, places.expand(values.shape), values)

@@ -99,7 +99,7 @@ def _export(model: PreTrainedModel, call: Call, sharing: OnnxFile | None, length
             f"{causes.of(error.__cause__ or error, model)}\n"
             f"If it has fewer positions than that, pass a smaller `cache_length`.{limit}"
         ) from error
-    return reading.cases.explore(model, call).cases[0].file
+    return reading.by_torch_export(model, call)
 
 
 def _without_unread_inputs(file: OnnxFile) -> OnnxFile:

@@ -1,7 +1,7 @@
 """Runs a transformers model's own `generate` greedily, and reads its start, end and suppressed tokens."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -132,7 +132,7 @@ def decode_constants(model: PreTrainedModel, vocabulary: int) -> dict[str, Array
     return _arrays({**possible, generation.PAD_TOKEN: (_tokens(config.pad_token_id) or ends)[:1]})
 
 
-def _tokens(setting: int | Iterable[int] | None) -> list[int]:
+def _tokens(setting: int | Sequence[int] | None) -> list[int]:
     return [] if setting is None else np.ravel(setting).tolist()
 
 

@@ -75,6 +75,12 @@ def as_run(module: torch.nn.Module, inputs: Sequence[TensorSpec]) -> TorchModule
     return TorchModule(module, call, outputs, None)
 
 
+def by_torch_export(module: torch.nn.Module, call: Call) -> OnnxFile:
+    """For a call with no free size."""
+    _, export = _export(module, call, max_cases=1)
+    return export.file
+
+
 def _export(module: torch.nn.Module, call: Call, max_cases: int) -> tuple[Call, Export]:
     found = cases.explore(module, call, max_cases)
     notes = []

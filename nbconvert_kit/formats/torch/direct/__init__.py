@@ -89,6 +89,6 @@ def _as_an_export() -> Iterator[None]:
 
     In inference mode a layer such as `linear` arrives whole, and not as the operators that it is made of.
     """
-    flags = {"_is_compiling_flag": True, "_is_exporting_flag": True}
-    with mock.patch.multiple(torch.compiler, create=True, **flags), torch.inference_mode():
+    flags = mock.patch.multiple(torch.compiler, create=True, _is_compiling_flag=True, _is_exporting_flag=True)
+    with flags, torch.inference_mode():
         yield

@@ -13,7 +13,7 @@ from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.topology import prune
 from nbconvert_kit.hub.values import AttributeValue, info_of
 
-_TYPES = {
+_TYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype("float32"),
     torch.int64: np.dtype("int64"),
     torch.int32: np.dtype("int32"),

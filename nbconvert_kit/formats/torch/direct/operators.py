@@ -12,6 +12,7 @@ import torch
 
 from nbconvert_kit.formats.torch.direct.builder import Symbol, TorchBuilder, require
 from nbconvert_kit.formats.torch.direct.grouped_heads import product_by_groups
+from nbconvert_kit.hub.values import AttributeValue
 
 aten = torch.ops.aten
 Translation = Callable[..., str | list[str]]
@@ -376,8 +377,8 @@ def convolution(
 ) -> str:
     require(x.dtype.kind == "f" and x.rank == weight.rank)
     axes = x.rank - 2
-    window = {"strides": _each(stride, axes), "dilations": _each(dilation, axes)}
-    return builder.add("Conv", x, weight, bias, group=groups, pads=_each(padding, axes) * 2, **window)
+    strides, dilations, pads = _each(stride, axes), _each(dilation, axes), _each(padding, axes) * 2
+    return builder.add("Conv", x, weight, bias, group=groups, strides=strides, dilations=dilations, pads=pads)
 
 
 @translates("conv1d.padding conv2d.padding conv3d.padding")
@@ -396,15 +397,18 @@ def convolution_with_named_padding(
     return convolution(builder, x, weight, bias, stride, (reach // 2).tolist(), dilation, groups)
 
 
-def _window(
-    x: Symbol, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int]
-) -> dict[str, list[int]]:
+def _pool(
+    op: str,
+    builder: TorchBuilder,
+    x: Symbol,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    **own: AttributeValue,
+) -> str:
     require(x.dtype.kind == "f" and x.rank == 4)
-    return {
-        "kernel_shape": _each(kernel, 2),
-        "strides": _each(stride or kernel, 2),
-        "pads": _each(padding, 2) * 2,
-    }
+    sides, strides, pads = _each(kernel, 2), _each(stride or kernel, 2), _each(padding, 2) * 2
+    return builder.add(op, x, kernel_shape=sides, strides=strides, pads=pads, **own)
 
 
 @translates("max_pool2d")
@@ -418,7 +422,7 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> str:
     require(not ceil_mode)
-    return builder.add("MaxPool", x, dilations=_each(dilation, 2), **_window(x, kernel, stride, padding))
+    return _pool("MaxPool", builder, x, kernel, stride, padding, dilations=_each(dilation, 2))
 
 
 @translates("avg_pool2d")
@@ -432,9 +436,7 @@ def average_pool(
     counts_padding: bool = True,
 ) -> str:
     require(not ceil_mode)
-    return builder.add(
-        "AveragePool", x, count_include_pad=counts_padding, **_window(x, kernel, stride, padding)
-    )
+    return _pool("AveragePool", builder, x, kernel, stride, padding, count_include_pad=counts_padding)
 
 
 def _resize(

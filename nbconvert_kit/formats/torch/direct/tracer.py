@@ -103,12 +103,12 @@ class Tracer:
             return result
         self._builder.result = self._builder.symbol("", _as_list(result)[0])
         names = translate(self._builder, *symbols, **named_symbols)
-        if is_in_place:
-            self._writes[_address(result)] += 1
-            return self._pointed_at(args[0], result, names)
-        if isinstance(result, Tensor):
+        if not isinstance(names, str):
+            return [self._traced(part, name) for part, name in zip(result, names, strict=True)]
+        if not is_in_place:
             return self._traced(result, names)
-        return [self._traced(part, name) for part, name in zip(result, names, strict=True)]
+        self._writes[_address(result)] += 1
+        return self._pointed_at(args[0], result, names)
 
     def _traced(self, value: Tensor, name: str) -> Traced:
         traced = Tensor._make_wrapper_subclass(
