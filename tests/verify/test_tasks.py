@@ -232,3 +232,28 @@ def test_a_detector_may_not_lose_its_few_detections():
     )
     blind = compared(pair_of(text, weight, np.diag([0, -0.3])), features)
     assert blind.verdict == "differs" and blind.outputs[0].rms_error < 0.15
+
+
+def test_min_agreement_is_a_budget_on_every_sample_that_was_given():
+    text = "g (float[1, 16] x) => (float[1, 10] y) { y = MatMul (x, w) }"
+    proto = parsed(text, w=random(16, 10))
+    model = nk.load(proto)
+    plain = model.convert("onnx", precision="int8", samples=ROWS)
+    answers = np.array([plain.run(row)["y"].argmax() for row in ROWS])
+    is_same = answers == (ROWS @ random(16, 10)).argmax(1)
+    assert not is_same.all()
+
+    # The hard samples come last, beyond those that calibration takes.
+    samples = np.concatenate([*[ROWS[is_same]] * 3, ROWS[~is_same]])
+    held = model.convert("onnx", precision="int8", samples=samples, min_agreement=1)
+    assert f"same class on {len(samples)} of {len(samples)} samples" in held.comparison.reason
+    assert all(held.run(row)["y"].argmax() == run(proto, row[None]).argmax() for row in ROWS[~is_same])
+
+    exact = model.convert("onnx", precision="float32", samples=ROWS[:4], min_agreement=0.5, max_error=0.5)
+    assert exact.comparison.precision == "float32"
+
+
+def test_min_agreement_needs_an_output_that_answers():
+    model = nk.load(parsed("g (float[1, 16] x) => (float[1, 1] y) { y = MatMul (x, w) }", w=random(16, 1)))
+    with pytest.raises(nk.ModelError, match="Use `max_error=`"):
+        model.convert("onnx", samples=ROWS[:4], min_agreement=0.9)
