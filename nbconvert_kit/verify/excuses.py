@@ -37,6 +37,7 @@ PEERS = 30
 
 TIES = "They lie on ties or edges: the reference gives the same once its rounding falls otherwise"
 SENSITIVE = "They are sensitive to rounding: the reference itself moves at least a tenth as far"
+ONE_STEP = "They are within one step of int8 of the reference"
 QUANTIZED = "They round to other steps: the reference itself moves at least a third as far"
 
 
@@ -191,6 +192,10 @@ def _examine_quantized(question: Question, witnesses: Witnesses, seen: list[Witn
     Flips go both ways. A wrong scale makes the results larger or smaller as a whole, which has no excuse.
     """
     error, limit = _rms_error(question, question.actual), tolerances.RMS[question.arithmetic]
+    is_every_layer_int8 = question.rounds_in_every_layer and question.arithmetic == "int8"
+    finest_step = 0 if question.is_exact else peak(question.expected) / 254
+    if is_every_layer_int8 and peak(question.actual - question.expected) <= finest_step:
+        return Answer(np.zeros_like(wrong), ONE_STEP)
     gain = _gain_error(question, question.actual)
     noise, gain_noise, is_scaled = 0.0, 0.0, False
     for others in _other_roundings(question, witnesses, seen):

@@ -91,16 +91,15 @@ class Observer:
         return replace(traits, precision=coarsest(precision, in_reference, in_candidate))
 
     def _rounding_otherwise(self, traits: Traits, link: Link) -> Traits:
-        """Fixed steps must be kept. Steps that are chosen as the model runs differ between runtimes."""
-        name = link.reference.name
-        if self._ancestry.has_fixed_steps(name):
+        """A source with integer weights alone loses precision in kernels that quantize their inputs."""
+        if traits.arithmetic == "int8":
             return replace(traits, rounds_in_every_layer=True)
-        if self._ancestry.precision(name, count_storage=True) not in ("int8", "int4"):
-            return traits
-        candidate_rounds = self._candidate_ancestry.rounds_in_every_layer(link.candidate.name)
-        return (
-            replace(traits, precision="int8") if candidate_rounds or traits.arithmetic == "int8" else traits
+        has_integer_weights = self._ancestry.precision(link.reference.name, count_storage=True).startswith(
+            "int"
         )
+        if has_integer_weights and self._candidate_ancestry.rounds_in_every_layer(link.candidate.name):
+            return replace(traits, precision="int8")
+        return traits
 
     def _own_traits(self, name: str) -> Traits:
         ancestry = self._ancestry

@@ -26,6 +26,8 @@ from nbconvert_kit.verify.runner import Runner
 ROUNDING = 1e-6
 """What float32's rounding adds up to within a few layers, relative to a value."""
 COARSE_ROUNDING = {"float16": 1e-3, "int8": 1e-2, "int4": 1e-2}
+FLIPPED_SHARE, FEWEST_FLIPS = 0.02, 8
+"""Of the values of an 8-bit input, which move by whole steps."""
 _NARROW_TYPES = ("int8", "uint8", "int4", "uint4")
 _EXPANDS_TABLE = MOVES_VALUES | {"dequantize", "dequantizelinear", "sub", "mul"}
 
@@ -55,10 +57,11 @@ def _moved(value: Array, size: float, random: np.random.Generator) -> Array:
     if value.size <= 1:
         return value  # a setting, which both models read exactly
     if value.dtype.kind in "iu" and value.dtype.itemsize == 1 and abs(size) >= COARSE_ROUNDING["int8"]:
+        # A few flips set off all the later ones. More would add noise that the model doesn't have.
+        is_flipped = random.random(value.shape) < max(FLIPPED_SHARE, FEWEST_FLIPS / value.size)
+        steps = is_flipped * random.choice([-1, 1], value.shape)
         limits = np.iinfo(value.dtype)
-        return np.clip(value + random.integers(-1, 2, value.shape), limits.min, limits.max).astype(
-            value.dtype
-        )
+        return np.clip(value + steps, limits.min, limits.max).astype(value.dtype)
     if value.dtype.kind != "f":
         return value
     noise = size * random.uniform(-1, 1, value.shape)
