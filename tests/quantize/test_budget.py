@@ -27,7 +27,7 @@ def chain(fragile=None, depth=12):
 
 @pytest.mark.parametrize(
     ("target", "precision", "fragile"),
-    [("tflite", "int8", 3), ("onnx", "int8-weights", 8), ("coreml", "int8-weights", 0)],
+    [("tflite", "int8", 3), ("onnx", "int8-weights", 0), ("coreml", "int8-weights", 0)],
 )
 def test_just_the_fragile_layer_is_kept(target, precision, fragile):
     source = chain(fragile)
