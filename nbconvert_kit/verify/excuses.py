@@ -5,7 +5,7 @@ Every excuse is proved on the reference, covers only the values that it was prov
 - A tie or an edge: the reference gives that very value once its rounding falls otherwise.
 - A sensitive value: the reference moves a tenth as far when its inputs are rounded. Up to 1% of the largest.
 - A source that rounds to int8 or float16: it moves a third as far, in RMS. Up to that precision's limit,
-  and not if the result as a whole is scaled.
+  and not if the result as a whole is scaled. Behind integer kernels, one step of int8 needs no proof.
 """
 
 import math
@@ -17,6 +17,7 @@ import numpy as np
 from nbconvert_kit.core.metrics import energy, numbers, peak, ratio
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.verify import tolerances
+from nbconvert_kit.verify.loss import GAP
 from nbconvert_kit.verify.witnesses import COARSE_ROUNDING, ROUNDING, ROUNDS, Witness, Witnesses
 
 NOISE_FACTOR = 10
@@ -193,8 +194,7 @@ def _examine_quantized(question: Question, witnesses: Witnesses, seen: list[Witn
     """
     error, limit = _rms_error(question, question.actual), tolerances.RMS[question.arithmetic]
     is_every_layer_int8 = question.rounds_in_every_layer and question.arithmetic == "int8"
-    finest_step = 0 if question.is_exact else peak(question.expected) / 254
-    if is_every_layer_int8 and peak(question.actual - question.expected) <= finest_step:
+    if is_every_layer_int8 and not question.is_exact and _is_within_one_step(question):
         return Answer(np.zeros_like(wrong), ONE_STEP)
     gain = _gain_error(question, question.actual)
     noise, gain_noise, is_scaled = 0.0, 0.0, False
@@ -207,6 +207,13 @@ def _examine_quantized(question: Question, witnesses: Witnesses, seen: list[Witn
             return Answer(np.zeros_like(wrong), QUANTIZED)
     is_plausible = error <= RMS_NOISE_FACTOR * noise or (question.rounds_in_every_layer and error <= limit)
     return Answer(wrong, is_unstable=is_plausible and not is_scaled)
+
+
+def _is_within_one_step(question: Question) -> bool:
+    """Channels that are far smaller than the others, as scores beside boxes, have steps of their own."""
+    magnitudes = np.abs(question.expected)
+    finest_step = np.minimum(peak(magnitudes), GAP * tolerances.slice_peaks(magnitudes)) / 254
+    return bool((np.abs(question.actual - question.expected) <= finest_step).all())
 
 
 def _other_roundings(question: Question, witnesses: Witnesses, seen: list[Witness]) -> Iterator[list[Array]]:

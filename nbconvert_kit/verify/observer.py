@@ -94,9 +94,8 @@ class Observer:
         """A source with integer weights alone loses precision in kernels that quantize their inputs."""
         if traits.arithmetic == "int8":
             return replace(traits, rounds_in_every_layer=True)
-        has_integer_weights = self._ancestry.precision(link.reference.name, count_storage=True).startswith(
-            "int"
-        )
+        stored = self._ancestry.precision(link.reference.name, count_storage=True)
+        has_integer_weights = stored in ("int8", "int4")
         if has_integer_weights and self._candidate_ancestry.rounds_in_every_layer(link.candidate.name):
             return replace(traits, precision="int8")
         return traits
