@@ -96,6 +96,8 @@ class Conversion:
             if written.exact and options.check:
                 self._in_float32 = _then(hub, written.exact())
         self._written = prepared.finish(self._written)
+        if self._in_float32:
+            self._in_float32 = prepared.finish(self._in_float32)
         heap.release_after(self._written.file.size)  # lowered graphs are cycles, and hold their weights
         return self._written.file
 
