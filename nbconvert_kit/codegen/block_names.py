@@ -2,12 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from nbconvert_kit.codegen.expressions import Member
-from nbconvert_kit.codegen.names import Namespace, Path, common_scope, identifier, relative, short_names
+from nbconvert_kit.codegen.names import (
+    Namespace,
+    Path,
+    common_scope,
+    identifier,
+    relative,
+    shared_by,
+    short_names,
+)
 from nbconvert_kit.codegen.statements import Alias, Assignment, Block, Call, Repeat, members_among
-from nbconvert_kit.codegen.structure import Definition
+from nbconvert_kit.codegen.structure import Definition, Instance
 
 _VAGUE = re.compile(r".{0,2}|(layer|block|stage|model|net|module|feature|unit|sequential|encoder|decoder)s?")
 _LAYER_KIND = re.compile(r"(conv|dense|linear|fc)(\dd)?(_?\d+)?")
@@ -20,15 +28,25 @@ def titles(network: Block, definitions: Mapping[Block, Definition]) -> dict[Bloc
     """In snake case, and each of at least two words, so that none is the name of a module or a helper."""
     namespace = Namespace()
     blocks = (block for block in definitions if block is not network)
-    return {block: namespace.claim(_by_scope(definitions[block]) or _by_content(block)) for block in blocks}
+    return {
+        block: namespace.claim(_by_scope(block, definitions[block]) or _by_content(block)) for block in blocks
+    }
 
 
-def _by_scope(definition: Definition) -> str | None:
-    """If all repeats are called `fire_2`, `fire_3` and so on, it is a "fire_block"."""
-    words = set()
-    for instance in definition.instances:
-        scope = common_scope(member.path for member in members_among(list(instance.values())))
-        words.add(re.sub(r"[\d_]+$", "", scope[-1]) if scope else "")
+def _scope_of(block: Block, instance: Instance) -> Path:
+    return common_scope(_source_paths(members_among(block.leaves), instance))
+
+
+def _source_paths(members: Sequence[Member], instance: Instance) -> list[Path]:
+    return [member.path for member in members_among([instance[member] for member in members])]
+
+
+def _by_scope(block: Block, definition: Definition) -> str | None:
+    """If the repeats are called `fire_2`, `fire_3` and so on, it is a "fire_block"."""
+    scopes = {_scope_of(block, instance) for instance in definition.instances}
+    if len(scopes) < 2:
+        return None
+    words = {re.sub(r"[\d_]+$", "", scope[-1]) if scope else "" for scope in scopes}
     word, *others = words
     if (
         others
@@ -70,12 +88,12 @@ def child_names(
     block: Block, definition: Definition, titles: Mapping[Block, str]
 ) -> dict[Member | Call | Repeat, str]:
     """The name of each member, call and loop."""
-    members = members_among(block.leaves)
     children = _children(block)
-    scope = common_scope(member.path for member in members)
-    # The only layer that has a name in a network keeps it.
-    named_count = sum(bool(member.path) for member in members)
-    paths = [_path_of(child, () if block not in titles and named_count < 2 else scope) for child in children]
+    scopes = [_scope_of(block, instance) for instance in definition.instances]
+    if block not in titles and sum(bool(member.path) for member in members_among(block.leaves)) < 2:
+        scopes = [()]  # the only layer that has a name in a network keeps it
+    repeats = list(zip(definition.instances, scopes, strict=True))
+    paths = [shared_by([_path_of(child, *repeat) for repeat in repeats]) for child in children]
     names = short_names(paths, [_kind_of(child, titles) for child in children])
 
     # Keras joins the names of nested layers with `_`, so no name may begin with that of a block.
@@ -99,10 +117,13 @@ def _children(block: Block) -> list[Member | Call | Repeat]:
     return list(dict.fromkeys(children))
 
 
-def _path_of(child: Member | Call | Repeat, scope: Path) -> Path:
+def _path_of(child: Member | Call | Repeat, instance: Instance, scope: Path) -> Path:
+    """What the source calls it within one repeat."""
+    members = [child] if isinstance(child, Member) else members_among(child.leaves)
+    paths = [relative(path, scope) for path in _source_paths(members, instance)]
     if isinstance(child, Member):
-        return relative(child.path, scope)
-    path = common_scope(relative(member.path, scope) for member in members_among(child.leaves))
+        return paths[0]
+    path = common_scope(paths)
     # Where exporters number layers by their kind, as in `conv2d_7`, what those share names no scope.
     return () if path and _LAYER_KIND.fullmatch(path[-1]) else path
 

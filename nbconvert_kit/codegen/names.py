@@ -108,10 +108,26 @@ def common_scope(paths: Iterable[Path]) -> Path:
 
 def relative(path: Path, scope: Path) -> Path:
     """A path without the scope that `common_scope` has found in it."""
-    if not scope or not path:
+    if not scope or len(path) < len(scope):
         return path
     rest = path[len(scope) - 1].removeprefix(scope[-1]).lstrip("_")
     return tuple(filter(None, (rest, *path[len(scope) :])))
+
+
+def shared_by(paths: Sequence[Path]) -> Path:
+    """What all the repeats of one layer are called, without what differs. Empty paths don't count."""
+    shared = []
+    for scopes in zip(*(reversed(path) for path in paths if path), strict=False):
+        words = zip(*(scope.split("_") for scope in scopes), strict=False)
+        shared.append("_".join(filter(None, map(_shared_word, words))))
+    return tuple(filter(None, reversed(shared)))
+
+
+def _shared_word(words: Sequence[str]) -> str:
+    for forms in (set(words), {word.rstrip("0123456789") for word in words}):
+        if len(forms) == 1:
+            return forms.pop()
+    return ""
 
 
 def short_names(paths: Sequence[Path], fallbacks: Sequence[str]) -> list[str]:

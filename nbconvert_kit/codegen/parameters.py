@@ -54,7 +54,7 @@ def parameters_for(columns: Mapping[Setting, Values], namespace: Namespace) -> P
         found._terms[setting] = term or _Term(setting, "{}")
     for parameter in found.names:
         equal = [setting for setting, term in found._terms.items() if term == (parameter, "{}")]
-        found.names[parameter] = namespace.claim(_name_for(equal))
+        found.names[parameter] = namespace.claim(_name_for(equal, list(columns)))
     return found
 
 
@@ -90,10 +90,13 @@ def _relation(setting: Setting, parameter: Setting, pairs: Sequence[tuple]) -> s
     return None
 
 
-def _name_for(equal: Sequence[Setting]) -> str:
-    """A width that some layers take and others give is neither `in_channels` nor `out_channels`."""
+def _name_for(equal: Sequence[Setting], settings: Sequence[Setting]) -> str:
+    """A width that some layers take and others give is `channels` or, inside the block, `hidden_channels`."""
     first = equal[0].name
     side, _, unit = first.partition("_")
     if not {f"in_{unit}", f"out_{unit}"} <= {setting.name for setting in equal}:
         return first
-    return unit if side == "in" else f"hidden_{unit}"
+    if side == "in":
+        return unit
+    results = [setting for setting in settings if setting.name == first]
+    return first if results[-1] in equal else f"hidden_{unit}"
