@@ -14,7 +14,7 @@ from nbconvert_kit.codegen.names import (
     shared_by,
     short_names,
 )
-from nbconvert_kit.codegen.statements import Alias, Assignment, Block, Call, Repeat, members_among
+from nbconvert_kit.codegen.statements import Alias, Assignment, Block, Call, Child, Repeat, members_among
 from nbconvert_kit.codegen.structure import Definition, Instance
 
 _VAGUE = re.compile(r".{0,2}|(layer|block|stage|model|net|module|feature|unit|sequential|encoder|decoder)s?")
@@ -84,9 +84,7 @@ def _by_content(block: Block) -> str:
     return f"{kinds[0]}_block" if kinds else "repeated_step"
 
 
-def child_names(
-    block: Block, definition: Definition, titles: Mapping[Block, str]
-) -> dict[Member | Call | Repeat, str]:
+def child_names(block: Block, definition: Definition, titles: Mapping[Block, str]) -> dict[Child, str]:
     """The name of each member, call and loop."""
     children = _children(block)
     scopes = [_scope_of(block, instance) for instance in definition.instances]
@@ -96,19 +94,19 @@ def child_names(
     paths = [shared_by([_path_of(child, *repeat) for repeat in repeats]) for child in children]
     names = short_names(paths, [_kind_of(child, titles) for child in children])
 
+    pairs = zip(children, names, strict=True)
+    found = _numbered({child: _plural(name) if isinstance(child, Repeat) else name for child, name in pairs})
+
     # Keras joins the names of nested layers with `_`, so no name may begin with that of a block.
-    stems = {name[: match.start()] for name in names for match in re.finditer("_", name)}
-    found = {}
-    for child, name in zip(children, names, strict=True):
-        if isinstance(child, Repeat):
-            name = _plural(name)
+    stems = {name[: joint.start()] for name in found.values() for joint in re.finditer("_", name)}
+    for child, name in found.items():
         is_stem = not isinstance(child, Member) and name in stems
-        found[child] = f"{name}_block" if is_stem else name
-    return _numbered(found, definition.namespace)
+        found[child] = definition.namespace.claim(f"{name}_main" if is_stem else name)
+    return found
 
 
-def _children(block: Block) -> list[Member | Call | Repeat]:
-    children: list[Member | Call | Repeat] = []
+def _children(block: Block) -> list[Child]:
+    children: list[Child] = []
     for statement in block.walk():
         if isinstance(statement, Call | Repeat):
             children.append(statement)
@@ -117,7 +115,7 @@ def _children(block: Block) -> list[Member | Call | Repeat]:
     return list(dict.fromkeys(children))
 
 
-def _path_of(child: Member | Call | Repeat, instance: Instance, scope: Path) -> Path:
+def _path_of(child: Child, instance: Instance, scope: Path) -> Path:
     """What the source calls it within one repeat."""
     members = [child] if isinstance(child, Member) else members_among(child.leaves)
     paths = [relative(path, scope) for path in _source_paths(members, instance)]
@@ -128,7 +126,7 @@ def _path_of(child: Member | Call | Repeat, instance: Instance, scope: Path) -> 
     return () if path and _LAYER_KIND.fullmatch(path[-1]) else path
 
 
-def _kind_of(child: Member | Call | Repeat, titles: Mapping[Block, str]) -> str:
+def _kind_of(child: Child, titles: Mapping[Block, str]) -> str:
     return child.kind if isinstance(child, Member) else titles[child.block]
 
 
@@ -138,14 +136,12 @@ def _plural(name: str) -> str:
     return name if name.endswith("s") else identifier(f"{name}_blocks", "blocks")
 
 
-def _numbered(
-    names: Mapping[Member | Call | Repeat, str], namespace: Namespace
-) -> dict[Member | Call | Repeat, str]:
+def _numbered(names: Mapping[Child, str]) -> dict[Child, str]:
     """Those that share a name become `conv1`, `conv2` and so on."""
     totals, seen = Counter(names.values()), Counter[str]()
     numbered = {}
     for child, name in names.items():
         seen[name] += 1
         separator = "_" if name[-1].isdecimal() else ""
-        numbered[child] = namespace.claim(f"{name}{separator}{seen[name]}" if totals[name] > 1 else name)
+        numbered[child] = f"{name}{separator}{seen[name]}" if totals[name] > 1 else name
     return numbered

@@ -8,7 +8,7 @@ import textwrap
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 from nbconvert_kit.codegen import block_names, formatting, variables
 from nbconvert_kit.codegen.expressions import Expression, Member, Part, Setting, Variable
@@ -25,9 +25,6 @@ from nbconvert_kit.codegen.statements import (
     Statement,
 )
 from nbconvert_kit.codegen.structure import Instance, arguments_of, inside, structured
-
-Child: TypeAlias = Member | Call | Repeat
-"""What has a name within a block."""
 
 _USUAL_NAME = "value_"
 """As long as the name of a variable is taken to be before it has one."""

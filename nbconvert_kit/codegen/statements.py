@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeAlias
 
 from nbconvert_kit.codegen.expressions import Expression, Leaf, Member, Setting, Variable, formula
 
@@ -188,6 +189,10 @@ class Repeat(Statement):
     @property
     def leaves(self) -> list[Leaf]:
         return [leaf for call in self.calls for leaf in call.leaves]
+
+
+Child: TypeAlias = Member | Call | Repeat
+"""What has a name within a block."""
 
 
 def leaves_of(statements: Sequence[Statement]) -> list[Leaf]:

@@ -8,7 +8,7 @@ from nbconvert_kit.codegen.expressions import Expression, Member, Variable, form
 from nbconvert_kit.codegen.files import Draft
 from nbconvert_kit.codegen.formatting import INDENT, lines_of
 from nbconvert_kit.codegen.printing import Printer, Program, signature
-from nbconvert_kit.codegen.statements import Assignment, Block, Call, Repeat
+from nbconvert_kit.codegen.statements import Assignment, Block, Call, Child, Repeat
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.keras.from_graph import layers, operators
 from nbconvert_kit.formats.keras.from_graph.speller import LAYER_NAME, KerasSpeller, constructor_of
@@ -95,7 +95,7 @@ class _FunctionPrinter(Printer):
         body = self.body(1, formula("{}", outputs[0] if len(outputs) == 1 else tuple(outputs)))
         return [*signature(0, self.program.titles[self.block], parameters), *body]
 
-    def _name_of(self, child: Member | Call | Repeat, ending: str = "") -> str:
+    def _name_of(self, child: Child, ending: str = "") -> str:
         prefix = "" if self.block is self.program.network else "{name}_"
         text = f"{prefix}{self.names[child]}{ending}"
         return f"f{literal(text)}" if "{" in text else literal(text)

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from nbconvert_kit.codegen import expressions
 from nbconvert_kit.codegen.expressions import Expression, Member, Setting, Variable, formula, literal
 from nbconvert_kit.codegen.formatting import INDENT, lines_of
-from nbconvert_kit.codegen.printing import Child, Printer, Program, signature
+from nbconvert_kit.codegen.printing import Printer, Program, signature
 from nbconvert_kit.codegen.statements import (
     Alias,
     Assignment,
     Block,
     Call,
+    Child,
     Control,
     Option,
     Repeat,
