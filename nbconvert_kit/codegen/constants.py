@@ -12,7 +12,7 @@ _MOST_LISTED = 8
 
 def number_of(constant: Value, name: str = "constant") -> Setting:
     assert constant.data is not None
-    return Setting(name, plain_number(constant.data.reshape(())[()]))
+    return Setting(name, plain_number(constant.data.flat[0]))
 
 
 def is_short(data: Array) -> bool:

@@ -94,7 +94,7 @@ Part: TypeAlias = str | Variable | Setting | Member
 def _key_of(part: Part) -> Hashable:
     if isinstance(part, Member):
         return part.variant, part.constructor.key
-    return part if isinstance(part, str) else type(part)
+    return part if isinstance(part, str) else (type(part).__name__,)
 
 
 def literal(value: object) -> str:

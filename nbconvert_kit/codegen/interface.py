@@ -29,7 +29,7 @@ def identifiers(specs: Sequence[TensorSpec], fallback: str, reserved: Collection
 def specs_of(graph: Graph, source: ModelFile) -> tuple[Specs, Specs]:
     """The lowered graph's inputs and outputs, under the source's names for tensors and for free sizes."""
     size_names: dict[Dim, Size] = {}
-    specs = []
+    specs: list[TensorSpec] = []
     for value, spec in zip((*graph.inputs, *graph.outputs), (*source.inputs, *source.outputs), strict=True):
         stated = spec.shape if spec.shape and len(spec.shape) == value.rank else (None,) * value.rank
         is_input = len(specs) < len(graph.inputs)

@@ -19,7 +19,7 @@ _AUTOMATIC = re.compile(
 )
 """What exporters call a node or a weight when they don't keep its layer's name."""
 _OPERATOR_ENDING = re.compile(
-    r"(?<=.)(/(Tensordot|einsum|batchnorm|read|resource|folded|convolution|depthwise|truediv|mul|add|ReadVariableOp"
+    r"(?<=.)(/(Tensordot|einsum|batchnorm|read|resource|folded(_bias)?|Transpose|convolution|depthwise|truediv|mul|add|ReadVariableOp"
     r"|Conv(2D|3D|Transpose)?|DepthwiseConv2dNative|Conv2DBackpropInput|MatMul|Gemm|BiasAdd|Relu6?|Reshape|Div"
     r"|Mul|Add(V2)?|FusedBatchNorm(V\d)?|(Batch|Layer)Normalization|LSTM|GRU|RNN|Const|Constant|Gather)"
     r"(_?\d+)?(_output_\d+)?)+(:0)?$|:0$"

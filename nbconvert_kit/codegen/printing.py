@@ -7,7 +7,7 @@ import re
 import textwrap
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import ClassVar
 
 from nbconvert_kit.codegen import block_names, formatting, variables
@@ -110,7 +110,7 @@ class Printer(ABC):
         )
         return [*self._lines(lines, depth), *lines_of(depth, "return ", self.text(last.expression))]
 
-    def fixed_names(self) -> Mapping[Variable, str]:
+    def fixed_names(self) -> dict[Variable, str]:
         """The variables that are spelled as something else, and need no line."""
         return {}
 

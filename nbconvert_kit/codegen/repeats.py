@@ -20,6 +20,8 @@ from nbconvert_kit.core import progress
 
 _ACTIVATIONS = {"Clip", "LeakyRelu", "PRelu", "Elu", "SiLU", "Gelu", "HardSwish", "Sigmoid", "Tanh"}
 _LONGEST = 256
+_SHORTEST_LIMIT = 48
+_MOST_PERIODS = 8
 _MOST_INPUTS = 6
 _MOST_OUTPUTS = 3
 
@@ -188,9 +190,16 @@ def _candidates(bodies: Sequence[Body], over_calls: bool) -> Iterator[_Candidate
         progress.checkpoint()
         for group in _grown(pending.pop(), over_calls):
             first = group[0]
-            if len(first.inputs) <= _MOST_INPUTS and first.end - first.start <= _LONGEST:
+            if len(first.inputs) <= _MOST_INPUTS and first.end - first.start <= _longest(group):
                 pending.append(group)
                 yield from _as_candidates(group)
+
+
+def _longest(group: Sequence[Window]) -> int:
+    """A window needn't grow over many repeats of a shorter one."""
+    first, last = group[0], group[-1]
+    period = (last.start - first.start) // (len(group) - 1) if first.body is last.body else _LONGEST
+    return min(max(_MOST_PERIODS * period, _SHORTEST_LIMIT), _LONGEST)
 
 
 def _grown(windows: Sequence[Window], over_calls: bool) -> list[list[Window]]:

@@ -100,7 +100,7 @@ def _chain_to(variable: Variable, earlier: Sequence[Statement], window: Window) 
     return chain
 
 
-def _form(parts: _Parts) -> Hashable:
+def _form(parts: _Parts) -> list[tuple[Hashable, list[int | None]]]:
     """What the statements that all variants have are, and how they are wired."""
     places = {statement.results[0]: place for place, statement in enumerate(parts.common)}
     if parts.sum:
@@ -113,10 +113,10 @@ def _variants_of(first: _Parts, bodies: Sequence[Body]) -> list[_Parts]:
     alike = [parts for parts in _nearly_as_long(first, bodies) if _form(parts) == form]
     alike.sort(key=lambda parts: parts.sum is None)  # a path that ends in a sum is no variant by itself
     fullest = next((parts for parts in alike if parts.shortcut), alike[0])
-    shortcuts = ([], [statement.key for statement in fullest.shortcut])
+    shortcut = [statement.key for statement in fullest.shortcut]
     variants, taken = [], set[Statement]()
     for parts in alike:
-        fits = [statement.key for statement in parts.shortcut] in shortcuts
+        fits = not parts.shortcut or [statement.key for statement in parts.shortcut] == shortcut
         adds_in_place = parts.sum is None or len(parts.ending) == len(fullest.ending)
         if fits and adds_in_place and taken.isdisjoint(parts.window.statements):
             variants.append(parts)

@@ -31,6 +31,8 @@ class Facts:
         self.readers: dict[Value, list[Node | None]] = defaultdict(list)
         self.members: dict[Hashable, Member] = {}
         self._nodes = list(graph.walk())
+        self.measured = {node.inputs[0] for node in self._nodes if node.op == "Size"}
+        """The values that a size is read from, which `readers` leaves out."""
         self._layer_uses = Counter(layer_key(node) for node in self._nodes if node.op in WITH_WEIGHTS)
         self._answers: dict[Callable[[Node], bool], bool] = {}
         self._note_readers(graph)
@@ -63,16 +65,21 @@ class Facts:
 
 
 def layer_key(node: Node) -> Hashable:
-    """The same for nodes that are one layer, called several times. A norm is known by its weights' names."""
-    parameters = [value for value in node.inputs[1:4] if value is not None]
-    are_named = bool(parameters) and all(value.weight for value in parameters)
-    if not are_named or (node.op.endswith("Norm") and not names.weight_path(parameters[0])):
+    """The same for nodes that are one layer, called several times."""
+    parameters = node.inputs[1:4] if node.op == "Recurrent" else node.inputs[1:]
+    first = parameters[0]
+    if first is None or first.data is None or not first.weight:
         return node
     # Exporters store equal vectors once, so that fresh norms of one width seem to share theirs.
-    if node.op.endswith("Norm") and parameters[0].data is not None and (parameters[0].data == 1).all():
+    if first.rank == 1 and (first.data.min() == first.data.max() or not names.weight_path(first)):
         return node
-    views = tuple(value if value.data is None else view_of(value.data) for value in parameters[:1])
-    return node.op, views, tuple(value.weight for value in parameters), *node.attributes.items()
+    return node.op, view_of(first.data), *map(_contents, parameters[1:]), *node.attributes.items()
+
+
+def _contents(parameter: Value | None) -> Hashable:
+    if parameter is None or parameter.data is None:
+        return parameter
+    return parameter.data.tobytes() if parameter.rank == 1 else view_of(parameter.data)
 
 
 class Speller(ABC):

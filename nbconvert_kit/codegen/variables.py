@@ -83,6 +83,7 @@ def named(
 
     names = dict(given)
     holders = {name: lives[variable] for variable, name in given.items()}
+    forbidden = Namespace(reserved).taken
     namespace = Namespace([*reserved, *given.values(), *_PLAIN_NAMES])
     for variable, life in lives.items():
         if variable in names:
@@ -90,7 +91,7 @@ def named(
         if life.last == life.first and not variable.is_reassigned:
             names[variable] = "_"
             continue
-        wanted = (name for name in _wanted_names(variable, life, names) if name not in reserved)
+        wanted = (name for name in _wanted_names(variable, life, names) if name not in forbidden)
         free = (name for name in wanted if name not in holders or _has_ended(holders[name], life))
         name = next(free, None) or namespace.claim(variable.role or variable.label)
         namespace.taken.add(name)

@@ -99,3 +99,18 @@ def test_the_layer_norm_that_tensorflow_spells_out_is_one_layer():
     converted = model_of(body, [spec("x", (2, 3, 6))], [spec("y", (2, 3, 6))]).convert("torch")
     assert converted.comparison.verdict == "agrees"
     assert [type(layer) for layer in converted.native.children()] == [torch.nn.LayerNorm]
+
+
+def test_one_kernel_with_a_bias_for_each_step_is_not_one_layer():
+    pytest.importorskip("torch")
+
+    def body(graph, x):
+        kernel, biases = graph.constant(weights(4, 4), "w"), graph.constant(weights(3, 4), "b")
+        for step in range(3):
+            bias = graph.add("Gather", biases, np.int64(step))
+            x = graph.add("Tanh", graph.add("Add", graph.add("MatMul", x, kernel), bias))
+        return x
+
+    converted = model_of(body, [spec("x", (2, 4))], [spec("y", (2, 4))]).convert("torch")
+    assert converted.comparison.verdict == "agrees"
+    assert sorted(each.numel() for each in converted.native.parameters()) == [4, 4, 4, 16]

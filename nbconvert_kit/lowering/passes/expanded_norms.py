@@ -36,7 +36,7 @@ def _layer_norm(scaled: Value, shift: Value) -> Value | None:
     if found is None:
         return None
     x, mean, root = found["x"], found["mean"], found["root"]
-    axes, variance_axes = (value.node["axes"] if value.node else () for value in (mean, found["variance"]))
+    axes, variance_axes = _axes(mean), _axes(found["variance"])
     epsilon = ops.number(found["epsilon"])
     if epsilon is None or axes != variance_axes or len(axes) != 1:
         return None
@@ -56,6 +56,10 @@ def _layer_norm(scaled: Value, shift: Value) -> Value | None:
         return None
     scale, bias = vectors[0] if scales else None, vectors[-1] if biases else None
     return ops.layer_norm(x, scale, bias, axis=axes[0], epsilon=epsilon)
+
+
+def _axes(mean: Value) -> tuple[int, ...]:
+    return mean.node["axes"] if mean.node else ()
 
 
 def _without_bias(shift: Value) -> tuple[list[Value], int, Value]:

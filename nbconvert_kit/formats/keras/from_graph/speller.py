@@ -175,13 +175,14 @@ class KerasSpeller(Speller):
     def _repeated(self, node: Node) -> Spelled | None:
         """What `free_sizes` has made of a token that is expanded to the batch."""
         found = match(_TO_BATCH, node.output)
-        if not found or node["axis"] or found["positions"].node["axis"] or ops.number(found["last"]) != 0:
+        positions = found["positions"].node if found else None
+        if not found or not positions or node["axis"] or positions["axis"] or ops.number(found["last"]) != 0:
             return None
         x = found["x"]
         if not x.is_static or x.shape[0] != 1 or x.dtype != FLOAT:
             return None
         batch = self.variable(found["batch"])
-        token = self._weight(x, found["positions"].node) if x.is_constant else self.variable(x)
+        token = self._weight(x, positions) if x.is_constant else self.variable(x)
         return Spelled(call(call("RepeatForBatch"), token, batch), "Expand")
 
     def _activation(self, node: Node) -> Spelled | None:
@@ -192,7 +193,8 @@ class KerasSpeller(Speller):
             return None
         x = node.inputs[0] if silu_input is None else silu_input
         maker = x.node
-        is_private = len(self.facts.readers[x]) <= (1 if silu_input is None else 2)
+        own_reads = 1 if silu_input is None else 2
+        is_private = len(self.facts.readers[x]) <= own_reads and x not in self.facts.measured
         if maker is not None and maker.op in WITH_KERNELS and is_private and not self.facts.is_shared(maker):
             layer = layers.layer_for(maker)
             if layer is not None:

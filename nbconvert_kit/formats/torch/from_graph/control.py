@@ -25,7 +25,7 @@ def _branch(speller: TorchSpeller, node: Node) -> Control:
     for graph in (node["then_branch"], node["else_branch"]):
         inner = _speller_for(graph, speller, operands, list(map(speller.is_number, captured)))
         branches.append(_ending_in(inner, dict(zip(results, map(inner.tensor, graph.outputs), strict=True))))
-    return Control("if", results, formula("{}", speller.operand(condition)), *branches)
+    return Control("if", results, formula("{}", speller.operand(condition)), branches[0], branches[1])
 
 
 @spells("While")
@@ -79,16 +79,22 @@ class _Loop:
 
     def _collected_row(self, place: int) -> Value | None:
         """What each step adds, if the value at this place only collects a row for each."""
-        body, readers = self._body, self._speller.facts.readers
-        found = match(_ROW_WRITTEN, body.outputs[place])
-        if self._count is None or not found or found["rows"] is not body.inputs[place]:
+        body, facts = self._body, self._speller.facts
+        rows, written = body.inputs[place], body.outputs[place]
+        found = match(_ROW_WRITTEN, written)
+        if self._count is None or not found or found["rows"] is not rows or found["row"].shape[0] != 1:
             return None
         is_by_step = found["step"] in [body.inputs[counter] for counter in self._counters]
         is_filled = same(self._node.inputs[place].shape[0], dim(self._count))
-        is_only_written = len(readers[found["rows"]]) == 1 and body.outputs[place].node["reduction"] == "none"
-        if not (is_by_step and is_filled and is_only_written) or found["row"].shape[0] != 1:
-            return None
-        return ops.squeeze(found["row"], 0)
+        is_replaced = written.node is not None and written.node["reduction"] == "none"
+        is_only_written = all(
+            facts.is_private(value) and value not in facts.measured for value in (rows, written)
+        )
+        return (
+            ops.squeeze(found["row"], 0)
+            if is_by_step and is_filled and is_replaced and is_only_written
+            else None
+        )
 
     def statement(self) -> Control:
         speller, node = self._speller, self._node
@@ -101,13 +107,15 @@ class _Loop:
             variables = [step if place in self._counters else variables[place] for place in self._places]
             self._define_counted_results()
         unchanged = [_handed(speller, value) for value in node.inputs[len(variables) :]]
-        inner = _speller_for(self._body, speller, [*variables, *unchanged], self._are_numbers)
+        rows = {place: self._collected_row(place) for place in carried}
+        are_no_tensors = [rows.get(place) is not None or flag for place, flag in enumerate(self._are_numbers)]
+        inner = _speller_for(self._body, speller, [*variables, *unchanged], are_no_tensors)
 
         start: list[Statement] = []
         appended: list[Statement] = []
         following: dict[Variable, Operand] = {}
         for place in carried:
-            variable, row = variables[place], self._collected_row(place)
+            variable, row = variables[place], rows[place]
             if row is None:
                 start.append(copy(variable, self._held(speller, node.inputs[place], place)))
                 following[variable] = self._held(inner, self._body.outputs[place], place)

@@ -1,5 +1,6 @@
 """Norms that PyTorch has a layer for, and the lowered graph spells out."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from nbconvert_kit.codegen import names
 from nbconvert_kit.codegen.expressions import Member, call, formula, width
 from nbconvert_kit.codegen.spelling import Spelled
+from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.torch.from_graph.layers import epsilon_of
 from nbconvert_kit.formats.torch.from_graph.speller import TorchSpeller
 from nbconvert_kit.lowering import ops
@@ -67,7 +69,7 @@ def _rms_norm(speller: TorchSpeller, node: Node) -> Spelled | None:
     ):
         return None
     constructor = call("nn.RMSNorm", width("in_features", x.shape[-1]), eps=epsilon_of(epsilon, ...))
-    member = Member("norm", constructor, {"weight": np.ravel(scale.data)}, names.weight_path(scale))
+    member = Member("norm", constructor, {"weight": _vector(scale)}, names.weight_path(scale))
     return Spelled(call(formula("{}", member), speller.tensor(x)), "LayerNorm")
 
 
@@ -87,36 +89,38 @@ class _Groups(NamedTuple):
 def _groups_of(standardised: Value) -> _Groups | None:
     """An instance norm has as many as there are channels."""
     found = match(_STANDARDISED, standardised) or match(_GROUP_STANDARDISED, standardised)
-    if not found or ops.number(found["epsilon"]) is None:
+    epsilon = ops.number(found["epsilon"]) if found else None
+    if not found or epsilon is None or not 3 <= found["x"].rank <= 5 or type(found["x"].shape[1]) is not int:
         return None
-    x, epsilon = found["x"], ops.number(found["epsilon"])
-    if not 3 <= x.rank <= 5 or type(x.shape[1]) is not int:
-        return None
+    x = found["x"]
     spatial = tuple(axis for axis in range(2, x.rank) if x.shape[axis] != 1)
-    if "ones" not in found:
-        axes = {_axes(found["mean"]), _axes(found["variance"])}
-        number = {spatial: x.shape[1], (1, *spatial): 1}.get(axes.pop())
-        return _Groups(x, number, epsilon) if number and spatial and not axes else None
+    if "ones" in found:
+        number = _number_of_groups(found, spatial)
+    else:
+        number = {spatial: x.shape[1], (1, *spatial): 1}.get(_axes(found["mean"]))
+    is_uniform = _axes(found["mean"]) == _axes(found["variance"])
+    return _Groups(x, number, epsilon) if number and spatial and is_uniform else None
 
-    number = found["grouped mean"].known_shape[1:2]
-    if (
-        not number
-        or not number[0]
-        or not all(np.all(found[name].data == 1) for name in ("ones", "more ones"))
-    ):
+
+def _number_of_groups(found: Mapping[str, Value], spatial: tuple[int, ...]) -> int | None:
+    """If each mean is taken over the image, then over a group's channels, and is spread over those again."""
+    batch, channels = found["x"].shape[:2]
+    grouped = found["grouped mean"]
+    number = grouped.known_shape[1] if grouped.rank == 3 else None
+    if not number or not all(np.all(found[name].data == 1) for name in ("ones", "more ones")):
         return None
     for name in ("mean", "variance"):
-        is_grouped = same_shape(
-            found[f"grouped {name}"].shape, (x.shape[0], number[0], x.shape[1] // number[0])
-        )
+        is_grouped = same_shape(found[f"grouped {name}"].shape, (batch, number, channels // number))
         is_spread = same_shape(found[f"spread {name}"].shape, found[f"channel {name}"].shape)
-        if (
-            not is_grouped
-            or not is_spread
-            or (_axes(found[f"channel {name}"]), _axes(found[name])) != (spatial, (2,))
-        ):
+        has_axes = _axes(found[f"channel {name}"]) == spatial and _axes(found[name]) == (2,)
+        if not (is_grouped and is_spread and has_axes):
             return None
-    return _Groups(x, number[0], epsilon)
+    return number
+
+
+def _vector(constant: Value) -> Array:
+    assert constant.data is not None
+    return constant.data.ravel()
 
 
 def _group_norm(speller: TorchSpeller, node: Node) -> Spelled | None:
@@ -132,7 +136,7 @@ def _group_norm(speller: TorchSpeller, node: Node) -> Spelled | None:
             constructor = call(f"nn.InstanceNorm{groups.x.rank - 2}d", size, eps=epsilon, affine=True)
         else:
             constructor = call("nn.GroupNorm", width("groups", groups.number), size, eps=epsilon)
-        weights = {"weight": np.ravel(affine["scale"].data), "bias": np.ravel(affine["bias"].data)}
+        weights = {"weight": _vector(affine["scale"]), "bias": _vector(affine["bias"])}
         member = Member("norm", constructor, weights, names.weight_path(affine["scale"]))
         return Spelled(call(formula("{}", member), x), "BatchNorm")
     if affine and not (np.all(affine["scale"].data == 1) and np.all(affine["bias"].data == 0)):

@@ -1,7 +1,5 @@
 """Writes a block as a subclass of `nn.Module`."""
 
-from collections.abc import Mapping
-
 from nbconvert_kit.codegen import expressions
 from nbconvert_kit.codegen.expressions import Expression, Member, Setting, Variable, formula, literal
 from nbconvert_kit.codegen.formatting import INDENT, lines_of
@@ -98,7 +96,7 @@ class ModulePrinter(Printer):
     def _made(self, call: Call) -> str:
         return f"{class_name(self.program, call.block)}({', '.join(self.arguments(call))})"
 
-    def fixed_names(self) -> Mapping[Variable, str]:
+    def fixed_names(self) -> dict[Variable, str]:
         aliases = (statement for statement in self.block.walk() if isinstance(statement, Alias))
         return {alias.results[0]: self.member(alias.member) for alias in aliases}
 

@@ -74,7 +74,7 @@ def source_code(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[Te
             sections.insert(0, helper)
 
     weights: dict[str, Array] = {}
-    constants = []
+    constants: list[str] = []
     for path, member in program.members():
         own = {".".join(filter(None, (*path, kind))): array for kind, array in member.weights.items()}
         weights |= own

@@ -127,7 +127,7 @@ class TorchSpeller(Speller):
 
     def device(self, sizes: Sequence[Dim] = ()) -> dict[str, Expression]:
         """Where a new tensor goes: beside the one that it takes a size from, or else beside an input."""
-        measured = [size.node.inputs[0] for size in sizes if type(size) is Value and size.op == "Size"]
+        measured = [size.operands("Size")[0] for size in sizes if type(size) is Value and size.op == "Size"]
         for value in (*measured, *self._tensor_inputs):
             if not value.is_constant and value.rank:
                 return {"device": formula("{}.device", self.variable(value))}

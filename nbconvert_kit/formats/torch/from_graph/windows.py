@@ -130,6 +130,8 @@ def cropped_transposed(speller: TorchSpeller, crop: Node) -> Expression | None:
     layer = full.node
     if layer is None or layer.op != "ConvTranspose" or not speller.facts.is_private(full):
         return None
+    if full in speller.facts.measured:
+        return None
     if speller.facts.is_shared(layer) or max(crop["steps"]) > 1 or not are_fixed(*crop["starts"]):
         return None
     cuts = list(map(_cut_from_end, crop["ends"], full.known_shape))
