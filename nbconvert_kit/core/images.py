@@ -23,6 +23,11 @@ class Image:
     channels_last: bool
 
     @property
+    def is_uniform(self) -> bool:
+        """Whether all channels are scaled alike."""
+        return len(set(self.scale)) == len(set(self.bias)) == 1
+
+    @property
     def permutation(self) -> tuple[int, ...]:
         """From the input's axes to channels first."""
         return (0, 3, 1, 2) if self.channels_last else (0, 1, 2, 3)

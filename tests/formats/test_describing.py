@@ -8,6 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 from support.onnx_text import convnet, normal, run
 
 import nbconvert_kit as nk
+from nbconvert_kit.core.images import Image
 from nbconvert_kit.formats.tflite import metadata_tables
 
 LABELS = [f"class é{number}" for number in range(10)]
@@ -34,15 +35,22 @@ def test_a_tflite_file_states_them(tmp_path, precision):
     converted = nk.load(convnet()).convert("tflite", precision=precision, **OPTIONS)
     assert converted.comparison.verdict == "agrees"
     path = converted.save(tmp_path / "model.tflite")
-    scores = Interpreter(str(path)).get_signature_runner()(image=NORMALIZED)["scores"]
+    scores = Interpreter(str(path)).get_signature_runner()(image=PIXELS)["scores"]
     np.testing.assert_allclose(scores, expected_scores(), atol=1e-5 if precision == "float32" else 0.02)
     assert zipfile.ZipFile(path).read("labels.txt").decode().splitlines() == LABELS
     for model in (nk.load(path), nk.load(path, inputs={"image": (1, 8, 8, 3)})):
         stated = model.file.app_description
         assert (model.labels, stated.metadata) == (tuple(LABELS), METADATA)
-        np.testing.assert_allclose(
-            PIXELS * stated.images["image"].scale + stated.images["image"].bias, NORMALIZED, atol=1e-6
-        )
+        assert stated.images == {"image": Image([1, 1, 1], [0, 0, 0], "RGB", channels_last=True)}
+
+
+def test_one_scale_for_all_channels_is_left_to_the_app():
+    converted = nk.load(convnet(1)).convert("tflite", images={"image": {"scale": 1 / 128, "bias": -1}})
+    assert converted.file.app_description.images["image"] == Image([1 / 128] * 3, [-1] * 3, "RGB", True)
+    np.testing.assert_allclose(converted.run(NORMALIZED)["scores"], expected_scores(), atol=1e-5)
+    package = converted.convert("coreml")
+    scores = package.run(PIXELS.transpose(0, 3, 1, 2))["scores"]
+    np.testing.assert_allclose(scores, converted.run(PIXELS / 128 - 1)["scores"], atol=1e-5)
 
 
 def test_the_tables_are_read_as_mediapipe_writes_them():

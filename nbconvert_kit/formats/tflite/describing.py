@@ -1,6 +1,7 @@
 """Carries the source's images, labels and metadata into a TFLite file, and fits the model to them."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -12,7 +13,9 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.images import Image
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.quantization import Quantization
+from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.translation import Origin, Translation
+from nbconvert_kit.formats.onnx import format as onnx
 from nbconvert_kit.formats.tflite import metadata
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.hub import describing
@@ -22,39 +25,83 @@ _TO_CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def prepare(source: OnnxFile, keywords: Mapping[str, object], stated: Description) -> describing.Prepared:
-    """An input that the user calls an image gets its channels last, as every app feeds them."""
     description = describing.settled(source, keywords, stated)
-    is_asked = keywords.get("images") is not None
-    images, moves, notes = {}, {}, []
-    for name, image in description.images.items():
-        if image.color == "BGR":
-            problem = (
-                f"TFLite's metadata can't say that {name!r} is BGR. Make it RGB first: "
-                f'model.convert("onnx").patch(nk.fixes.preprocess({name!r}, reverse_channels=True))'
-            )
-            if is_asked:
-                raise ModelError(problem)
-            notes.append(problem)
-            continue
-        images[name] = replace(image, channels_last=True) if is_asked else image
-        if is_asked and not image.channels_last:
-            moves[name] = _TO_CHANNELS_LAST
-            notes.append(f"{name} is now channels_last, as TFLite's images are.")
-        elif not image.channels_last:
-            notes.append(f"{name} keeps its channels first. For MediaPipe, pass layout='channels_last'.")
-    description = replace(description, images=images)
+    notes = []
     if description.labels:
         _check_labels(source, description)
         if not describing.gives_probabilities(source):
             notes.append(describing.logits_note(source))
-    if moves:
-        from nbconvert_kit.hub.layout import transposed
-
-        source = transposed(source, moves)
-    origins = {name: Origin(name, permutation) for name, permutation in moves.items()}
+    fitted = Translation(source)
+    if keywords.get("images") is None:
+        description = replace(description, images=dict(_statable(description.images, notes)))
+    elif description.images:
+        fitted, description = _fitted_to_apps(source, description)
     others = {key: value for key, value in keywords.items() if key not in OPTIONS}
-    prepared = Translation(source, origins, tuple(notes))
-    return describing.Prepared(prepared, others, partial(_with_metadata, description))
+    fitted = replace(fitted, notes=(*fitted.notes, *notes))
+    return describing.Prepared(fitted, others, partial(_with_metadata, description))
+
+
+def _bgr_problem(name: str) -> str:
+    return (
+        f"TFLite's metadata can't say that {name!r} is BGR. Make it RGB first: "
+        f'model.convert("onnx").patch(nk.fixes.preprocess({name!r}, reverse_channels=True))'
+    )
+
+
+def _statable(images: Mapping[str, Image], notes: list[str]) -> Iterator[tuple[str, Image]]:
+    """The source's own images stay as they are, since nobody asked for another interface."""
+    for name, image in images.items():
+        if image.color == "BGR":
+            notes.append(_bgr_problem(name))
+            continue
+        if not image.channels_last:
+            notes.append(f"{name} keeps its channels first. For MediaPipe, pass layout='channels_last'.")
+        yield name, image
+
+
+class _TakingPixels(OnnxFile):
+    """A model into which the scaling of some images has been built."""
+
+    def __init__(self, file: OnnxFile, images: Mapping[str, Image]) -> None:
+        super().__init__(file.proto, file.blobs)
+        self._images = images
+
+    @property
+    def pixel_scaling(self) -> dict[str, tuple[Array, Array]]:
+        images = self._images.items()
+        return {
+            name: (np.array(image.scale, np.float32), np.array(image.bias, np.float32))
+            for name, image in images
+        }
+
+
+def _fitted_to_apps(source: OnnxFile, description: Description) -> tuple[Translation[OnnxFile], Description]:
+    """Apps feed channels last, and MediaPipe scales all channels alike. What differs goes into the model."""
+    from nbconvert_kit.hub.layout import transposed
+
+    moves = {name: _TO_CHANNELS_LAST for name, image in description.images.items() if not image.channels_last}
+    notes = [f"{name} is now channels_last, as TFLite's images are." for name in moves]
+    source = transposed(source, moves) if moves else source
+    dtypes = {spec.name: spec.dtype for spec in source.inputs}
+    images, built_in = {}, {}
+    for name, image in description.images.items():
+        if image.color == "BGR":
+            raise ModelError(_bgr_problem(name))
+        images[name] = replace(image, channels_last=True)
+        if not image.is_uniform and dtypes[name] == np.float32:
+            scale, bias = np.array(image.scale, np.float32), np.array(image.bias, np.float32)
+            source = onnx.edits.preprocess(source, name, scale.dtype, -bias / scale, scale, None)
+            images[name], built_in[name] = Image([1.0] * 3, [0.0] * 3, image.color, True), image
+            notes.append(
+                f"{name} takes pixels from 0 to 255: the model scales each channel, as MediaPipe can't."
+            )
+    description = replace(description, images=images)
+    if built_in:
+        source = _TakingPixels(source, built_in)
+        scaling = json.dumps({name: [image.scale, image.bias] for name, image in built_in.items()})
+        description = replace(description, metadata={**description.metadata, metadata.SCALING_KEY: scaling})
+    origins = {name: Origin(name, permutation) for name, permutation in moves.items()}
+    return Translation(source, origins, tuple(notes)), description
 
 
 def _with_metadata(description: Description, written: Translation[ModelFile]) -> Translation[ModelFile]:

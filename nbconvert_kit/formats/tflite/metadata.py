@@ -17,6 +17,7 @@ from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.description import STANDARD_METADATA, Description
 from nbconvert_kit.core.errors import attempt
 from nbconvert_kit.core.images import Image, images_of
+from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tflite import metadata_tables as tables
 from nbconvert_kit.formats.tflite.metadata_tables import Fields
 from nbconvert_kit.formats.tflite.new_root import with_entry
@@ -25,6 +26,8 @@ from nbconvert_kit.formats.tflite.ports import Interface, Port
 from nbconvert_kit.formats.tflite.schema import SchemaObject, text_of
 
 ENTRY = "TFLITE_METADATA"
+SCALING_KEY = "nbconvert_kit.pixel_scaling"
+"""Metadata that tells how the model's first operators turn pixels into the source's input."""
 _LABELS, _OTHER_METADATA = "labels.txt", "metadata.json"
 _MOST_TEXT_BYTES = 50 * 10**6
 _DAMAGE = (ArithmeticError, LookupError, TypeError, ValueError, struct.error, zipfile.BadZipFile)
@@ -65,8 +68,9 @@ def _input_table(name: str, description: Description) -> Fields:
     image = description.images.get(name)
     if image is None:
         return _tensor_table(name)
-    std = 1 / np.array(image.scale)
-    normalization = {"mean": 0 - np.array(image.bias) * std, "std": std}
+    count = 1 if image.is_uniform else len(image.scale)
+    std = 1 / np.array(image.scale[:count])
+    normalization = {"mean": 0 - np.array(image.bias[:count]) * std, "std": std}
     return {
         "name": name,
         "content": {"kind": tables.IMAGE_CONTENT, "properties": {"color": tables.COLORS[image.color]}},
@@ -126,6 +130,14 @@ def _description(fields: Fields, blob: Blob, interface: Interface) -> Descriptio
     if any(file.get("name") == _OTHER_METADATA for file in fields.get("files", ())):
         metadata |= {key: str(text) for key, text in dict(json.loads(_text(blob, _OTHER_METADATA))).items()}
     return Description(images, labels, metadata)
+
+
+def pixel_scaling(description: Description) -> dict[str, tuple[Array, Array]]:
+    with suppress(*_DAMAGE):
+        stored = dict(json.loads(description.metadata.get(SCALING_KEY, "{}")))
+        pairs = {name: np.array(pair, np.float32).reshape(2, -1) for name, pair in stored.items()}
+        return {name: (scale, bias) for name, (scale, bias) in pairs.items()}
+    return {}
 
 
 def _text(blob: Blob, name: str) -> str:

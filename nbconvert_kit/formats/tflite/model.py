@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -214,6 +215,15 @@ class TfliteFile(ModelFile):
 
     @cached_property
     def app_description(self) -> Description:
+        texts = {key: text for key, text in self._stated.metadata.items() if key != metadata.SCALING_KEY}
+        return replace(self._stated, metadata=texts)
+
+    @cached_property
+    def pixel_scaling(self) -> dict[str, tuple[Array, Array]]:
+        return metadata.pixel_scaling(self._stated)
+
+    @cached_property
+    def _stated(self) -> Description:
         with _parsing():
             names = [self.root.Metadata(index).Name() for index in range(self.root.MetadataLength())]
         if metadata.ENTRY.encode() not in names:  # settled without unpacking the file
