@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +56,8 @@ class SavedSignature:
     """Whether the main graph restores the signature's variables. If not, only Python's loader does."""
     filename_tensor: str = ""
     restore_op: str = ""
+    trainable: Collection[str] = ()
+    """The variables that Python's loader lists as such."""
 
 
 class OtherSignature(NamedTuple):
@@ -240,7 +242,7 @@ class TensorFlowGraph(ModelFile):
 
     def _save_signatures(self, path: Path) -> None:
         """A GraphDef has no signatures, so each of the others becomes a file beside it."""
-        from nbconvert_kit.formats.tensorflow.combine import write_combined
+        from nbconvert_kit.formats.tensorflow.combined_folder import write_combined
 
         parts = {name: self.with_signature(name) for name in self.signatures}
         if saving.is_graph_file(path):

@@ -69,6 +69,7 @@ def open_saved_model(
         is_servable=is_servable,
         filename_tensor=meta.saver_def.filename_tensor_name,
         restore_op=meta.saver_def.restore_op_name,
+        trainable={node.variable.name for node in meta.object_graph_def.nodes if node.variable.trainable},
     )
     # For another signature than the default one, a copy of the folder would not be this model.
     size = folder.size if signature in (None, DEFAULT_SIGNATURE) else None
@@ -153,13 +154,6 @@ def _restored(graph: Graph, restoring: Graph, folder: Blob) -> Graph:
 
 def _lacks_values(graph: Graph) -> bool:
     return any(op.weight is None for op in graph.of_kind(VARIABLES))
-
-
-def trainable_names(saved: SavedSignature) -> set[str]:
-    """The variables that Python's loader lists as trainable."""
-    _, metas = _meta_graphs(saved.folder)
-    objects = min(metas, key=lambda meta: _preference(meta, saved.name)).object_graph_def
-    return {node.variable.name for node in objects.nodes if node.variable.trainable}
 
 
 def ops_run_by_loader(saved: SavedSignature, *, with_objects: bool) -> Iterator[Op]:

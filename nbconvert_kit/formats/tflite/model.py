@@ -21,6 +21,7 @@ from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE, Signature
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tflite import metadata
+from nbconvert_kit.formats.tflite.combined_flatbuffer import combined
 from nbconvert_kit.formats.tflite.graph import FileTensor, Subgraph, link, unpack
 from nbconvert_kit.formats.tflite.interface import read_interface, signature_defs
 from nbconvert_kit.formats.tflite.outline import outline_of
@@ -165,9 +166,9 @@ class TfliteFile(ModelFile):
 
     def alone(self) -> TfliteFile:
         """A flatbuffer of just the default signature, and of what that runs."""
-        from nbconvert_kit.formats.tflite.combine import combine
-
-        return combine({self.interface.signature or DEFAULT_SIGNATURE: self})
+        with reporting_damage():
+            blob = combined({self.interface.signature or DEFAULT_SIGNATURE: self})
+        return TfliteFile(blob, origin=self.origin)
 
     def _state_behind(self, interface: Interface) -> tuple[TensorSpec, ...]:
         if not self._may_keep_state:
