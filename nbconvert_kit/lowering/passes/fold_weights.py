@@ -34,12 +34,9 @@ def _rule(node: Node, rewriter: Rewriter) -> Value | None:
 
 
 def _owns_its_weights(layer: Node, rewriter: Rewriter) -> bool:
-    """Folding into a weight that layers share would store it once for each.
-
-    A quantized one would leave its steps.
-    """
+    """Folding into a weight that layers share would store it once for each."""
     are_constant = all(value is None or value.is_constant for value in layer.inputs[1:])
-    return are_constant and not layer.inputs[1].quantization and rewriter.is_private(layer.inputs[1])
+    return are_constant and rewriter.is_private(layer.inputs[1])
 
 
 def _foldable_layer(x: Value, rewriter: Rewriter) -> Node | None:
