@@ -107,6 +107,13 @@ def test_an_integer_device_takes_the_whole_classifier(device, package, said):
     assert re.search(said, result.comparison.reason)
 
 
+def test_each_signature_is_checked_on_the_device():
+    doubled = nk.load(parsed("g (float[1,4] a) => (float[1,4] b) { b = Add (a, a) }"))
+    result = nk.combine(classify=classifier(), double=doubled).convert("tflite", device="gpu")
+    assert result.comparison.verdict == "agrees"
+    assert "float16" in result.signatures["double"].comparison.reason
+
+
 def test_a_padded_max_pool_stays_in_int8():
     text = """g (float[1,3,8,8] x) => (float[1,3,4,4] y) {
         y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (x)

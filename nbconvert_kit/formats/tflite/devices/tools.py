@@ -72,6 +72,7 @@ def _interface_changes(source: OnnxFile, file: TfliteFile) -> list[Finding]:
 def survey(file: TfliteFile, request: Request) -> Survey:
     if request.device is None:
         return Survey()
-    found = _module_of(request.device).survey(file)
+    # Device software takes a whole file, and some runs only its first graph.
+    found = _module_of(request.device).survey(file.alone() if file.hides_signatures else file)
     sizes = Finding("device-interface", "info", f"For the device, its inputs are {listed(file.inputs)}.")
     return replace(found, findings=(sizes, *found.findings))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import FLOAT, Node, Value
+from nbconvert_kit.lowering.learned_weights import is_learned
 from nbconvert_kit.lowering.matching import as_product, is_about, is_multiple, match, op
 from nbconvert_kit.lowering.rebuild import Rewriter
 from nbconvert_kit.lowering.sizes import same_shape
@@ -31,7 +32,8 @@ def gated(node: Node, rewriter: Rewriter) -> Value | None:
         return None
     number, factors = as_product(node.output)
     if len(factors) == 1 and factors[0].op in ("Gelu", "HardSwish"):  # a factor that came after the gate
-        return _times(factors[0], number)
+        keeps_weight = is_learned(node.inputs[1]) and not is_about(number, 1)  # so that it can be trained
+        return None if keeps_weight else _times(factors[0], number)
     if len(factors) != 2:
         return None
     for x, gate in (factors, factors[::-1]):
