@@ -1,10 +1,10 @@
-"""The numbers that a target's rewriter writes. They come from calibration, or from a quantized source."""
+"""The numbers that a target's rewriter writes, as calibration chose them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbconvert_kit.core.quantization import Quantization, Range
+from nbconvert_kit.core.quantization import Range
 from nbconvert_kit.core.quantization import Rounded as Rounded
 from nbconvert_kit.core.specs import Array
 
@@ -24,8 +24,6 @@ class Choices:
 
     ranges: Mapping[str, Range] = field(default_factory=dict)
     """What the int8 steps of each activation should cover. One without a range stays in float."""
-    steps: Mapping[str, Quantization] = field(default_factory=dict)
-    """The activations whose steps are already fixed. These come before `ranges`."""
     values: Mapping[Operand, Array] = field(default_factory=dict)
     """float32 constants that replace the graph's own: rescaled weights and corrected biases.
 

@@ -52,7 +52,7 @@ def test_a_relu6_beside_float_arithmetic_cuts_off_where_it_did():
     assert error(source, shrunk(source, "tflite", "int8-weights-only", faint), [20 * IMAGES[9]]) < 0.1
 
 
-@pytest.mark.parametrize("target", TARGETS[:2])
+@pytest.mark.parametrize("target", TARGETS)
 def test_layers_are_compared_without_their_scales(target):
     source = nk.load(uneven_channels())
     small = source.convert(target, precision="int8", samples=IMAGES[:8])
@@ -140,3 +140,12 @@ def test_the_last_layer_keeps_its_activation_in_int8(last):
     text = f"net (float[1, 8, 6, 6] x) => (float[1, 32, 6, 6] y) {{ a = Conv (x, w) y = {last} }}"
     source = parsed(text, w=normal(32, 8, 1, 1), low=np.float32(-2), high=np.float32(3))
     assert error(source, shrunk(source, "onnx", "int8", IMAGES[:16]), IMAGES[16:]) < 0.03
+
+
+def test_ids_are_fed_in_the_type_that_a_device_takes():
+    text = "net (int64[4] x) => (float[4, 32] y) { a = Gather (table, x) y = MatMul (a, w) }"
+    source = parsed(text, table=normal(16, 32), w=normal(32, 32, seed=1))
+    small = shrunk(source, "tflite", "int8-weights", list(np.arange(16).reshape(4, 4)), device="gpu")
+    ids = np.array([3, 1, 15, 8])
+    [expected] = run(source, x=ids)
+    assert abs(small.run({"x": ids})["y"] - expected).max() < 0.03 * abs(expected).max()

@@ -22,7 +22,7 @@ from nbconvert_kit.formats.tflite.write import write
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.quantize.calibration import Calibration, has_samples
 from nbconvert_kit.quantize.network import Network
-from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker
+from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, feeds_for
 from nbconvert_kit.quantize.ports import integer_ports
 from nbconvert_kit.quantize.ranges import better_in_float
 from nbconvert_kit.quantize.weight import FEWEST_WEIGHTS, Weight
@@ -72,7 +72,7 @@ class TfliteShrinker(Shrinker):
     @cached_property
     def _calibration(self) -> Calibration:
         file, request = self._full.file, self._request
-        gather = partial(LiteRT(file).gather, request.calibration)
+        gather = partial(LiteRT(file).gather, feeds_for(self._full, request.calibration))
         in_float = self._in_float if self._tune and request.device is None else None
         return Calibration(request, partial(network_of, file.main, self._weights), gather, in_float=in_float)
 
@@ -97,7 +97,7 @@ class TfliteShrinker(Shrinker):
     def write(self, plan: Plan) -> Translation[TfliteFile]:
         file, choices = self._full.file, self._calibration.choices(plan)
         is_integer_only = self._request.device in INTEGER_ONLY_DEVICES
-        job = Job(plan, choices, self._weights, self._tune, is_integer_only)
+        job = Job(plan, choices, self._weights, self._tune, is_integer_only, self._request.device)
         ports = integer_ports(file, self._request.io, choices)
         draft = Draft(file)
         for graph in draft.subgraphs:
