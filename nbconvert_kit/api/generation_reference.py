@@ -40,8 +40,10 @@ class Reference:
 
         tokenize = None if self._tokenizer is None else self._tokenizer.encode
         self.prompts = prompting.made_up(self._interface, tokenize, preparation.example)
-        if samples is not None:  # the last made-up one stays, since it reaches the end of the cache
-            self.prompts[:-1] = prompting.given(self._interface, samples, MAX_PROMPTS)
+        self._shown = slice(2 if samples is None else 1)
+        """The prompts whose texts are shown. A comparison gets shared, so the user's are not among them."""
+        if samples is not None:
+            self.prompts[1:-1] = prompting.given(self._interface, samples, MAX_PROMPTS)
 
         self.continuations: Sequence[Continuation] = ()
         self._title = registry.TITLES[model.format]
@@ -103,7 +105,7 @@ class Reference:
         if self._tokenizer is not None:
             title = registry.TITLES[candidate.format]
             titles = ("Reference", "Candidate") if title == self._title else (self._title, title)
-            yield from checking.texts(pairs, titles, self._tokenizer.decode)
+            yield from checking.texts(pairs[self._shown], titles, self._tokenizer.decode)
 
     def _unreached_places(self) -> Iterator[str]:
         length = self._interface.cache_length

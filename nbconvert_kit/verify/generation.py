@@ -123,13 +123,17 @@ def compare_tokens(pairs: Sequence[Pair], *, have_logits_moved: bool) -> Compari
 
 def shared_beginnings(pairs: Sequence[Pair]) -> str:
     """A sentence for a lower precision, where one other token changes all that follows."""
-    counts = [f"{pair.shared_tokens} of {len(pair.reference.tokens)}" for pair in pairs if pair.alone]
-    return f"Generating by itself, it repeats the first {' and '.join(counts[:3])} tokens of the reference."
+    generated = [pair for pair in pairs if pair.alone]
+    shared = sum(pair.shared_tokens for pair in generated)
+    total = sum(len(pair.reference.tokens) for pair in generated)
+    if shared == total:
+        return f"Generating by itself, it gives all {total:,} of the reference's tokens."
+    return f"Generating by itself, it keeps to the reference's texts for {shared:,} of {total:,} tokens."
 
 
 def texts(pairs: Sequence[Pair], titles: tuple[str, str], spell: Spell) -> Iterator[str]:
-    """The prompt and both continuations, for the first two that were generated."""
-    for pair in [pair for pair in pairs if pair.alone][:2]:
+    """For each pair, the prompt and both continuations."""
+    for pair in pairs:
         assert pair.alone
         source = pair.prompt.source
         given = pair.prompt.tokens

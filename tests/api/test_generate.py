@@ -238,7 +238,8 @@ def test_the_check_shows_both_texts_and_judges_a_lower_precision(tmp_path):
     )
     small = model.convert("tflite", precision="int8-weights", samples=model.preprocess("seven and a train"))
     prompt, first, second = small.comparison.notes[-3:]
-    assert "seven and a train" in prompt and first.startswith("ONNX") and second.startswith("TFLite")
+    assert "the train to the coast" in prompt and first.startswith("ONNX") and second.startswith("TFLite")
+    assert "seven and a train" not in repr(small.comparison)
     assert small.comparison.precision == "int8" and small.comparison.observations.in_float32
     assert "samples=" in small.history.code
 
