@@ -119,13 +119,18 @@ def profile(model: Model, samples: object) -> Profile:
     return Profile(part, layers, cost.latency, cost.peak_memory, times, (*notes, *timings.notes))
 
 
+def typical_sample(model: Model) -> Feeds:
+    """The example that the model was loaded with, or else a generated sample."""
+    runner = runner_of(model)
+    return Sampler([runner], runner.inputs).ordinary(1, examples_of(model)).samples[-1]
+
+
 def _calls(model: Model, samples: object) -> tuple[list[Feeds], list[str]]:
     """Feeds for the file, and what there is to say about them."""
     runner = runner_of(model)
     notes = []
     if samples is None:
-        # An example that came with the model is the last.
-        chosen = Sampler([runner], runner.inputs).ordinary(1, examples_of(model)).samples[-1:]
+        chosen = [typical_sample(model)]
     else:
         chosen = list(islice(samples_for(model, samples), MOST_SAMPLES))
     if len(chosen) > 1:

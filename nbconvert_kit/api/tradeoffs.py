@@ -13,10 +13,12 @@ from nbconvert_kit.api.compare import compare
 from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.api.model import Model, check_model
 from nbconvert_kit.api.patch import repair
+from nbconvert_kit.api.profile import typical_sample
 from nbconvert_kit.api.samples import samples_for
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.arguments import as_list, check_arguments, check_type
 from nbconvert_kit.core.errors import MismatchError, ModelError, attempt
+from nbconvert_kit.core.generation import is_generating
 from nbconvert_kit.core.profiling import milliseconds
 from nbconvert_kit.core.public_call import public_call
 from nbconvert_kit.core.shown import Shown
@@ -326,10 +328,12 @@ def _timed(options: Sequence[Option]) -> Iterator[Option]:
             yield option
             continue
         sample = sample or evidence.sample
-        feeds = evidence.pairing.feeds(sample)
+        default, *_ = model.signatures.values()
+        # A generating model was checked on whole prompts. What counts is the time for one token.
+        feeds = typical_sample(default) if is_generating(model.file) else evidence.pairing.feeds(sample)
         profiler = registry.FORMATS[model.format].profiler
         if profiler:
-            latency, peak_memory = profiler.cost(model.file, feeds)
+            latency, peak_memory = profiler.cost(default.file, feeds)
             yield replace(option, latency=latency, peak_memory=peak_memory)
         else:
-            yield replace(option, latency=registry.runtime(model.file).latency(feeds))
+            yield replace(option, latency=registry.runtime(default.file).latency(feeds))

@@ -51,6 +51,13 @@ def test_memory_grows_with_what_the_model_holds():
     assert 40e6 < profile.peak_memory < 400e6
 
 
+def test_a_second_signature_with_a_scalar_input_and_a_constant_output(model):
+    text = """g (float[1, 8] x, float gain) => (float[1, 8] y, float[2] k) {
+        [scaled] y = Mul (x, gain)  k = Neg (c) }"""
+    both = nk.combine(first=model, second=nk.load(parsed(text, c=normal(2)))).convert("tflite", check=False)
+    assert [layer.name for layer in both.signatures["second"].profile().layers] == ["scaled"]
+
+
 def test_other_formats_are_refused_with_a_way_on(model):
     with pytest.raises(nk.ModelError, match=r"convert\('tflite'\).profile"):
         model.convert("tensorflow", check=False).profile()

@@ -116,7 +116,8 @@ def _aligned(events: Sequence[Event], nodes: Sequence[Node]) -> list[tuple[Node,
     for (event, node), (next_event, next_node) in pairwise(bounds):
         between = [other for other in nodes[node + 1 : next_node] if other.op != "DEQUANTIZE"]
         for extra in range(event + 1, next_event):
-            if works[extra] == "convert" and next_event < len(events):  # of the next one's input
+            prepares_an_input = works[extra] == "convert" or (event < 0 and not between)
+            if prepares_an_input and next_event < len(events):
                 found[extra] = found[next_event]
             elif between:
                 found[extra] = tuple(between)

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from nbconvert_kit.core.op_categories import readers
 from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.profiling import Cost, Kernel, Timings, typical
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.core.text import counted
+from nbconvert_kit.formats.tflite import edits
 from nbconvert_kit.formats.tflite.kernel_matching import Event, operators_behind
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.runtime import runtime_for
@@ -19,6 +21,7 @@ def cost(file: TfliteFile, feeds: Feeds) -> Cost:
 
 
 def timings(file: TfliteFile, calls: Sequence[Feeds]) -> Timings:
+    file = _without_constant_outputs(file)
     with measuring.new_worker("LiteRT's profiler", _WORKER_MODULE) as worker:
         worker.start()
         results = runtime_for(file).run_saved(calls)
@@ -26,6 +29,18 @@ def timings(file: TfliteFile, calls: Sequence[Feeds]) -> Timings:
     nodes = [node for node in file.outline.nodes if node.inside is None]
     kernels = typical([_kernels(repeats, nodes) for repeats in by_call])
     return Timings(kernels, _notes(by_call[0][0]))
+
+
+def _without_constant_outputs(file: TfliteFile) -> TfliteFile:
+    """The part of LiteRT that has the profiler can't give an output that was computed on loading."""
+    outline = file.outline
+    computed = {spec.name for spec in file.inputs}
+    computed.update(name for node in outline.nodes if not node.inputs for name in node.outputs)  # variables
+    for node, _ in readers(outline, list(computed), lambda node: node.op != "SHAPE"):
+        if node.op != "SHAPE":
+            computed.update(node.outputs)
+    kept = [spec.name for spec in file.outputs if file.tensor(spec.name).name in computed]
+    return edits.select(file, {}, kept) if 0 < len(kept) < len(file.outputs) else file
 
 
 def _kernels(repeats: Sequence[Sequence[Event]], nodes: Sequence[Node]) -> list[list[Kernel]]:
