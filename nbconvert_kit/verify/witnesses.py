@@ -152,7 +152,9 @@ class Witnesses:
         [found] = reference.run([self._sample], rows)
         given = dict.fromkeys([*rows, *(spec.name for spec in reference.file.inputs)])
         rest = registry.editor(reference.file).select(reference.file, given, None)
-        samples = [{**self._sample, **jittered(found, size, seed)} for size, seed in moves]
+        still_read = {spec.name for spec in rest.inputs} & self._sample.keys()
+        others = {name: self._sample[name] for name in still_read}
+        samples = [{**others, **jittered(found, size, seed)} for size, seed in moves]
         return replace(reference, file=rest, interface=rest).run(samples, self._tensors)
 
     def _with_tables_moved(self, size: float, seed: int) -> Results:
