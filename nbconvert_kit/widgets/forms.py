@@ -83,8 +83,8 @@ def conversion_sections(target: str) -> dict[str, tuple[Field, ...]]:
     return {title: fields for title, fields in sections.items() if fields}
 
 
-def read(fields: Iterable[Field], texts: Mapping[str, str]) -> dict[str, object]:
-    """The keywords for the fields that were filled in, or changed from their default."""
+def read(fields: Iterable[Field], texts: Mapping[str, str]) -> dict[str, typing.Any]:
+    """The keywords of the fields that were filled in or changed. The public call checks their types."""
     options = {}
     for field in fields:
         text = texts.get(field.name, "").strip()

@@ -11,7 +11,7 @@ from nbconvert_kit.core.code import call
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.display import html
 from nbconvert_kit.widgets import files, forms, plots, scatter
-from nbconvert_kit.widgets.actions import with_controls
+from nbconvert_kit.widgets.actions.next_steps import with_controls
 from nbconvert_kit.widgets.details import details
 from nbconvert_kit.widgets.messages import Message
 from nbconvert_kit.widgets.preview import preview

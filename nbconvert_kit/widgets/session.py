@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from nbconvert_kit.api.model import Model
 from nbconvert_kit.core.findings import Findings
@@ -63,7 +63,7 @@ class Opening:
     """The arguments of `nk.load`."""
 
     source: object
-    options: Mapping[str, object] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Session:

@@ -20,7 +20,7 @@ class Stages:
     def __init__(self) -> None:
         self.all: list[Model] = []
         self.names: dict[Model, str] = {}
-        """What each model that was opened here is called."""
+        """Of the models that were chosen from a folder or an archive."""
         self.current: Model | None = None
         self._tip: Model | None = None
 

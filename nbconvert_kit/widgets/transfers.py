@@ -10,6 +10,7 @@ from pathlib import Path
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.text import counted
 from nbconvert_kit.widgets.files import stem
+from nbconvert_kit.widgets.messages import Message
 
 UPLOADS = Path("uploads")
 PIECE_BYTES = 1 << 20
@@ -62,6 +63,8 @@ class Download:
     def __init__(self) -> None:
         self._temporary = tempfile.TemporaryDirectory()
         self.folder = Path(self._temporary.name, "files")
+        self.outcome: Message | None = None
+        """What to say once the last piece has gone."""
 
     def pack(self, name: str) -> None:
         [self._file, *others] = self.folder.iterdir()

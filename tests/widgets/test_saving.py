@@ -14,6 +14,7 @@ def downloaded(user, path):
     user.send("download_piece", id="one")
     (header, _), (_, [content]) = user.replies[-2:]
     assert header["size"] == len(content)
+    assert "Sent" in user.reads("status")
     return header["name"], content
 
 

@@ -4,14 +4,21 @@ An action is a function of the session and of the values that the page sends, mo
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
-from nbconvert_kit.widgets.actions import changing, looking, measuring, opening, saving, transferring
-from nbconvert_kit.widgets.messages import Message
+from nbconvert_kit.widgets.actions import (
+    changing,
+    looking,
+    measuring,
+    next_steps,
+    opening,
+    saving,
+    transferring,
+)
 from nbconvert_kit.widgets.session import Session
 
 _FUNCTIONS: tuple[Callable[..., None], ...] = (
     *looking.ACTIONS,
+    *next_steps.ACTIONS,
     *opening.ACTIONS,
     *changing.ACTIONS,
     *measuring.ACTIONS,
@@ -29,23 +36,3 @@ def perform(session: Session, action: str, values: Mapping[str, object]) -> None
         session.moved()
     else:
         session.changed()
-
-
-def with_controls(session: Session, message: Message) -> Message:
-    """The message with a button for each keyword that it asks for, since a user who clicks can't pass one."""
-    steps: dict[str, Callable[[], None]] = {}
-    if session.stages.current and session.tab != "open":
-        if message.mentions("samples=", "nk.photos") and session.tab != "samples":
-            steps["Choose samples"] = lambda: looking.show_tab(session, "samples")
-        if message.mentions("trust=True") and session.loaded in session.openings:
-            steps[opening.TRUST] = opening.again(session, session.openings[session.loaded], trust=True)
-    return replace(message, next_steps={**message.next_steps, **steps})
-
-
-def take_next_step(session: Session, label: str) -> None:
-    steps = with_controls(session, session.message).next_steps if session.message else {}
-    if label in steps:  # or the message has been replaced since the click
-        steps[label]()
-
-
-ACTIONS[take_next_step.__name__] = take_next_step

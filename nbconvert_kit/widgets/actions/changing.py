@@ -52,7 +52,7 @@ def convert(session: Session, source: str = "", precision: str = "", **texts: st
 
     def work() -> None:
         try:
-            converted = model.convert(goal.target, **options)  # type: ignore[arg-type]
+            converted = model.convert(goal.target, **options)
         except BlockedError as error:
             _show_blockers(session, model, goal, error)
         except MismatchError as error:

@@ -68,7 +68,7 @@ def sweep(session: Session, targets: list[str], precisions: list[str], **texts: 
     budgets = forms.read(forms.BUDGETS, texts)
 
     def work() -> None:
-        options = nk.tradeoffs(model, targets, precisions, samples=samples, **budgets)  # type: ignore[arg-type]
+        options = nk.tradeoffs(model, targets, precisions, samples=samples, **budgets)
         session.sweeps[model] = options
         made = counted(sum(option.model is not None for option in options), "model")
         session.message = Message(f"Made {made} of {len(options)}. Click one to make it a stage.")

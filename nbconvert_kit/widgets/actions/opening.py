@@ -10,7 +10,6 @@ import nbconvert_kit as nk
 from nbconvert_kit.api.model import Model
 from nbconvert_kit.core import urls
 from nbconvert_kit.core.errors import CancelledError, ModelError
-from nbconvert_kit.sources.given import label_of
 from nbconvert_kit.sources.locate import MODELS_SHOWN, SeveralModelsError
 from nbconvert_kit.widgets import forms
 from nbconvert_kit.widgets.files import Browser
@@ -47,20 +46,19 @@ def again(session: Session, opening: Opening, **options: object) -> Callable[[],
 
 def open_now(session: Session, opening: Opening) -> None:
     source = opening.source
-    is_named = isinstance(source, str | os.PathLike)
     try:
-        model = source if isinstance(source, Model) else nk.load(source, **opening.options)  # type: ignore[arg-type]
+        model = source if isinstance(source, Model) else nk.load(source, **opening.options)
     except CancelledError:
         raise
     except ModelError as error:
         session.message = _refusal(session, opening, error)
-        session.unopened = str(source) if is_named and not urls.is_url(str(source)) else ""
+        is_path = isinstance(source, str | os.PathLike) and not urls.is_url(str(source))
+        session.unopened = str(source) if is_path else ""
         session.tab = "open"
         return
 
-    if is_named:
-        member = opening.options.get("member")
-        session.stages.names[model] = Path(str(member or os.path.abspath(label_of(source)))).name
+    if "member" in opening.options:
+        session.stages.names[model] = Path(opening.options["member"]).name
     if model is not source:
         session.openings[model] = opening
     session.unopened = ""

@@ -66,8 +66,8 @@ def download(session: Session, reply: Reply, id: str, product: Product, path: st
         transfer = Download()
         doubt = _write(session, model, product, transfer.folder / name)
         transfer.pack(name)
+        transfer.outcome = _outcome(session, model, f"Sent {transfer.name} to your browser.", doubt)
         session.transfers[id] = transfer
-        session.message = _outcome(session, model, f"Sent {transfer.name} to your browser.", doubt)
         reply({"name": transfer.name, "size": transfer.size}, [])
 
     session.start(f"Preparing {name}", work)

@@ -51,6 +51,7 @@ def download_piece(session: Session, reply: Reply, id: str) -> None:
     reply({}, [download.next_piece()])
     if download.moved == download.size:
         session.transfers.pop(id).close()
+        session.message = download.outcome
 
 
 def cancel_transfer(session: Session, id: str) -> None:
