@@ -44,7 +44,8 @@ def save_code(model: Model, path: Path) -> None:
             f"Use model.convert('keras').save({path.name!r}), or choose a name that ends in .keras."
         )
     code = code_file.as_code(source)
-    if model.comparison and model.comparison.evidence:
+    earlier = model.comparison
+    if earlier is None or earlier.evidence or earlier.verdict == "agrees":  # else the user is warned anyway
         _check(model, Model(code, Change("Write as code", "")), path)
     code.save(path)
 

@@ -48,12 +48,8 @@ def _by_scope(block: Block, definition: Definition) -> str | None:
         return None
     words = {re.sub(r"[\d_]+$", "", scope[-1]) if scope else "" for scope in scopes}
     word, *others = words
-    if (
-        others
-        or _VAGUE.fullmatch(word)
-        or _LAYER_KIND.fullmatch(word)
-        or not re.fullmatch(r"[a-z_]{,24}", word)
-    ):
+    says_little = _VAGUE.fullmatch(word) or _LAYER_KIND.fullmatch(word)
+    if others or says_little or not re.fullmatch(r"[a-z_]{,24}", word):
         return None
     return f"{word.removesuffix('s').removesuffix('_block')}_block"
 
@@ -98,7 +94,9 @@ def child_names(block: Block, definition: Definition, titles: Mapping[Block, str
     found = _numbered({child: _plural(name) if isinstance(child, Repeat) else name for child, name in pairs})
 
     # Keras joins the names of nested layers with `_`, so no name may begin with that of a block.
-    stems = {name[: joint.start()] for name in found.values() for joint in re.finditer("_", name)}
+    stems: set[str] = set()
+    for name in found.values():
+        stems.update(name[: joint.start()] for joint in re.finditer("_", name))
     for child, name in found.items():
         is_stem = not isinstance(child, Member) and name in stems
         found[child] = definition.namespace.claim(f"{name}_main" if is_stem else name)

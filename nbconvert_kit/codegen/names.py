@@ -15,7 +15,7 @@ _LONGEST = 32
 _WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z0-9]+(?:D(?![a-z]))?")
 _SHORTER = {"convolution": "conv", "normalization": "norm"}
 _AUTOMATIC = re.compile(
-    r"(onnx::|folded).*|(const|node_|val_)\w*|[A-Z][A-Za-z]+[_.]+\d+|[\d\W]*|\w{1,2}\d*|.*__\d+", re.DOTALL
+    r"(onnx::|folded).*|(const|node_|val_)\w*|[A-Z][A-Za-z]+[_.]+\d+|[\d\W]*|\w\d*|.*__\d+", re.DOTALL
 )
 """What exporters call a node or a weight when they don't keep its layer's name."""
 _OPERATOR_ENDING = re.compile(
@@ -132,12 +132,14 @@ def _shared_word(words: Sequence[str]) -> str:
 
 def short_names(paths: Sequence[Path], fallbacks: Sequence[str]) -> list[str]:
     """For each path, the fewest scopes at its end that tell it from the others. They may still clash."""
-    scopes = Counter(path[:length] for path in paths for length in range(len(path)))
+    scopes: Counter[Path] = Counter()
+    for path in paths:
+        scopes.update(path[:length] for length in range(len(path)))
     options = [
         _shortenings(path, fallback, is_alone=scopes[path[:-1]] == 1)
         for path, fallback in zip(paths, fallbacks, strict=True)
     ]
-    counts = Counter(name for names in options for name in set(names))
+    counts = Counter(itertools.chain(*map(set, options)))
     found = []
     for path, names in zip(paths, options, strict=True):
         # A path that others end in is told from them by having no more in front.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from nbconvert_kit.codegen.expressions import Variable
 from nbconvert_kit.codegen.statements import Alias, Statement
@@ -51,7 +52,7 @@ def _with_shared_values_first(ordered: list[Statement]) -> list[Statement]:
         if not is_shared and not isinstance(statement, Alias):
             continue
         moved = _with_private_operands(statement, operands, readers)
-        earlier = {operand for member in moved for operand in operands[member]} - moved
+        earlier = set(chain(*(operands[member] for member in moved))) - moved
         anchor = max((ranks[operand] for operand in earlier), default=(-1,))
         ranks |= {member: (*anchor, positions[statement], positions[member]) for member in moved}
     return sorted(ordered, key=ranks.__getitem__)

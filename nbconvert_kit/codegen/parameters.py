@@ -23,21 +23,21 @@ class _Term(NamedTuple):
 class Parameters:
     names: dict[Setting, str] = field(default_factory=dict)
     """Each parameter is known by the first setting that has its values."""
-    _terms: dict[Setting, _Term] = field(default_factory=dict)
-    _constants: dict[Setting, object] = field(default_factory=dict)
+    terms: dict[Setting, _Term] = field(default_factory=dict)
+    constants: dict[Setting, object] = field(default_factory=dict)
 
     def parameter_of(self, setting: Setting) -> str | None:
-        return self.names[self._terms[setting].parameter] if setting in self._terms else None
+        return self.names[self.terms[setting].parameter] if setting in self.terms else None
 
     def text(self, setting: Setting, prefix: str = "") -> str:
         """Such as `3` or `4 * channels`. `prefix` goes before the name of a parameter."""
-        if setting in self._terms:
-            return self._terms[setting].template.format(f"{prefix}{self.parameter_of(setting)}")
-        value = self._constants[setting]
+        if setting in self.terms:
+            return self.terms[setting].template.format(f"{prefix}{self.parameter_of(setting)}")
+        value = self.constants[setting]
         return literal(None if value is ABSENT else value)
 
     def is_default(self, setting: Setting) -> bool:
-        return setting in self._constants and self._constants[setting] == setting.default
+        return setting in self.constants and self.constants[setting] == setting.default
 
 
 def parameters_for(columns: Mapping[Setting, Values], namespace: Namespace) -> Parameters:
@@ -46,14 +46,14 @@ def parameters_for(columns: Mapping[Setting, Values], namespace: Namespace) -> P
     for setting in sorted(columns, key=lambda setting: ABSENT in columns[setting]):
         present = [value for value in columns[setting] if value is not ABSENT] or [ABSENT]
         if len(set(map(repr, present))) == 1:
-            found._constants[setting] = present[0]
+            found.constants[setting] = present[0]
             continue
         term = _in_terms_of(list(found.names), setting, columns)
         if term is None:
             found.names[setting] = setting.name
-        found._terms[setting] = term or _Term(setting, "{}")
+        found.terms[setting] = term or _Term(setting, "{}")
     for parameter in found.names:
-        equal = [setting for setting, term in found._terms.items() if term == (parameter, "{}")]
+        equal = [setting for setting, term in found.terms.items() if term == (parameter, "{}")]
         found.names[parameter] = namespace.claim(_name_for(equal, list(columns)))
     return found
 
@@ -70,14 +70,16 @@ def _in_terms_of(
         if is_alike and all(repr(value) == repr(given) for value, given in pairs(parameter)):
             return _Term(parameter, "{}")
     for parameter in parameters:
-        numbers = [pair for pair in pairs(parameter) if type(pair[0]) is type(pair[1]) is int]
+        numbers = [
+            (value, given) for value, given in pairs(parameter) if type(value) is int and type(given) is int
+        ]
         template = _relation(setting, parameter, numbers) if numbers == pairs(parameter) else None
         if template:
             return _Term(parameter, template)
     return None
 
 
-def _relation(setting: Setting, parameter: Setting, pairs: Sequence[tuple]) -> str | None:
+def _relation(setting: Setting, parameter: Setting, pairs: Sequence[tuple[int, int]]) -> str | None:
     if (setting.name, parameter.name) == ("padding", "kernel_size"):
         return "{} // 2" if all(padding == kernel // 2 for padding, kernel in pairs) else None
     if not (setting.is_width and parameter.is_width):

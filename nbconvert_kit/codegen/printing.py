@@ -23,6 +23,7 @@ from nbconvert_kit.codegen.statements import (
     Option,
     Repeat,
     Statement,
+    reads_of,
 )
 from nbconvert_kit.codegen.structure import Instance, arguments_of, inside, structured
 
@@ -102,7 +103,7 @@ class Printer(ABC):
         """The lines that compute the block's outputs, and one that returns `returned`."""
         result = Variable()
         statements = [*self.block.body, Assignment([result], returned, _op_of(returned))]
-        read_counts = Counter(itertools.chain(*(statement.reads for statement in statements)))
+        read_counts = Counter(reads_of(statements))
         *lines, last = self._joined(statements, read_counts, depth)
         assert isinstance(last, Assignment)
         self.variables = (
@@ -175,7 +176,7 @@ class Printer(ABC):
         return [*lines, f"{margin}]"]
 
     def _lines(self, statements: Sequence[Statement], depth: int) -> list[str]:
-        return [line for statement in statements for line in self._statement(statement, depth)]
+        return list(itertools.chain(*(self._statement(statement, depth) for statement in statements)))
 
     def _statement(self, statement: Statement, depth: int) -> list[str]:
         if isinstance(statement, Repeat):

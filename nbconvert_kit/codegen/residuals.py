@@ -21,6 +21,7 @@ from nbconvert_kit.codegen.statements import (
     copy,
     leaves_of,
     members_among,
+    reads_of,
 )
 
 ABSENT = object()
@@ -89,7 +90,7 @@ def _split(window: Window) -> _Parts | None:
 def _chain_to(variable: Variable, earlier: Sequence[Statement], window: Window) -> list[Statement] | None:
     """The few statements that make a variable from the window's input, and serve nothing else."""
     makers = {statement.results[0]: statement for statement in earlier}
-    reads = [read for statement in window.statements for read in statement.reads]
+    reads = reads_of(window.statements)
     chain: list[Statement] = []
     while variable in makers:
         maker = makers[variable]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import TypeAlias
 
 from nbconvert_kit.codegen.expressions import Expression, Leaf, Member, Setting, Variable, formula
@@ -21,7 +22,7 @@ class Statement:
     @property
     def leaves(self) -> list[Leaf]:
         """Its settings and members, in the same order as those of any statement with its key."""
-        return [leaf for statement in self.nested for leaf in statement.leaves]
+        return leaves_of(self.nested)
 
     @property
     def key(self) -> Hashable:
@@ -34,7 +35,7 @@ class Statement:
 
     @property
     def nested(self) -> list[Statement]:
-        return [statement for body in self.bodies for statement in body]
+        return list(chain(*self.bodies))
 
 
 @dataclass(eq=False)
@@ -96,8 +97,7 @@ class Control(Statement):
 
     @property
     def reads(self) -> list[Variable]:
-        read = [variable for statement in self.nested for variable in statement.reads]
-        return [*read, *self.condition.variables]
+        return [*reads_of(self.nested), *self.condition.variables]
 
     @property
     def leaves(self) -> list[Leaf]:
@@ -118,7 +118,7 @@ class Option(Statement):
 
     @property
     def reads(self) -> list[Variable]:
-        return [*self.results, *(variable for statement in self.body for variable in statement.reads)]
+        return [*self.results, *reads_of(self.body)]
 
     @property
     def leaves(self) -> list[Leaf]:
@@ -188,7 +188,7 @@ class Repeat(Statement):
 
     @property
     def leaves(self) -> list[Leaf]:
-        return [leaf for call in self.calls for leaf in call.leaves]
+        return leaves_of(self.calls)
 
 
 Child: TypeAlias = Member | Call | Repeat
@@ -196,7 +196,11 @@ Child: TypeAlias = Member | Call | Repeat
 
 
 def leaves_of(statements: Sequence[Statement]) -> list[Leaf]:
-    return [leaf for statement in statements for leaf in statement.leaves]
+    return list(chain.from_iterable(statement.leaves for statement in statements))
+
+
+def reads_of(statements: Sequence[Statement]) -> list[Variable]:
+    return list(chain.from_iterable(statement.reads for statement in statements))
 
 
 def members_among(leaves: Sequence[Leaf]) -> list[Member]:

@@ -80,7 +80,7 @@ def _statement_lists(block: Block) -> Iterator[tuple[list[Statement], Sequence[V
 
 def _extract(blocks: Sequence[Block], over_calls: bool) -> Block | None:
     """Replace the best repeat by calls of a new block."""
-    bodies = [Body(*found) for block in blocks for found in _statement_lists(block)]
+    bodies = [Body(*found) for found in itertools.chain(*map(_statement_lists, blocks))]
     repeats = best_repeats(bodies, _COMPARED_REPEATS, over_calls=over_calls)
     choices = [with_options(windows, bodies) or _as_block(windows) for windows in repeats]
     savings = [saved_lines(list(leaves)) for _, leaves in choices]
@@ -119,7 +119,7 @@ def inside(call: Call, caller: Instance) -> Instance:
 def _settings_of(block: Block, definitions: dict[Block, Definition]) -> list[Setting]:
     """Those that its own code states. What a called block has as a constant is not among them."""
     calls = [statement for statement in block.walk() if isinstance(statement, Call)]
-    unstated = {leaf for call in calls for leaf in call.leaves}
+    unstated = set(leaves_of(calls))
     for call in calls:
         unstated.difference_update(arguments_of(call, definitions).values())
     return [leaf for leaf in leaves_of(block.body) if isinstance(leaf, Setting) and leaf not in unstated]

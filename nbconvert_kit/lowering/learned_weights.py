@@ -1,7 +1,8 @@
 """Which constants are learned weights, which ONNX doesn't say, and the order that kernels are kept in."""
 
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -61,8 +62,12 @@ def _is_round(data: Array) -> bool:
 
 def trained_constants(graph: Graph) -> set[Value]:
     """The constants that training may change, among those that no layer holds."""
-    read = {value for node in graph.walk() for value in node.reads()}
+    read = _read_by(graph.walk())
     return set(filter(is_learned, read - settled_constants(graph)))
+
+
+def _read_by(nodes: Iterable[Node]) -> set[Value]:
+    return set(itertools.chain.from_iterable(node.reads() for node in nodes))
 
 
 def settled_constants(graph: Graph) -> set[Value]:
@@ -98,7 +103,7 @@ def _grids(graph: Graph) -> set[Value]:
         if node.op in (*WITH_WEIGHTS, "MatMul") or node.bodies or not feeds_a_layer.isdisjoint(node.outputs):
             feeds_a_layer.update(node.reads())
     grids = set()
-    for value in {value for node in graph.nodes if node.op not in WITH_WEIGHTS for value in node.reads()}:
+    for value in _read_by(node for node in graph.nodes if node.op not in WITH_WEIGHTS):
         if value.data is not None:
             signs = (value not in feeds_a_layer, _repeats_numbers(value.data), _holds_points(value.data))
             if sum(signs) > 1:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
+from itertools import chain
 
 import numpy as np
 
@@ -57,7 +58,7 @@ def _as_code(argument: object, assign: Callable[[Expression], Variable]) -> obje
 
 def _terms_in(arguments: Nest) -> list[Term]:
     if isinstance(arguments, tuple | list):
-        return [term for argument in arguments for term in _terms_in(argument)]
+        return list(chain(*map(_terms_in, arguments)))
     return [arguments] if isinstance(arguments, Term) else []
 
 

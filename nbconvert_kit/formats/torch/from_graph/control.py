@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from nbconvert_kit.codegen.expressions import Expression, Variable, call, formula, method
-from nbconvert_kit.codegen.statements import Assignment, Control, Statement, copy
+from nbconvert_kit.codegen.statements import Assignment, Control, Statement, copy, reads_of
 from nbconvert_kit.formats.torch.from_graph.speller import Operand, TorchSpeller, dtype_keywords, spells
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import BOOL, INT, Graph, Node, Value
@@ -180,5 +180,4 @@ def _ending_in(
         ending.append(copy(*changed.popitem()))
     elif changed:
         ending.append(Assignment(list(changed), formula("{}", tuple(changed.values()))))
-    reads = [variable for statement in ending for variable in statement.reads]
-    return [*inner.statements(reads), *ending]
+    return [*inner.statements(reads_of(ending)), *ending]
