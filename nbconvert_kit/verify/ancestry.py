@@ -44,10 +44,6 @@ class Ancestry:
         """True behind float16 or integer kernels; False where float32 arithmetic merely simulates int8."""
         return tensor in self._computed_in_halves or tensor in self._computed_in_integers
 
-    def has_fixed_steps(self, tensor: str) -> bool:
-        """Whether an ancestor is rounded to steps that the file states, and not to ones chosen as it runs."""
-        return tensor in self._on_fixed_steps
-
     @cached_property
     def input_dependent(self) -> set[str]:
         """Tensors that depend on the inputs' values, and not on their sizes alone."""
@@ -73,11 +69,6 @@ class Ancestry:
     @cached_property
     def quantized(self) -> set[str]:
         return self._after(_rounds_to_integers) | self._computed_in_integers
-
-    @cached_property
-    def _on_fixed_steps(self) -> set[str]:
-        rounded = self._after(lambda node: _rounds_to_integers(node) and "dynamic" not in kind(node))
-        return rounded | descendants(self.outline, self._file.quantization)
 
     @cached_property
     def _computed_in_integers(self) -> set[str]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.apple import computed_by_apple, loaded_by_apple
 from support.onnx_text import normal, parsed, run
 from support.tflite_files import in_litert
 
@@ -59,3 +60,13 @@ def test_tflite_expands_only_the_rows_that_it_looks_up(tmp_path, shape):
     small = nk.load(source).convert("tflite", precision="int8-weights", check=False)
     assert "DEQUANTIZE" not in small.summary().op_counts
     assert rms_error(run(source, ids=ids)[0], result_of(small, tmp_path, ids)) < 0.02
+
+
+def test_apple_reads_four_bits_as_the_simulation_does():
+    source = nk.load(
+        parsed("net (float[2, 64] x) => (float[2, 48] y) { y = MatMul (x, w) }", w=normal(64, 48))
+    )
+    package, feeds = source.convert("coreml", precision="int4-weights", check=False), {"x": normal(2, 64)}
+    by_apple = computed_by_apple(loaded_by_apple(package)[1], feeds)["y"]
+    assert 0.03 < rms_error(source.run(feeds)["y"], by_apple) < 0.12
+    np.testing.assert_allclose(package.run(feeds)["y"], by_apple, atol=1e-4)

@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
@@ -11,7 +13,9 @@ from support.onnx_text import normal, parsed
 from support.tflite_files import in_litert
 
 import nbconvert_kit as nk
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.formats.tflite.integer_kernels import float_operators
+from nbconvert_kit.hub.quantized.weights import KnownWeight, WeightFinder, signed
 
 X = normal(1, 8, 8, 8, seed=5)
 STATIC = {
@@ -48,9 +52,9 @@ class Calibration(quantization.CalibrationDataReader):
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quantized")
     paths = {name: folder / f"{name}.onnx" for name in (*STATIC, "dynamic")}
-    for name, settings in STATIC.items():
+    for name, choices in STATIC.items():
         # Seven bits keep onnxruntime's signed kernels from saturating on processors without VNNI.
-        quantization.quantize_static(network(), paths[name], Calibration(), reduce_range=True, **settings)
+        quantization.quantize_static(network(), paths[name], Calibration(), reduce_range=True, **choices)
     quantization.quantize_dynamic(network(), paths["dynamic"], reduce_range=True)
     return paths
 
@@ -138,3 +142,33 @@ def test_blocks_that_tflite_cannot_hold_are_named(tmp_path):
     model = nk.load(in_blocks(tmp_path, zero_points=False, block=16))
     [finding] = [finding for finding in model.diagnose("tflite") if finding.code == "quantization-lost"]
     assert finding.message in model.convert("tflite").history[-1].notes
+
+
+def test_an_old_core_ml_keeps_the_weights_and_says_what_it_lacks(sources):
+    result = nk.load(sources["qdq"]).convert("coreml", minimum_deployment_target="iOS16")
+    assert "quantize" not in result.summary().op_counts
+    assert result.file.size < 0.55 * network().ByteSize()
+    assert any(
+        note.startswith("Core ML before iOS 17 has no integer form") for note in result.history[-1].notes
+    )
+
+
+@settings(max_examples=40, derandomize=True)
+@given(
+    st.permutations(range(3)),
+    st.sampled_from([None, 0, 1, 2]),
+    st.sampled_from([np.int8, np.uint8]),
+    st.integers(0, 99),
+)
+def test_a_weight_is_found_again_in_any_order_of_axes(order, axis, dtype, seed):
+    random = np.random.default_rng(seed)
+    integers = random.integers(0, 256, (4, 4, 3)).astype(dtype)
+    count = 1 if axis is None else integers.shape[axis]
+    scales = (random.uniform(0.01, 1, count) * random.choice([-1, 1], count)).astype(np.float32)
+    steps = Quantization(scales, random.integers(0, 256, count).astype(dtype), axis or 0)
+    finder = WeightFinder([KnownWeight("w", integers.size, signed(steps, integers))])
+    real = steps.dequantize(integers).transpose(order)
+    found = finder.find(real)
+    np.testing.assert_array_equal(found.steps.dequantize(found.integers), real)
+    assert (found.steps.scale > 0).all()
+    assert finder.find(real * np.float32(1.001)) is None

@@ -31,7 +31,9 @@ from nbconvert_kit.quantize.choices import Choices
 from nbconvert_kit.quantize.weight import Weight
 
 _WITHOUT_ROUNDING = replace(
-    TARGET, title="Core ML before iOS 17", operators=set(TARGET.operators) - {"Rounded"}
+    TARGET,
+    title="Core ML before iOS 17",
+    objection=lambda node: "needs iOS 17" if node.op == "Rounded" else TARGET.objection(node),
 )
 _NO_CHOICES = Choices()
 
