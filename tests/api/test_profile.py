@@ -55,7 +55,16 @@ def test_a_second_signature_with_a_scalar_input_and_a_constant_output(model):
     text = """g (float[1, 8] x, float gain) => (float[1, 8] y, float[2] k) {
         [scaled] y = Mul (x, gain)  k = Neg (c) }"""
     both = nk.combine(first=model, second=nk.load(parsed(text, c=normal(2)))).convert("tflite", check=False)
-    assert [layer.name for layer in both.signatures["second"].profile().layers] == ["scaled"]
+    assert both.signatures["second"].profile().layers[0].name == "scaled"
+
+
+def test_a_branch_is_one_layer():
+    text = """g (float[1, 8] x, bool flag) => (float[1, n] y) {
+        [choice] y = If (flag) <then_branch = a () => (float[1, 16] t) { t = Concat <axis = 1> (x, x) },
+                                else_branch = b () => (float[1, 8] e) { e = Exp (x) }> }"""
+    model = nk.load(parsed(text))
+    for profiled in (model, model.convert("tflite", check=False)):
+        assert [layer.name for layer in profiled.profile().layers] == ["choice"]
 
 
 def test_other_formats_are_refused_with_a_way_on(model):

@@ -63,9 +63,8 @@ def operators_behind(events: Sequence[Event], nodes: Sequence[Node]) -> list[tup
     found: list[tuple[Node, ...]] = []
     for step in _steps(events):
         if not step[0].is_delegated:
-            is_in_file = step[0].position < len(nodes)
-            found.append((nodes[step[0].position],) if is_in_file else ())
-            unknown.difference_update(found[-1][0].outputs if is_in_file else ())
+            found.append((nodes[step[0].position],))
+            unknown.difference_update(nodes[step[0].position].outputs)
             continue
         # A partition takes every delegated operator that can run by then.
         partition, later = [], []

@@ -1,16 +1,17 @@
 """Times each kernel that LiteRT runs, with XNNPACK on as users have it."""
 
+import copy
 from collections.abc import Sequence
 
-from nbconvert_kit.core.op_categories import readers
+from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.profiling import Cost, Kernel, Timings, typical
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.core.text import counted
-from nbconvert_kit.formats.tflite import edits
 from nbconvert_kit.formats.tflite.kernel_matching import Event, operators_behind
 from nbconvert_kit.formats.tflite.model import TfliteFile
-from nbconvert_kit.formats.tflite.runtime import runtime_for
+from nbconvert_kit.formats.tflite.pack import pack
+from nbconvert_kit.formats.tflite.schema import OperatorCodes, fb
 from nbconvert_kit.workers import measuring
 
 _WORKER_MODULE = "formats.tflite.profiling_worker"
@@ -21,26 +22,38 @@ def cost(file: TfliteFile, feeds: Feeds) -> Cost:
 
 
 def timings(file: TfliteFile, calls: Sequence[Feeds]) -> Timings:
-    file = _without_constant_outputs(file)
+    nodes = [node for node in file.outline.nodes if node.inside is None]
     with measuring.new_worker("LiteRT's profiler", _WORKER_MODULE) as worker:
         worker.start()
-        results = runtime_for(file).run_saved(calls)
-        by_call = worker.call(f"{_WORKER_MODULE}:events", file.blob.path, file.interface, calls, results)
-    nodes = [node for node in file.outline.nodes if node.inside is None]
+        blob = _without_outputs(file)
+        by_call = worker.call(f"{_WORKER_MODULE}:events", blob.path, file.interface, len(nodes), calls)
     kernels = typical([_kernels(repeats, nodes) for repeats in by_call])
     return Timings(kernels, _notes(by_call[0][0]))
 
 
-def _without_constant_outputs(file: TfliteFile) -> TfliteFile:
-    """The part of LiteRT that has the profiler can't give an output that was computed on loading."""
-    outline = file.outline
-    computed = {spec.name for spec in file.inputs}
-    computed.update(name for node in outline.nodes if not node.inputs for name in node.outputs)  # variables
-    for node, _ in readers(outline, list(computed), lambda node: node.op != "SHAPE"):
-        if node.op != "SHAPE":
-            computed.update(node.outputs)
-    kept = [spec.name for spec in file.outputs if file.tensor(spec.name).name in computed]
-    return edits.select(file, {}, kept) if 0 < len(kept) < len(file.outputs) else file
+def _without_outputs(file: TfliteFile) -> Blob:
+    """The part of LiteRT that has the profiler fails on an output that is constant, or sized as it runs.
+
+    So a SHAPE operator reads each output in its place, which keeps XNNPACK from dropping its work.
+    """
+    model, number = copy.copy(file.tables), file.interface.subgraph
+    graph = copy.copy(model.subgraphs[number])
+    codes = OperatorCodes()
+    shape_code = len(model.operatorCodes or ()) + codes.builtin("SHAPE")
+    graph.tensors, graph.operators = list(graph.tensors), list(graph.operators or ())
+    for output in graph.outputs:
+        reader = fb.OperatorT(opcodeIndex=shape_code, inputs=[output], outputs=[len(graph.tensors)])
+        reader.builtinOptionsType = fb.BuiltinOptions.ShapeOptions
+        reader.builtinOptions = fb.ShapeOptionsT(outType=fb.TensorType.INT32)
+        graph.operators.append(reader)
+        graph.tensors.append(fb.TensorT(type=fb.TensorType.INT32, shape=[0], name="shape"))
+    graph.outputs = []
+
+    model.operatorCodes = [*(model.operatorCodes or ()), *codes.codes]
+    model.subgraphs = [*model.subgraphs[:number], graph, *model.subgraphs[number + 1 :]]
+    inputs = [fb.TensorMapT(name=str(index), tensorIndex=index) for index in graph.inputs]
+    model.signatureDefs = [fb.SignatureDefT(inputs, [], "profiled", subgraphIndex=number)]
+    return pack(model)
 
 
 def _kernels(repeats: Sequence[Sequence[Event]], nodes: Sequence[Node]) -> list[list[Kernel]]:

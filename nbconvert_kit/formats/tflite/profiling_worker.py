@@ -14,9 +14,9 @@ import numpy as np
 
 from nbconvert_kit.core.errors import ModelError, UnavailableError
 from nbconvert_kit.core.profiling import runs
-from nbconvert_kit.core.specs import Array, Feeds, Results
+from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.formats.tflite.kernel_matching import Event
-from nbconvert_kit.formats.tflite.ports import Interface, Port
+from nbconvert_kit.formats.tflite.ports import Interface
 
 # From litert/c/litert_common.h, litert_tensor_buffer_types.h and litert_profiler_event.h.
 _CPU = 1
@@ -27,6 +27,7 @@ _DELEGATE_EVENTS = (1 << 2, 1 << 3)
 _SPARE_BYTES = 128
 """XNNPACK may read past the end of a tensor."""
 
+_ONLY_SIGNATURE = c_size_t(0)
 _PROFILING_ON = ctypes.create_string_buffer(b"enable_profiling = true\n")
 _KEEP_PAYLOAD = ctypes.CFUNCTYPE(None, c_void_p)(lambda payload: None)
 
@@ -49,23 +50,27 @@ class _EventData(ctypes.Structure):
 
 
 def events(
-    path: Path, interface: Interface, calls: Sequence[Feeds], results: Sequence[Results]
+    path: Path, interface: Interface, operators: int, calls: Sequence[Feeds]
 ) -> list[list[list[Event]]]:
-    """For each call, the events of each of its runs. `results` tell how large the outputs will be."""
+    """For each call, the events of each of its runs, but for those of operators beyond this number.
+
+    The file has one signature, with the inputs of `interface` and no outputs.
+    """
     model = _ProfiledModel(path, interface)
+
+    def run(buffers: ctypes.Array[c_void_p]) -> list[Event]:
+        return [event for event in model.run(buffers) if event.is_delegated or event.position < operators]
+
     by_call = []
-    for feeds, outputs in zip(calls, results, strict=True):
-        buffers = (
-            model.buffers("Input", interface.inputs, feeds),
-            model.buffers("Output", interface.outputs, outputs),
-        )
-        by_call.append([model.run(*buffers) for _ in runs()][1:])
+    for feeds in calls:
+        buffers = model.buffers(feeds)
+        by_call.append([run(buffers) for _ in runs()][1:])
     return by_call
 
 
 class _ProfiledModel:
     def __init__(self, path: Path, interface: Interface) -> None:
-        self._subgraph = interface.subgraph
+        self._interface = interface
         self._environment = _get("CreateEnvironment", 0, None)
         model = _get("CreateModelFromFile", self._environment, bytes(path))
         options = _get("CreateOptions")
@@ -74,26 +79,19 @@ class _ProfiledModel:
         _call("AddOpaqueOptions", options, profiling)
         self._compiled = _get("CreateCompiledModel", self._environment, model, options)
         self._profiler = _get("CompiledModelGetProfiler", self._compiled)
+        self._signature = _get("GetModelSignature", model, _ONLY_SIGNATURE)
 
-        count = _number("GetNumModelSignatures", model)
-        signatures = [_get("GetModelSignature", model, c_size_t(index)) for index in range(count)]
-        keys = [ctypes.string_at(_get("GetSignatureKey", signature)).decode() for signature in signatures]
-        self._index = c_size_t(keys.index(interface.signature) if interface.signature else 0)
-        self._signature = signatures[self._index.value]
-
-    def buffers(self, side: str, ports: Sequence[Port], arrays: Feeds) -> ctypes.Array[c_void_p]:
-        """For the "Input" or the "Output" side, in the signature's order."""
-        names = {port.index: port.spec.name for port in ports}
+    def buffers(self, feeds: Feeds) -> ctypes.Array[c_void_p]:
+        """Resizes the inputs for these feeds, and returns them in the signature's order."""
+        names = {port.index: port.spec.name for port in self._interface.inputs}
         buffers = []
-        for position in map(c_size_t, range(_number(f"GetNumSignature{side}s", self._signature))):
-            tensor = _get(f"GetSignature{side}TensorByIndex", self._signature, position)
-            array = arrays[names[_number("GetTensorIndex", tensor)]]
+        for position in map(c_size_t, range(_number("GetNumSignatureInputs", self._signature))):
+            tensor = _get("GetSignatureInputTensorByIndex", self._signature, position)
+            array = feeds[names[_number("GetTensorIndex", tensor)]]
             tensor_type = _type_for(tensor, array)
-            if side == "Input" and array.ndim:
-                shape = tensor_type.sizes, c_size_t(array.ndim)
-                _call(
-                    "CompiledModelResizeInputTensorNonStrict", self._compiled, self._index, position, *shape
-                )
+            if array.ndim:
+                arguments = self._compiled, _ONLY_SIGNATURE, position, tensor_type.sizes, c_size_t(array.ndim)
+                _call("CompiledModelResizeInputTensorNonStrict", *arguments)
             buffers.append(self._buffer(tensor_type, array))
         return (c_void_p * len(buffers))(*buffers)
 
@@ -107,19 +105,27 @@ class _ProfiledModel:
         _call("UnlockTensorBuffer", buffer)
         return buffer
 
-    def run(self, inputs: ctypes.Array[c_void_p], outputs: ctypes.Array[c_void_p]) -> list[Event]:
+    def run(self, inputs: ctypes.Array[c_void_p]) -> list[Event]:
         """The events of the signature's own graph. A loop's or a branch's includes all that is inside it."""
         _call("ResetProfiler", self._profiler)
         _call("StartProfiler", self._profiler)
-        buffers = c_size_t(len(inputs)), inputs, c_size_t(len(outputs)), outputs
-        _call("RunCompiledModel", self._compiled, self._index, *buffers)
+        _call(
+            "RunCompiledModel",
+            self._compiled,
+            _ONLY_SIGNATURE,
+            c_size_t(len(inputs)),
+            inputs,
+            c_size_t(0),
+            None,
+        )
         _call("StopProfiler", self._profiler)
         recorded = (_EventData * _number("GetNumProfilerEvents", self._profiler))()
         _call("GetProfilerEvents", self._profiler, len(recorded), recorded)
         return [
             Event(event.tag.decode(), event.position, event.microseconds / 1e6, event.kind != _OPERATOR_EVENT)
             for event in recorded
-            if event.kind in (_OPERATOR_EVENT, *_DELEGATE_EVENTS) and event.subgraph == self._subgraph
+            if event.kind in (_OPERATOR_EVENT, *_DELEGATE_EVENTS)
+            and event.subgraph == self._interface.subgraph
         ]
 
 
