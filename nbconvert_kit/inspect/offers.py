@@ -15,6 +15,7 @@ from nbconvert_kit.core.findings import Fix
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.names import resolve
 from nbconvert_kit.core.outline import Node
+from nbconvert_kit.core.softmax import AddSoftmax
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats import registry
 
@@ -115,6 +116,9 @@ def _for_name(file: ModelFile, name: str) -> Iterator[Offer]:
     for spec in file.inputs + file.outputs:
         if spec.name in tensors:
             yield from _for_input_or_output(spec)
+    for spec in file.outputs:
+        if spec.name in tensors and spec.dtype is not None and spec.dtype.kind == "f":
+            yield Offer("Add a softmax", AddSoftmax, {"name": spec.name})
     if node and not inputs:
         yield from _for_node(node)
     nearby = (*sorted(tensors), *(node.inputs if node else ()))

@@ -60,8 +60,11 @@ PHOTOS = (
     Field("std", hint="1, or 0.229, 0.224, 0.225"),
     Field("color", choices=("", "rgb", "bgr", "gray"), read=str, hint="as the model states, or else rgb"),
 )
-
-
+DESCRIPTION = (
+    Field("labels", read=text_or_literal, hint="a text file, or ['cat', 'dog']"),
+    Field("images", read=text_or_literal, hint="an input's name, or {name: {'scale': 0.5}}"),
+    Field("metadata", hint="{'description': 'Finds faces'}"),
+)
 SCORING = (
     Field("truth", read=text_or_literal, hint="none, or a file with each sample's label"),
     Field("metric", read=str, hint="accuracy, top5, iou, mae or rmse"),
@@ -101,16 +104,18 @@ def check_budget(options: Mapping[str, object]) -> None:
 
 @cache
 def of_target(target: str) -> tuple[Field, ...]:
-    """A field for each keyword of the target's own `write`."""
+    """A field for each keyword of the target's own `write`, and for what describes a model to an app."""
     write = registry.writer(target).write
-    fields = []
+    fields = {}
     for parameter in inspect.signature(write).parameters.values():
         if parameter.kind is parameter.KEYWORD_ONLY:
             annotation = parameter.annotation
             if isinstance(annotation, str):
                 annotation = eval(annotation, vars(sys.modules[write.__module__]))
-            fields.append(_field(parameter.name, annotation, parameter.default))
-    return tuple(fields)
+            fields[parameter.name] = _field(parameter.name, annotation, parameter.default)
+    if registry.FORMATS[target].describer:
+        fields.update({field.name: field for field in DESCRIPTION})
+    return tuple(fields.values())
 
 
 def _field(name: str, annotation: object, default: object) -> Field:

@@ -58,7 +58,20 @@ def test_every_option_of_every_writer_has_a_field():
         user.choose("convert", "target", target)
         names = [control["name"] for control in user.controls("convert") if "name" in control]
         assert len(set(names)) == len(names)
-        assert set(registry.writer(target).write.__kwdefaults__ or ()) <= set(names)
+        with pytest.raises(nk.ModelError, match="It takes") as refusal:
+            user.bench.model.convert(target, unheard_of=1)
+        options = str(refusal.value).partition("It takes ")[2].rstrip(".").split(", ")
+        assert set(options) - set(names) <= {"samples", "device", "reference"}
+
+
+def test_labels_are_typed_and_a_softmax_is_a_click():
+    user = User(dense(2))
+    user.edit("y", "Add a softmax")
+    user.convert("tflite", labels="['cat', 'dog']")
+    user.click("save", "Save the model", path="pets.tflite")
+    saved = nk.load("pets.tflite")
+    assert saved.labels == ("cat", "dog")
+    assert saved.find("SOFTMAX")
 
 
 def test_a_field_is_read_as_its_annotation_says(monkeypatch):
