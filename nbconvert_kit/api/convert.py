@@ -1,6 +1,6 @@
 """`Model.convert`: converts each signature by itself, and puts them together again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NoReturn
@@ -110,8 +110,19 @@ def _options_by_signature(model: Model, options: Options) -> dict[str, Options]:
         if position and "labels" in own.of_target:  # they name the default signature's scores
             own = replace(own, of_target={**own.of_target, "labels": None})
         reference = options.reference if position == 0 else None
-        by_signature[name] = replace(own, samples=samples.get(name), reference=reference)
+        kept = _layers_for(model, name, options.keep_float32)
+        by_signature[name] = replace(own, samples=samples.get(name), reference=reference, keep_float32=kept)
     return by_signature
+
+
+def _layers_for(model: Model, signature: str, layers: str | Iterable[str]) -> list[str] | tuple[()]:
+    """Without those that only other signatures have."""
+    if not layers:
+        return ()
+    outlines = {name: part.file.outline for name, part in model.signatures.items()}
+    names = {name: {*own.producers, *(node.name for node in own.nodes)} for name, own in outlines.items()}
+    of_others = set().union(*names.values()) - names[signature]
+    return [layer for layer in ([layers] if isinstance(layers, str) else layers) if layer not in of_others]
 
 
 @contextmanager
