@@ -146,7 +146,7 @@ def test_every_offer_makes_a_fix_from_its_defaults(model, monkeypatch):
     offers = [
         offer for name in (None, "image", "act", "dense", "scores") for offer in fixes.offers(model, name)
     ]
-    assert len({offer.edit for offer in offers}) == 12
+    assert len({offer.edit for offer in offers}) == 13
     for offer in offers:
         assert eval(offer.make().code, {"nk": nk, **functions}).code == offer.make().code
     [shape] = (offer for offer in offers if offer.edit is fixes.set_shape)
