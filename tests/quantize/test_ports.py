@@ -100,3 +100,15 @@ def test_integer_only(tmp_path, tail):
     expected = in_onnxruntime(network(tail), **SAMPLES[0])
     found = through_integers(tmp_path / "m.tflite", np.int8, **SAMPLES[0])["y"]
     assert abs(found - expected).max() < 0.05 * abs(expected).max()
+
+
+def test_a_pad_does_not_break_the_chain_of_int8_convolutions_in_onnx():
+    text = """net (float[1, 8, 6, 6] x) => (float[1, 16, 7, 4] y) {
+        a = Conv (x, w) b = Relu (a) pads = Concat <axis = 0> (before, after) c = Pad (b, pads)
+        y = Conv <pads = [0, 1, 1, 0]> (c, v)
+    }"""
+    amounts = {"before": np.array([0, 0, 1, 0]), "after": np.array([0, 0, 3, 1])}
+    source = parsed(text, w=normal(32, 8, 3, 3) / 8, v=normal(16, 32, 3, 3) / 17, **amounts)
+    small = nk.load(source).convert("onnx", precision="int8", samples=SAMPLES)
+    assert "Pad" not in small.summary().op_counts
+    np.testing.assert_allclose(run(small.native, **SAMPLES[0])[0], run(source, **SAMPLES[0])[0], atol=0.08)

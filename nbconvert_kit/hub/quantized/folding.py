@@ -1,6 +1,9 @@
 """Training with quantization leaves float weights, which a graph rounds anew on every call."""
 
+from collections.abc import Sequence
+
 from nbconvert_kit.core.errors import attempt
+from nbconvert_kit.core.specs import Results
 from nbconvert_kit.hub.draft import Draft
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.quantized.restating import fed_by_inputs
@@ -15,20 +18,29 @@ def with_stored_integers(file: OnnxFile) -> OnnxFile:
     read = [name for node in converting for name in node.input]
     if not read:
         return file
-    varying = fed_by_inputs(file) | {spec.name for spec in file.outputs}
-    unrounded = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear" and node.input}
+    unrounded = {node.input[0] for node in converting if node.op_type == "QuantizeLinear" and node.input}
     results = {node.output[0] for node in nodes if len(node.output) == 1 and node.op_type != "Constant"}
-    names = [name for name in dict.fromkeys(read) if name in results - varying - unrounded]
-    if not names:
+    storable = results - unrounded - {spec.name for spec in file.outputs}
+    values = constant_values(file, [name for name in read if name in storable])
+    if not values:
         return file
-    with attempt():
-        [values] = OnnxRuntime(_computing_only(file, names)).run([{}], names)
-        draft = Draft(file)
-        refill(draft.graph.node, [node for node in draft.graph.node if values.keys().isdisjoint(node.output)])
-        for name, value in values.items():
-            draft.constant(value, name)
-        return draft.finish()
-    return file
+    draft = Draft(file)
+    refill(draft.graph.node, [node for node in draft.graph.node if values.keys().isdisjoint(node.output)])
+    for name, value in values.items():
+        draft.constant(value, name)
+    return draft.finish()
+
+
+def constant_values(file: OnnxFile, names: Sequence[str]) -> Results:
+    """Of those among these tensors of the main graph that no input reaches. onnxruntime computes them."""
+    varying = fed_by_inputs(file) if names else set()
+    stored = {name: file.constant(name) for name in names if name not in varying}
+    values = {name: value for name, value in stored.items() if value is not None}
+    computed = [name for name in stored if name not in values]
+    if computed:
+        with attempt():
+            values.update(OnnxRuntime(_computing_only(file, computed)).run([{}], computed)[0])
+    return values
 
 
 def _computing_only(file: OnnxFile, names: list[str]) -> OnnxFile:

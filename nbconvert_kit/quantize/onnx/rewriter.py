@@ -12,6 +12,7 @@ from nbconvert_kit.hub.values import element_type
 from nbconvert_kit.quantize.choices import Operand
 from nbconvert_kit.quantize.onnx.emitter import Emitter, Job
 from nbconvert_kit.quantize.onnx.facts import layer_name
+from nbconvert_kit.quantize.onnx.padding import take_padding, zero_paddings
 from nbconvert_kit.quantize.onnx.small_weights import SmallWeights, channel_axis
 from nbconvert_kit.quantize.plans import Level, are_alike, is_moderate
 
@@ -73,6 +74,10 @@ class Rewriter:
         self._name_ports(integer_ports)
 
     def _rewrite_node(self, node: NodeProto, level: Level) -> None:
+        if level is Level.INT8 and node.op_type == "Conv" and not node.domain:
+            padding = zero_paddings(self._job.facts.file).get(node.input[0])
+            if padding and padding.source in self._job.choices.ranges:
+                take_padding(node, padding)
         is_unchanged = level is Level.FLOAT32 or node.domain or self._emitter.is_weight(node.output[0])
         if self._awaiting_clamp.intersection(node.input[:1]):
             self._with_rounded_outputs(node)
