@@ -70,3 +70,19 @@ def test_apple_reads_four_bits_as_the_simulation_does():
     by_apple = computed_by_apple(loaded_by_apple(package)[1], feeds)["y"]
     assert 0.03 < rms_error(source.run(feeds)["y"], by_apple) < 0.12
     np.testing.assert_allclose(package.run(feeds)["y"], by_apple, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "lookup"), [("int8-weights", "Gather"), ("int4-weights", "GatherBlockQuantized")]
+)
+def test_a_tflite_table_is_not_dequantized_on_every_call_in_onnx(tmp_path, precision, lookup):
+    small, ids = (
+        nk.load(tied("2, 7")).convert("tflite", precision=precision, check=False),
+        np.arange(14).reshape(2, 7),
+    )
+    again = small.convert("onnx")
+    outline = again.file.outline
+    [table] = [node.inputs[0] for node in outline.nodes if node.op.endswith(lookup)]
+    assert table in outline.weights or outline.producers[table].op == "Mul"
+    assert again.comparison.verdict == "agrees"
+    assert rms_error(result_of(small, tmp_path, ids), result_of(again, tmp_path, ids)) < 0.015

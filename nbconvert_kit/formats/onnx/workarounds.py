@@ -10,14 +10,14 @@ import numpy as np
 
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import counted, listed
-from nbconvert_kit.hub.draft import Draft
+from nbconvert_kit.hub.draft import Draft, become
 from nbconvert_kit.hub.integer_kernels import as_unsigned, may_saturate
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.opsets import opset_of
-from nbconvert_kit.hub.proto import GraphProto, NodeProto
+from nbconvert_kit.hub.proto import GraphProto, NodeProto, TensorProto
 from nbconvert_kit.hub.quantized.folding import with_stored_integers
 from nbconvert_kit.hub.topology import title
-from nbconvert_kit.hub.values import all_nodes, attributes_of, drop_attributes
+from nbconvert_kit.hub.values import all_nodes, attributes_of, drop_attributes, set_attribute
 
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 _MOVING = ("Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -141,8 +141,9 @@ def _along_axis(values: Array, node: NodeProto, rank: int) -> Array:
 
 def _weights_alone_quantized(graph: _Graph, node: NodeProto) -> Edit | None:
     """Plain arithmetic, which is folded on loading, expands the weights in place of DequantizeLinear."""
-    dequantize = graph.maker(node.input[1], "DequantizeLinear", through=())
-    if dequantize is None or graph.is_dequantized(node.input[0]):
+    position = 0 if node.op_type == "Gather" else 1
+    dequantize = graph.maker(node.input[position], "DequantizeLinear", through=())
+    if dequantize is None or graph.is_dequantized(node.input[1 - position]):
         return None
     stored, scale = map(graph.constant, dequantize.input[:2])
     zero_point = _zero_point(graph, dequantize)
@@ -156,7 +157,26 @@ def _weights_alone_quantized(graph: _Graph, node: NodeProto) -> Edit | None:
         if zero_point.any():
             offset = _along_axis(zero_point.astype(scale.dtype), dequantize, stored.ndim)
             steps = draft.add(owner, "Sub", steps, offset)
-        node.input[1] = draft.add(owner, "Mul", steps, _along_axis(scale, dequantize, stored.ndim))
+        node.input[position] = draft.add(owner, "Mul", steps, _along_axis(scale, dequantize, stored.ndim))
+
+    return edit
+
+
+def _table_in_blocks(graph: _Graph, node: NodeProto) -> Edit | None:
+    """onnxruntime's own operator expands only the rows that it looks up."""
+    dequantize = graph.maker(node.input[0], "DequantizeLinear", through=())
+    if dequantize is None or attributes_of(node).get("axis") or dequantize.input[0] not in graph.file.stored:
+        return None
+    table, settings = graph.file.stored[dequantize.input[0]], attributes_of(dequantize)
+    block = settings.get("block_size", 0)
+    is_in_rows = len(table.dims) == 2 and settings.get("axis", 1) == 1
+    if table.data_type != TensorProto.INT4 or not is_in_rows or block not in (16, 32, 64, 128, 256):
+        return None
+
+    def edit(draft: Draft, owner: GraphProto, node: NodeProto) -> None:
+        become(node, "GatherBlockQuantized", dequantize.input[0], node.input[1], *dequantize.input[1:])
+        node.domain = "com.microsoft"
+        set_attribute(node, "block_size", block)
 
     return edit
 
@@ -242,6 +262,8 @@ def _other_power(graph: _Graph, node: NodeProto) -> Edit | None:
 _WORKAROUNDS: tuple[tuple[tuple[str, ...], Workaround, str], ...] = (
     (_PRODUCTS, _signed_weights, "int8 sums don't saturate on x86 processors without VNNI"),
     (("Gemm", "MatMul"), _weights_alone_quantized, "onnxruntime doesn't quantize their float inputs"),
+    (("Gather",), _weights_alone_quantized, "onnxruntime expands their tables once, and not on every call"),
+    (("Gather",), _table_in_blocks, "onnxruntime doesn't expand their whole tables on every call"),
     (
         ("Conv", "ConvTranspose", "Gemm"),
         _float_layer_among_integers,

@@ -24,7 +24,7 @@ def settled_quantizers(module: torch.nn.Module) -> Iterator[None]:
                     f"The fake quantizer {name!r} still observes, so each call changes its scale. "
                     "Freeze them all first: module.apply(torch.ao.quantization.disable_observer)"
                 )
-            forward = _rounding_of(part) if part.fake_quant_enabled[0] else partial(torch.clone)
+            forward = _rounding_of(part) if part.fake_quant_enabled[0] else torch.clone
             stack.enter_context(mock.patch.object(part, "forward", forward))
         yield
 
