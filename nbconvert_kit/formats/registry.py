@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from nbconvert_kit.core.combined import default_of
 from nbconvert_kit.core.editor import Editor
@@ -42,6 +43,8 @@ TITLES = {name: format.title for name, format in FORMATS.items()}
 TARGETS = tuple(name for name, format in FORMATS.items() if format.writer)
 SUFFIXES = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
 
+_TRANSLATIONS: WeakKeyDictionary[ModelFile, dict[bool, Translation[OnnxFile]]] = WeakKeyDictionary()
+
 
 def writer(target: str) -> Writer:
     format = FORMATS.get(target) if isinstance(target, str) else None
@@ -73,9 +76,17 @@ def apply(fix: Fix, file: ModelFile) -> ModelFile:
 
 
 def to_onnx(file: ModelFile, *, trainable: bool = False) -> Translation[OnnxFile]:
+    """Kept while the file lives, for its next conversion."""
+    file = default_of(file)
+    known = _TRANSLATIONS.setdefault(file, {})
+    if trainable in known:
+        return known[trainable]
     translator = FORMATS[file.format].translator
     assert translator, "a format that loads has a translator"
-    return translator.to_onnx(default_of(file), trainable=trainable)
+    translation = translator.to_onnx(file, trainable=trainable)
+    if translation.file is not file:  # which would then never be freed
+        known[trainable] = translation
+    return translation
 
 
 def runtime(file: ModelFile) -> Runtime:

@@ -1,7 +1,6 @@
 """An MXNet model as ONNX."""
 
 from nbconvert_kit.core.findings import BlockedError
-from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.translation import Translation
 from nbconvert_kit.formats.mxnet.findings import findings
 from nbconvert_kit.formats.mxnet.model import MxnetFile
@@ -11,12 +10,6 @@ from nbconvert_kit.hub.model import OnnxFile
 
 def to_onnx(file: MxnetFile, *, trainable: bool) -> Translation[OnnxFile]:
     """Batch norm is never folded here."""
-    return _translation(file)
-
-
-@cached
-def _translation(file: MxnetFile) -> Translation[OnnxFile]:
-    """Kept, since it is also what runs the model."""
     found = findings(file, None)
     errors = [finding for finding in found if finding.severity == "error"]
     if errors:
