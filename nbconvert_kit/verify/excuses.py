@@ -27,6 +27,8 @@ RMS_NOISE_FACTOR = 3
 GAIN_NOISE_FACTOR = 5
 LARGEST_ROUNDING_GAIN = 4e-3
 """Integer kernels hold a change of scale in as few as 8 bits."""
+ONE_STEP_RMS = 0.02
+"""About what one step of int8 in every value comes to."""
 FEW_FLIPS = 3e-4
 """Moved by this share of themselves, about one in 200 of an int8 input's values reach another step."""
 JUMP = 1e-2
@@ -206,7 +208,11 @@ def _examine_quantized(question: Question, witnesses: Witnesses, seen: list[Witn
         if error <= min(RMS_NOISE_FACTOR * noise, limit) and not is_scaled:
             return Answer(np.zeros_like(wrong), QUANTIZED)
     is_plausible = error <= RMS_NOISE_FACTOR * noise or (question.rounds_in_every_layer and error <= limit)
-    return Answer(wrong, is_unstable=is_plausible and not is_scaled)
+    # An edge sample's inputs may all saturate. Nothing then moves the ties inside, as in a linear resize.
+    has_untried_ties = (
+        question.is_edge and question.arithmetic == "int8" and not noise and error <= ONE_STEP_RMS
+    )
+    return Answer(wrong, is_unstable=(is_plausible or has_untried_ties) and not is_scaled)
 
 
 def _is_within_one_step(question: Question) -> bool:

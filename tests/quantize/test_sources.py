@@ -172,3 +172,17 @@ def test_a_weight_is_found_again_in_any_order_of_axes(order, axis, dtype, seed):
     np.testing.assert_array_equal(found.steps.dequantize(found.integers), real)
     assert (found.steps.scale > 0).all()
     assert finder.find(real * np.float32(1.001)) is None
+
+
+@pytest.mark.parametrize("kind", ["symmetric", "operators"])
+def test_ties_between_resized_pixels_are_no_fault(tmp_path, kind):
+    text = """net (float[n, 8, 8, 8] x) => (float[n, 16, 16, 16] y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, w) y = Resize <mode = "linear"> (a, , factors)
+    }"""
+    source = parsed(text, w=normal(16, 8, 3, 3) / 8, factors=np.float32([1, 1, 2, 2]))
+    quantization.quantize_static(
+        source, tmp_path / "m.onnx", Calibration(), reduce_range=True, **STATIC[kind]
+    )
+    result = nk.load(tmp_path / "m.onnx").convert("tflite")
+    assert result.comparison.verdict == "agrees"
+    assert "CONV_2D" not in [operator.op for operator in float_operators(result.file)]

@@ -88,7 +88,7 @@ def quantize(
     step, zero_point = ops.number(scale), 0 if zero is None else ops.number(zero)
     if not x.is_constant and step and 0 < step < math.inf and zero_point is not None:
         limits = np.iinfo(dtype)
-        real = ops.rounded(x, scale=step, low=limits.min - zero_point, high=limits.max - zero_point)
+        x = real = ops.rounded(x, scale=step, low=limits.min - zero_point, high=limits.max - zero_point)
     integers = _quantized(x, _spread(scale, x, axis, block_size), _spread(zero, x, axis, block_size), dtype)
     return integers if integers.is_constant else _integers(integers, real, scale, zero)
 
