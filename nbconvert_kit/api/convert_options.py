@@ -41,7 +41,7 @@ class Options:
     """The keywords of the target's own `write`."""
 
     @classmethod
-    def parse(cls, to: str, given: Mapping[str, Any]) -> Self:
+    def parse(cls, to: str, given: Mapping[str, Any]) -> "Options":
         write = registry.writer(to).write
         parameters = inspect.signature(write).parameters.values()
         known = [*_DEFAULTS, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)]
@@ -60,7 +60,7 @@ class Options:
             )
         check_arguments(write, **own)
         check_arguments(cls, **{name: common[name] for name in common.keys() - {"inputs"}})
-        options = cls(to, **common, of_target=own)
+        options = Options(to, **common, of_target=own)
         if options.io not in (None, "int8", "uint8"):
             raise ModelError(f"`io` is 'int8' or 'uint8', not {options.io!r}. Leave it out for float32.")
         if options.device is not None and registry.device(to, options.device).is_integer_only:

@@ -69,7 +69,7 @@ def photos(
     check_arguments(photos, folder=folder, **given)
     settings = Settings(*_framing(size, crop), _scaling(scale, mean, std), _color(color))
     files, notes = [], []
-    locations: list[Location] = as_list(folder)  # type: ignore[arg-type]
+    locations: list[Location] = as_list(folder)
     for location in locations:
         check_type("folder", location, str | PathLike)
         found, passed_over = files_in(local_path(location), PHOTO_FILES)

@@ -139,7 +139,7 @@ def _names_a_node(refusal: Refusal, file: OnnxFile) -> bool:
 
 def _errors(file: OnnxFile, refusals: Sequence[Refusal], builder: str) -> list[Finding]:
     nodes = file.proto.graph.node
-    layers = defaultdict(list)
+    layers: dict[tuple[str, str], list[str]] = defaultdict(list)
     for refusal in refusals:
         if refusal.node is not None and _names_a_node(refusal, file):
             named = [nodes[refusal.node]]

@@ -83,7 +83,7 @@ class WeightFinder:
 
     def _shared(self, weight: Rounded) -> Rounded:
         steps, integers = weight
-        first = self._found.setdefault((integers.shape, steps.axis, zlib.crc32(integers)), weight)
+        first = self._found.setdefault((integers.shape, steps.axis, zlib.crc32(integers.data)), weight)
         is_equal = first is weight or (
             first.steps.is_same(steps) and np.array_equal(first.integers, integers)
         )

@@ -130,7 +130,8 @@ def dequantize(
 
 def _stored_weight(x: Value, scale: Value, zero: Value | None, axis: int, block_size: int) -> Value:
     assert x.data is not None and scale.data is not None
-    scales, zero_points = np.broadcast_arrays(scale.data, np.int8(0) if zero is None else zero.data)
+    zeros = np.int8(0) if zero is None or zero.data is None else zero.data
+    scales, zero_points = np.broadcast_arrays(scale.data, zeros)
     if scales.size == 1 or not block_size:
         scales, zero_points, block_size = scales.ravel(), zero_points.ravel(), 0
     axis = axis % x.rank if scales.size > 1 else 0

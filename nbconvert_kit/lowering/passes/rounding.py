@@ -102,8 +102,8 @@ def _clipped(node: Node) -> Value:
 
 
 def _bounds(x: Value) -> Range:
-    while x.op in _WITHIN_BOUNDS:
+    while x.node and x.op in _WITHIN_BOUNDS:
         x = x.node.inputs[0]
-    if x.op == "Clip":
+    if x.node and x.op == "Clip":
         return x.node["low"], x.node["high"]
     return _BOUNDS.get(x.op or "", (-math.inf, math.inf))

@@ -194,13 +194,16 @@ class SmallWeights:
         )
         halves = emitter.stored_form(matrix.name, steps.scale, _half_columns if is_transposed else _half_rows)
         scales = emitter.once((halves, "expanded"), lambda: emitter.add("Cast", halves, to=np.float32))
-        settings = {"domain": CONTRIB, "bits": 4, "block_size": BLOCK}
+        add = partial(emitter.add, domain=CONTRIB, bits=4, block_size=BLOCK)
         if node.op_type == "Gather":
             rows = emitter.add("Reshape", packed, np.array([channels, depth // 2], np.int64))
-            emitter.add("GatherBlockQuantized", rows, node.input[1], scales, outputs=node.output, **settings)
+            add("GatherBlockQuantized", rows, node.input[1], scales, outputs=node.output)
             return
-        settings |= {"K": depth, "N": channels, "accuracy_level": _ACCURACY_LEVELS[level]}
-        self._finish_product(node, emitter.add("MatMulNBits", node.input[0], packed, scales, **settings))
+        accuracy = _ACCURACY_LEVELS[level]
+        product = add(
+            "MatMulNBits", node.input[0], packed, scales, K=depth, N=channels, accuracy_level=accuracy
+        )
+        self._finish_product(node, product)
 
     def _behind_dequantize(self, node: NodeProto, matrix: _Matrix, rounded: Rounded) -> None:
         emitter, (steps, integers) = self._emitter, rounded
