@@ -84,7 +84,7 @@ class _Threading:
 
         dtypes: dict[str, DType] = {}
         for name, tensors in self._values.items():
-            dtypes |= dict.fromkeys(tensors, self._variables[name].attrs["dtype"])
+            dtypes |= dict.fromkeys(tensors, np.dtype(self._variables[name].attrs["dtype"]))
         threaded = Graph(graph.changed(ops).ops, self._functions, graph.producer)
         return reading_values(threaded, dtypes), {name: values[-1] for name, values in self._values.items()}
 
