@@ -114,3 +114,18 @@ def test_one_kernel_with_a_bias_for_each_step_is_not_one_layer():
     converted = model_of(body, [spec("x", (2, 4))], [spec("y", (2, 4))]).convert("torch")
     assert converted.comparison.verdict == "agrees"
     assert sorted(each.numel() for each in converted.native.parameters()) == [4, 4, 4, 16]
+
+
+def test_a_quantized_source_trains_and_converts_on_without_its_rounding(tmp_path):
+    torch = pytest.importorskip("torch")
+    samples = nk.examples.digit_samples(20)
+    source = nk.load(nk.examples.hybrid(tmp_path)).convert(
+        "onnx", precision="int8", samples=samples, check=False
+    )
+    converted = source.convert("torch", check=False)
+    module = converted.native
+    module(torch.from_numpy(samples[0]["image"])).sum().backward()
+    kernels = [each for each in module.parameters() if each.ndim == 4]
+    assert len(kernels) == 3 and all(kernel.grad.any() for kernel in kernels)
+    onward = converted.convert("onnx", samples=samples[:2])
+    assert onward.comparison.verdict == "agrees" and not onward.find("QuantizeLinear")

@@ -1,4 +1,4 @@
-"""Generated code as ONNX: the model that it was written from, with the batch that it has now."""
+"""Generated code as ONNX: the model that it was written from, with a free batch and without quantization."""
 
 from dataclasses import replace
 
@@ -12,7 +12,5 @@ from nbconvert_kit.lowering.to_onnx.write import target_for, written
 
 
 def to_onnx(file: TorchCode) -> Translation[OnnxFile]:
-    if file.inputs == file.source.inputs:
-        return Translation(file.source)
     graph = pipeline.lower(file.source, replace(target_for(OPSET), trainable=True))
     return Translation(written(with_free_batch(graph) or graph, file.inputs, file.outputs, OPSET).file)
