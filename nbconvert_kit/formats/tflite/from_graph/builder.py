@@ -302,13 +302,22 @@ class GraphBuilder:
         used = set(self.inputs)
         for tensor in outputs:
             needs_own_operator = tensor in used or tensor.data is not None
-            results.append(self.copy(tensor) if needs_own_operator else tensor)
+            if names and self._must_be_computed(tensor):
+                results.append(self.add("MAXIMUM", [tensor, tensor], shape=tensor.shape))
+            else:
+                results.append(self.copy(tensor) if needs_own_operator else tensor)
             used.add(tensor)
         if self.file.device in (None, "gpu"):
             self._protect_shared_memory()
         self.table.outputs = [self._index(tensor) for tensor in (*results, *unchanged)]
         given = dict(zip(self.inputs + results, names, strict=False))
         self.table.tensors = [self._table_of(tensor, given.get(tensor)) for tensor in self._indices]
+
+    def _must_be_computed(self, output: NewTensor) -> bool:
+        """LiteRT folds a RESHAPE of a constant on loading, and its C API then can't fill that output."""
+        is_constant = output.data is not None and output.data.size > 0
+        has_kernel = output.dtype in (FLOAT, INT, INT32) and len(output.shape) <= 4
+        return is_constant and has_kernel and self.file.device in (None, "gpu")
 
     def _protect_shared_memory(self) -> None:
         tensors, operators = list(self._indices), self.table.operators
