@@ -38,7 +38,7 @@ def detector(folder: str | PathLike[str] = "output") -> Path:
     boxes = graph.add("Transpose", corners, perm=[0, 2, 1], output="all_boxes")
     logits = graph.add("Reshape", conv(x, "score_head", (1, WIDTHS[-1], 3, 3)), [1, 1, -1])
     scores = graph.add("Sigmoid", logits, output="all_scores")
-    limits = ([MOST_BOXES], np.float32([0.5]))
+    limits = ([MOST_BOXES], np.array([0.5], np.float32))
     kept = graph.add("NonMaxSuppression", boxes, scores, *limits, name="suppress")
     found = graph.add("Gather", boxes, graph.add("Gather", kept, 2, axis=1), axis=1)
     graph.output(found, TensorSpec("boxes", np.dtype("float32"), (1, None, 4)))
