@@ -10,6 +10,7 @@ from support.lowered import normal, parsed
 from support.random_graphs import assert_agree, run_onnx
 
 import nbconvert_kit as nk
+from nbconvert_kit.core.errors import UnavailableError
 from nbconvert_kit.formats.tflite.devices import gpu, micro, npu
 from nbconvert_kit.formats.tflite.devices.float16 import with_float16_rounding
 from nbconvert_kit.formats.tflite.integer_kernels import float_operators
@@ -105,6 +106,14 @@ def test_an_integer_device_takes_the_whole_classifier(device, package, said):
     ] * 2
     assert result.comparison.verdict == "agrees"
     assert re.search(said, result.comparison.reason)
+
+
+def test_a_gpu_that_takes_too_long_leaves_the_model_unchecked():
+    model = nk.load(parsed("g (float[1,4] x) => (float[1,4] y) { y = Tanh (x) }"))
+    if gpu.accelerator(model.convert("tflite", check=False).file) is None:
+        pytest.skip("needs a Vulkan driver or Chromium")
+    with mock.patch.object(gpu.Accelerator, "run_saved", side_effect=UnavailableError("It took too long.")):
+        assert model.convert("tflite", device="gpu").comparison.verdict == "unchecked"
 
 
 def test_each_signature_is_checked_on_the_device():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from nbconvert_kit.core.devices import DeviceRun, Survey
-from nbconvert_kit.core.errors import ModelError, attempt
+from nbconvert_kit.core.errors import ModelError, UnavailableError, attempt
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.core.text import counted, listed
@@ -97,7 +97,11 @@ class Accelerator(LiteRT):
 
     def run_saved(self, calls: Sequence[Feeds]) -> list[Results]:
         arguments = (self._file.blob.path, self._file.interface, calls)
-        return cast(list[Results], self._worker.call(f"{_WORKER_MODULE}:run", *arguments))
+        try:
+            return cast(list[Results], self._worker.call(f"{_WORKER_MODULE}:run", *arguments))
+        except UnavailableError:
+            self._worker.stop()  # it is still computing
+            raise
 
 
 def accelerator(file: TfliteFile) -> Accelerator | None:

@@ -10,12 +10,15 @@ import numpy as np
 from ai_edge_litert.compiled_model import CompiledModel, HardwareAccelerator
 from ai_edge_litert.environment import Environment
 from ai_edge_litert.options import Options
+from ai_edge_litert.tensor_buffer import TensorBuffer
 
 from nbconvert_kit.core import progress
+from nbconvert_kit.core.errors import UnavailableError
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.formats.tflite.devices.native_log import native_log
 from nbconvert_kit.formats.tflite.ports import Interface
 
+_TIMED_OUT = "code=7,"
 _ON_CPU = re.compile(r"(\d+) operations will run on the CPU")
 _REASON = re.compile(r"^(?!INFO|WARNING|ERROR)[A-Z_0-9]+: \S.*", re.MULTILINE)
 
@@ -44,7 +47,7 @@ def run(path: Path, interface: Interface, calls: Sequence[Feeds]) -> list[Result
 
     def result(name: str) -> Array:
         shape = details[name]["shape"]
-        return np.reshape(outputs[name].read(math.prod(shape), np.dtype(details[name]["dtype"])), shape)
+        return np.reshape(_read(outputs[name], math.prod(shape), details[name]["dtype"]), shape)
 
     results = []
     for feeds in progress.each(calls):
@@ -53,6 +56,18 @@ def run(path: Path, interface: Interface, calls: Sequence[Feeds]) -> list[Result
         model.run_by_name(key, inputs, outputs)
         results.append({name: result(name) for name in outputs})
     return results
+
+
+def _read(buffer: TensorBuffer, count: int, dtype: str) -> Array:
+    try:
+        return np.asarray(buffer.read(count, np.dtype(dtype)))
+    except RuntimeError as error:
+        if _TIMED_OUT not in str(error):
+            raise
+        raise UnavailableError(
+            "LiteRT waits two minutes for a GPU's result, and this machine took longer. "
+            "Convert again when it is less busy, or on one with a GPU."
+        ) from error
 
 
 @lru_cache(maxsize=1)
