@@ -6,7 +6,7 @@ weights and corrects biases (`rounding`).
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import cached_property
 from typing import NamedTuple, cast
 
@@ -41,7 +41,6 @@ class Effort(NamedTuple):
 INT8_EFFORT = Effort(rows=1024, widest_block=300)
 """With this, the weights already lose much less than the activations."""
 INT4_EFFORT = Effort(rows=16384, widest_block=2048)
-KEY_VALUES = 256
 
 
 def has_samples(request: Request) -> bool:
@@ -113,7 +112,10 @@ class Calibration:
     def _measured(self, peaks: dict[str, Peaks]) -> tuple[dict[str, Peaks], dict[Product, Moments]]:
         """Runs the samples for `peaks`, and for the Moments that no earlier signature has."""
         known = self._shared.moments if self._shared else {}
-        keys = {product: self._key(product) for product in self._patches}
+        keys = {
+            product: (patches, self._network.weight(product).fingerprint)
+            for product, patches in self._patches.items()
+        }
         unknown = [product for product in keys if keys[product] not in known and self._request.calibration]
         wanted: dict[str, dict[Patches, Moments]] = {}
         for product in unknown:
@@ -134,11 +136,6 @@ class Calibration:
             if product in moments and moments[product].is_usable()
         }
         return dict(statistics.peaks), usable
-
-    def _key(self, product: Product) -> Hashable:
-        """The same for a layer in each signature that has it. Some of its weights are enough to tell."""
-        weight = self._network.weight(product).values
-        return self._patches[product], weight.shape, weight.flat[:: weight.size // KEY_VALUES + 1].tobytes()
 
     def _peaks(self, tensor: str) -> Peaks:
         limits, channels = telling_values(self._network, tensor), self._groups.of_tensor.get(tensor)

@@ -1,5 +1,6 @@
 """A float32 constant and its smaller forms, each computed once for all the trials of a search."""
 
+from collections.abc import Hashable
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,7 @@ FEWEST_WEIGHTS = 256
 """A smaller tensor saves less than the node that would expand it costs."""
 FLOAT16_MIN = float(np.finfo(np.float16).smallest_normal)
 LARGEST_BIAS_STEPS = 2**30
+FINGERPRINT_VALUES = 256
 
 
 class Weight:
@@ -27,6 +29,13 @@ class Weight:
         found = range_of(self.values)
         release(self.values)
         return found
+
+    @property
+    def fingerprint(self) -> Hashable:
+        """The same for equal weights, and hardly ever for others. It reads only a few values."""
+        found = self.values.flat[:: self.values.size // FINGERPRINT_VALUES + 1].tobytes()
+        release(self.values)
+        return self.values.shape, found
 
     @property
     def peak(self) -> float:

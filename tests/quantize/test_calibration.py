@@ -149,3 +149,14 @@ def test_ids_are_fed_in_the_type_that_a_device_takes():
     ids = np.array([3, 1, 15, 8])
     [expected] = run(source, x=ids)
     assert abs(small.run({"x": ids})["y"] - expected).max() < 0.03 * abs(expected).max()
+
+
+def test_an_embedding_and_a_head_with_equal_weights_are_stored_once():
+    text = (
+        "net (int32[64] x) => (float[64, 512] y) { a = Gather (table, x) b = Tanh (a) y = MatMul (b, head) }"
+    )
+    table, ids = normal(512, 128), list(np.arange(512, dtype=np.int32).reshape(8, 64))
+    source = parsed(text, table=table, head=table.T.copy())
+    small = shrunk(source, "tflite", "int4-weights", ids[:6])
+    assert 8 * small.file.size / table.size < 5.5
+    assert error(source, small, ids[6:]) < 0.15

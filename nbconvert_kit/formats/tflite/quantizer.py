@@ -1,10 +1,12 @@
 """Lower precisions for a float32 TFLite file."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from types import MappingProxyType
+
+import numpy as np
 
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.tflite.draft import Draft
@@ -111,14 +113,18 @@ class TfliteShrinker(Shrinker):
 
 
 def _weights_of(file: TfliteFile) -> dict[FileTensor, Weight]:
-    """Tensors that share a buffer share a Weight, and so share a buffer again."""
-    shared: dict[tuple[int, tuple[int, ...]], Weight] = {}
+    """Equal tensors share a Weight, and so a buffer, even where a reader has untied an embedding."""
+    alike: dict[Hashable, list[Weight]] = {}
     weights = {}
     for graph in file.subgraphs:
         for tensor in floats(graph.tensors):
             if tensor.content is not None:
-                key = (tensor.table.buffer, tensor.stored_shape)
-                weights[tensor] = shared.setdefault(key, Weight(tensor.stored()))
+                weight = Weight(tensor.stored())
+                earlier = alike.setdefault(weight.fingerprint, [])
+                equal = (other for other in earlier if np.array_equal(other.values, weight.values))
+                weights[tensor] = next(equal, weight)
+                if weights[tensor] is weight:
+                    earlier.append(weight)
     return weights
 
 
