@@ -224,6 +224,17 @@ def test_apple_computes_from_an_int8_package_what_the_simulation_does():
     assert np.median(abs(by_apple - package.run(feeds)["y"])) == 0
 
 
+def test_apple_rounds_a_quantized_source_to_the_same_steps():
+    feeds = {"x": floats(8, 64)}
+    steps = {"scale": np.float32(2**-5), "zero": np.uint8(100)}
+    source = source_of(
+        "q = QuantizeLinear(x, scale, zero) y = DequantizeLinear(q, scale, zero)", feeds, steps
+    )
+    package = source.convert("coreml", check=False)
+    assert {"quantize", "dequantize"} <= set(accepted_operators(package))
+    assert_same(computed_by_apple(loaded_by_apple(package)[1], feeds)["y"], source.run(feeds)["y"])
+
+
 # Operators without value inference.
 
 
@@ -498,7 +509,7 @@ def test_every_core_operator_that_is_written_has_a_proof():
         for _, body, weights, free, feeds in (case.values for case in INFERRED)
     ]
     sources += [source_of(body, {"x": IMAGE}, weights) for _, body, weights, _ in TWINS]
-    proven = {"Recurrent", "Scatter"}
+    proven = {"Recurrent", "Rounded", "Scatter"}
     for source in sources:
         proven.update(node.op for node in pipeline.lower(source.file, TARGET).walk())
     assert set(TARGET.operators) - proven == set()
@@ -512,6 +523,7 @@ def test_every_mil_operator_that_the_writer_names_has_a_proof():
         )
         named.update(node.value for node in constants if node.value in SSAOpRegistry.core_ops)
     proven = {"const", "classify", "scatter", *map(str.lower, GATES), *INT8_OPERATORS}
+    proven.add("constexpr_blockwise_shift_scale")  # in tests/quantize/test_small_weights.py
     proven.update(*(case.values[0] for case in INFERRED), (twin[0] for twin in TWINS))
     assert named - proven == set()
 

@@ -119,7 +119,9 @@ def test_zero_points_are_written_out(dtype, zero, per_channel):
         *(run(m, x=normal(2, 3, 4)) for m in (converted.native, source)), strict=True
     ):
         np.testing.assert_allclose(actual, expected, atol=1e-6)
-    assert not converted.find("DequantizeLinear")
+    # The stored weight stays integer, with its zero point moved into it.
+    nodes = [node for node in converted.file.outline.nodes if node.op.endswith("Linear")]
+    assert not any(converted.file.weight(name).any() for node in nodes for name in node.inputs[2:])
 
 
 def ops_reading(converted, dtype):
