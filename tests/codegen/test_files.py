@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.compared import model_of, spec, weights
-from support.source_code import assert_same_results, run_module
+from support.source_code import assert_passes_ruff, assert_same_results, run_module
 
 import nbconvert_kit as nk
-from nbconvert_kit.formats.keras.code_file import text_of
+from nbconvert_kit.formats.keras.code_file import as_code, text_of
 from nbconvert_kit.formats.torch.from_graph.script import MODULE_ATTRIBUTES
 
 torch = pytest.importorskip("torch")
@@ -152,4 +152,17 @@ def test_names_stay_names(names):
 
 def test_no_layer_is_named_as_an_attribute_of_every_module():
     public = {name for name in dir(torch.nn.Module()) if name.islower() and not name.startswith("_")}
-    assert public <= MODULE_ATTRIBUTES
+    owners = {name: getattr(getattr(torch.nn.Module, name, None), "__module__", "torch") for name in public}
+    # Other packages add methods of their own, as transformers does.
+    assert {name for name, owner in owners.items() if owner.startswith("torch")} <= MODULE_ATTRIBUTES
+
+
+def test_a_name_may_be_one_that_keras_gives_its_operations(tmp_path):
+    def body(graph, x):
+        return graph.add("Sin", graph.add("Sin", graph.add("Mul", x, graph.constant(weights(3), "multiply"))))
+
+    file = as_code(model_of(body, [spec("sin", ("batch", 3))], [spec("sin_1", ("batch", 3))]).file)
+    (results,) = file.runtime.run([{"sin": X}])
+    assert_same_results(results.values(), [np.sin(np.sin(X * weights(3)))])
+    file.save(tmp_path / "net.py")
+    assert_passes_ruff(tmp_path / "net.py")

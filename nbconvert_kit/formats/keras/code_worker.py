@@ -10,8 +10,13 @@ from nbconvert_kit.codegen.running import Script
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.garbage_collection import defer_full_gc
 from nbconvert_kit.core.specs import Feeds, Results
+from nbconvert_kit.formats.keras.aliases import KerasModel
 
-_loaded = lru_cache(maxsize=2)(Script.load)
+
+@lru_cache(maxsize=2)
+def _loaded(script: Script) -> KerasModel:
+    keras.utils.clear_session(free_memory=False)  # so that operations are named as in a new process
+    return script.load()
 
 
 @defer_full_gc()

@@ -32,8 +32,18 @@ _GLOBALS = {
     "RepeatForBatch",
 }
 """What the functions may use, so that no variable has these names."""
-_AUTOMATIC_NAMES = {"activation", "concatenate", "permute", "reshape", "resizing", "softmax", "identity"}
-"""Keras gives these to layers without weights."""
+_UNSPELLED_KINDS = (
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "truedivide",
+    "matmul",
+    "negative",
+    "getitem",
+    "absolute",
+)
+"""Keras's names for the operations that the code writes as symbols, or by another name."""
 _DEEPEST = 300
 """Keras recurses once for each operation on a path, and a node may become several."""
 
@@ -134,12 +144,13 @@ def draft(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSp
     input_names = interface.identifiers(inputs, "inputs", _GLOBALS)
     output_names = interface.identifiers(outputs, "outputs", {*_GLOBALS, *input_names})
     layer_names = {spec.name for spec in (*inputs, *outputs)}
-    program = Program(_network(graph, input_names, outputs, output_names), _AUTOMATIC_NAMES, layer_names)
+    program = Program(_network(graph, input_names, outputs, output_names), (), layer_names)
     reserved = {*_GLOBALS, *program.titles.values()}
 
     weights: dict[str, Array] = {}
     has_constants = False
     for path, member in program.members():
+        layer_names.add("_".join(path))
         weights |= {f"{'_'.join(path)}/{index}": array for index, array in member.weights.items()}
         has_constants |= member.is_constant
 
@@ -147,6 +158,10 @@ def draft(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSp
     sections = ["\n".join(_FunctionPrinter(program, block, reserved).definition()) for block in blocks]
     function = "network" if has_constants else "build"
     sections.append(_network_function(function, program, graph, inputs, input_names, reserved))
+    taken = _taken_numbers(layer_names, "\n".join(sections))
+    if taken:
+        first_input = f"\n{INDENT}{input_names[0]} = "
+        sections[-1] = sections[-1].replace(first_input, f"\n{_skipping(taken)}{first_input}", 1)
     for name, helper in (("RepeatForBatch", _REPEAT_FOR_BATCH), ("Weight", _WEIGHT)):
         if any(re.search(rf"\b{name}\(", section) for section in sections):
             sections.insert(0, helper)
@@ -155,6 +170,28 @@ def draft(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSp
     body = "\n\n\n".join(section.strip("\n") for section in sections)
     docstring = interface.docstring("Keras 3", inputs, input_names, outputs, output_names)
     return Draft(f"{docstring}\n\n{_imports(body)}\n\n\n{body}\n", weights)
+
+
+def _taken_numbers(layer_names: Collection[str], code: str) -> list[tuple[str, int]]:
+    """The names that Keras might give to an operation too, such as `add_2`, each as its kind and number."""
+    called = re.findall(r"\b(?:ops|layers)\.(\w+)\((?![^()]*name=)|\b(RepeatForBatch)\(", code)
+    kinds = {*_UNSPELLED_KINDS, *("".join(names).replace("_", "").lower() for names in called)}
+    taken = []
+    for name in sorted(layer_names):
+        found = re.fullmatch(r"([a-z][a-z\d_]*?)(?:_(\d{1,5}))?", name)
+        if found and found[1].replace("_", "") in kinds:
+            taken.append((found[1], int(found[2] or 0)))
+    return taken
+
+
+def _skipping(taken: list[tuple[str, int]]) -> str:
+    lines = [
+        f"{INDENT}# Keras numbers unnamed operations by their kind. Skip the names that are taken.",
+        *lines_of(1, "for kind, number in ", literal(taken), ":"),
+        f"{INDENT * 2}while keras.backend.get_uid(kind) <= number:",
+        f"{INDENT * 3}pass",
+    ]
+    return "\n".join(lines)
 
 
 def _network(

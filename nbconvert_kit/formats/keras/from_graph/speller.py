@@ -198,7 +198,7 @@ class KerasSpeller(Speller):
         if maker is not None and maker.op in WITH_KERNELS and is_private and not self.facts.is_shared(maker):
             layer = layers.layer_for(maker)
             if layer is not None:
-                activated = layer._replace(settings=layer.settings | {"activation": name})
+                activated = Layer(layer.kind, layer.settings | {"activation": name}, layer.weights)
                 return Spelled(self._called(maker, activated), maker.op)
         return Spelled(call(f"ops.{name}", self.tensor(x, node).code), "SiLU" if name == "silu" else node.op)
 
@@ -214,7 +214,7 @@ class KerasSpeller(Speller):
         layer = layers.layer_for(pool)
         if layer is None or patterns.dropped_axes(node) != (1, 2):
             return None
-        return Spelled(self._called(pool, layer._replace(settings={})), pool.op)
+        return Spelled(self._called(pool, Layer(layer.kind, {})), pool.op)
 
     def _attention(self, node: Node) -> Spelled | None:
         """Keras has the heads after the steps, where the transposes around an attention put them."""
