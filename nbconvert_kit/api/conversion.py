@@ -9,6 +9,7 @@ from nbconvert_kit.api.already_int8 import keeping_its_scales, require_stated_sc
 from nbconvert_kit.api.compare import with_layers
 from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.api.lineage import Descent, descent, examples_of, followed
+from nbconvert_kit.api.mismatch import explained, is_a_fault
 from nbconvert_kit.api.model import Change, Model
 from nbconvert_kit.api.patch import as_onnx
 from nbconvert_kit.api.recorded import Recorded, compare_with_recording
@@ -42,14 +43,6 @@ File = TypeVar("File", bound=ModelFile)
 
 def _then(first: Translation[OnnxFile], second: Translation[File]) -> Translation[File]:
     return Translation(second.file, followed(second.origins, first.origins), first.notes + second.notes)
-
-
-def _differs_only_on_a_coarser_device(comparison: Comparison) -> bool:
-    """Such a file is right, and an app can ask its GPU for float32."""
-    differing = [other for other in comparison.further.values() if other.verdict == "differs"]
-    return bool(differing) and all(
-        other.precision != comparison.precision and other.outputs for other in differing
-    )
 
 
 class Conversion:
@@ -137,7 +130,7 @@ class Conversion:
     ) -> tuple[Translation[ModelFile], Comparison]:
         """With what the device's own software makes of the file."""
         tools = self._options.format.device_tools
-        if tools is None or comparison.verdict == "differs":
+        if tools is None or is_a_fault(comparison, self._options):
             return written, comparison
         survey = tools.survey(written.file, replace(self._request(), precision=self._terms.precision))
         errors = [finding for finding in survey.findings if finding.severity == "error"]
@@ -273,34 +266,9 @@ class Conversion:
             )
             comparison = replace(comparison, notes=(*comparison.notes, note))
 
-        is_lowered = self._options.shrinks and comparison.observations.in_float32 is not None
-        is_rounding = (is_lowered and not comparison.broken) or _differs_only_on_a_coarser_device(comparison)
-        if comparison.verdict != "differs" or is_rounding:
+        if not is_a_fault(comparison, self._options):
             return replace(result, comparison=comparison)
         if not is_recorded:
             comparison = with_layers(comparison, written.origins)
-        raise MismatchError(
-            self._mismatch(comparison, is_lowered), replace(result, comparison=comparison), comparison
-        )
-
-    def _mismatch(self, comparison: Comparison, is_lowered: bool) -> str:
-        label = " (simulated)" if comparison.simulated else ""
-        stage = ", already in float32" if self._options.shrinks and not is_lowered else ""
-        is_recorded = isinstance(comparison.reference, Recorded)
-        reference = "the recording" if is_recorded else "its source"
-        taken = [step.model.change.signature for step in self._source.history]
-        subject = next((f"The signature {name!r} of the" for name in reversed(taken) if name), "The")
-        subject += f" {self._options.title} model"
-        lines = [f"{subject} differs from {reference}{label}{stage}: {comparison.reason}"]
-        if comparison.first_divergence:
-            lines.append(repr(comparison.first_divergence))
-        if is_lowered:
-            lines.append("Choose a higher precision, or pass `max_error=` to keep sensitive layers in one.")
-        elif is_recorded:
-            lines.append("Check that the recorded inputs are the very arrays that the model was fed.")
-        elif not all(spec.is_static for spec in self._options.pinned(self._source.inputs)):
-            lines.append("If one size is enough, pin it with `inputs={name: shape}`.")
-        if self._given is None and not is_lowered and not is_recorded:
-            lines.append("To check only on inputs like your own, pass them as `samples=`.")
-        lines.append(MismatchError.LOOK_CLOSER)
-        return "\n".join(lines)
+        message = explained(comparison, self._source, self._options)
+        raise MismatchError(message, replace(result, comparison=comparison), comparison)
