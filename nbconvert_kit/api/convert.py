@@ -31,11 +31,10 @@ def convert(model: Model, to: str, given: Mapping[str, object]) -> Model:
             from nbconvert_kit.api.generation_check import converted
 
             return converted(model, options, lambda own: _convert_signatures(model, own, checks))
-        if len(model.signatures) > 1:
+        if len(model.signatures) > 1 or model.change.parts:
             return _convert_signatures(model, options, checks)
-        [only] = model.signatures.values()
         with _blockers_of(options):
-            conversion = _start(only, options, checks)
+            conversion = _start(model, options, checks)
             return conversion.checked(conversion.write())
 
 

@@ -110,3 +110,7 @@ def test_a_fix_reaches_the_signatures_that_it_applies_to(target, tmp_path):
     assert result.comparison.verdict == "agrees"
     found = result.signatures["decode"].run({"z": X})["decoded"]
     np.testing.assert_allclose(found, np.tanh(X @ WEIGHT), atol=1e-6)
+
+
+def test_a_lone_signature_keeps_the_name_that_it_was_given():
+    assert list(nk.combine(encode=encoder()).convert("tflite").signatures) == ["encode"]
