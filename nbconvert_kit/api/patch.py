@@ -8,7 +8,7 @@ from nbconvert_kit.api.signatures import combined_file, merged, saving_notes
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.edits import Edit
 from nbconvert_kit.core.errors import ModelError, attempt, reading
-from nbconvert_kit.core.findings import Fix
+from nbconvert_kit.core.findings import BlockedError, Fix
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.translation import Translation
 from nbconvert_kit.formats import registry
@@ -72,7 +72,8 @@ def _apply_where_possible(parts: Mapping[str, Model], fix: Fix, *, check: bool) 
     for name, part in parts.items():
         with attempt(failures):
             patched[name] = _apply(part, fix, check=check)
-    if len(failures) == len(parts) or len({part.format for part in patched.values()}) > 1:
+    is_blocked = any(isinstance(failure, BlockedError) for failure in failures)  # as by damaged weights
+    if is_blocked or len(failures) == len(parts) or len({part.format for part in patched.values()}) > 1:
         unchanged = [name for name in parts if patched[name] is parts[name]]
         raise ModelError(
             "\n".join(f"In {name!r}: {why}" for name, why in zip(unchanged, failures, strict=True))

@@ -47,19 +47,24 @@ def write_combined(files: Mapping[str, TensorFlowGraph], folder: Path) -> list[s
     return combination.state_names
 
 
-def _as_function_body(name: str, file: TensorFlowGraph) -> Graph:
-    """What the outputs need, with every large weight as a resource variable."""
+def refuse_if_uncombinable(name: str, file: TensorFlowGraph) -> None:
     graph = trimmed(file.fed, file.ends)
-    if file.inference.missing or any(op.weight is None for op in graph.of_kind(VARIABLES)):
-        raise ModelError(f"The signature {name!r} lacks nodes or weights. `model.diagnose()` says which.")
-    old_style = [op for op in freezable(graph, file.output_names) if op.kind != "VarHandleOp"]
-    graph = saving.with_large_constants_as_variables(frozen(graph, old_style))
-    if table_fillers(graph, graph.ops) or graph.of_kind(VARIABLES - {"VarHandleOp"}):
+    has_old_state = any(graph.source(spec.name).kind != "VarHandleOp" for spec in file.state)
+    if has_old_state or table_fillers(graph, graph.ops):
         raise ModelError(
             f"The signature {name!r} has a lookup table or TF1 state, so it can't share a new SavedModel. "
             f"Save each signature by itself, as with model.signatures[{name!r}].save(...)."
         )
-    return graph
+
+
+def _as_function_body(name: str, file: TensorFlowGraph) -> Graph:
+    """What the outputs need, with every large weight as a resource variable."""
+    refuse_if_uncombinable(name, file)
+    graph = trimmed(file.fed, file.ends)
+    if file.inference.missing or any(op.weight is None for op in graph.of_kind(VARIABLES)):
+        raise ModelError(f"The signature {name!r} lacks nodes or weights. `model.diagnose()` says which.")
+    old_style = [op for op in freezable(graph, file.output_names) if op.kind != "VarHandleOp"]
+    return saving.with_large_constants_as_variables(frozen(graph, old_style))
 
 
 def _identity(variable: Op) -> Hashable:

@@ -81,6 +81,8 @@ class Source:
     """Those that compute something else, unless the user has chosen this one. Edits leave them be."""
     is_part: bool = False
     """Whether `with_signature` took it from a model that is saved as the folder of `saved_signature`."""
+    whole: TensorFlowGraph | None = None
+    """The model that `with_signature` took it from, if that is saved as a new folder."""
     frozen_state: tuple[str, ...] = ()
     """In a signature that the user has chosen, the variables that only the others change."""
     other_outputs: tuple[str, ...] = ()
@@ -113,7 +115,7 @@ class TensorFlowGraph(ModelFile):
         """A model of another graph, with the same inputs and outputs unless they are given."""
         other_outputs = self.source.other_outputs if outputs is None else ()
         other_outputs = tuple(name for name in other_outputs if graph.has(name))
-        source = replace(self.source, size=None, saved_signature=None, needs="")
+        source = replace(self.source, size=None, saved_signature=None, whole=None, needs="")
         source = replace(source, other_outputs=other_outputs)
         inputs = self.input_names if inputs is None else inputs
         return TensorFlowGraph(graph, tuple(inputs), tuple(outputs or self.output_names), source)
@@ -157,6 +159,7 @@ class TensorFlowGraph(ModelFile):
             signature_name=name,
             other_signatures={},
             is_part=self.unchanged_folder is not None,
+            whole=None if self.unchanged_folder else self,
             is_trusted=source.is_trusted,
             needs=source.needs,
         )

@@ -233,7 +233,7 @@ def _graph_as_saved(file: TensorFlowGraph) -> Graph:
 
 def _is_saved_as_graph_file(file: TensorFlowGraph) -> bool:
     """Whether it came without a signature, and a GraphDef can hold its weights, its tables and its names."""
-    if file.source.kind == "SavedModel" or file.source.other_signatures:
+    if file.source.kind == "SavedModel" or file.source.other_signatures or file.source.whole:
         return False
     graph = _graph_as_saved(file)
     needs_setup = saving.valued_variables(graph) or table_fillers(graph, graph.ops)
@@ -260,12 +260,19 @@ def _run_graph_file(file: TensorFlowGraph, calls: Sequence[Feeds]) -> list[Resul
 
 
 @cached
-def _newly_saved_signature(file: TensorFlowGraph) -> SavedSignature:
+def _saved_folder(file: TensorFlowGraph) -> Blob:
     PACKAGE_WORKER.start()
     folder = Blob()
     file.save(folder.path)
+    return folder
+
+
+@cached
+def _newly_saved_signature(file: TensorFlowGraph) -> SavedSignature:
+    whole = file.source.whole or file
+    folder = _saved_folder(whole)
     spelling = Spelling(_graph_as_saved(file))
     inputs = {name: SignatureEnd(name, spelling.tensor(name)) for name in file.input_names}
     outputs = {name: SignatureEnd(name, spelling.tensor(name)) for name in file.output_names}
-    signature = file.source.signature_name if file.source.other_signatures else DEFAULT_SIGNATURE
+    signature = file.source.signature_name if whole.source.other_signatures else DEFAULT_SIGNATURE
     return SavedSignature(folder, TAGS, signature, inputs, outputs)

@@ -119,6 +119,10 @@ def test_other_signatures_are_listed_once_and_outlast_a_patch(dense, tmp_path):
     model = nk.load(dense)
     model.save(tmp_path / "frozen.pb")
     assert_close(nk.load(tmp_path / "frozen.negated.pb").run({"x": X})["scores"], -X @ W)
+    repaired = model.patch()
+    assert repaired.file.outline.weights == repaired.signatures["serving_default"].file.outline.weights
+    [results] = registry.runtime(repaired.file.with_signature("negated")).run_saved([{"x": X}])
+    assert_close(results["scores"], -X @ W)
     patched = tf.saved_model.load(str(model.patch(nk.fixes.rename("x", "z")).save(tmp_path / "patched")))
     assert_close(patched.signatures["serving_default"](z=tf.constant(X))["scores"].numpy(), X @ W)
     assert_close(patched.signatures["negated"](z=tf.constant(X))["scores"].numpy(), -X @ W)
