@@ -113,7 +113,7 @@ class TfliteShrinker(Shrinker):
 
 
 def _weights_of(file: TfliteFile) -> dict[FileTensor, Weight]:
-    """Equal tensors share a Weight, and so a buffer, even where a reader has untied an embedding."""
+    """Equal tensors share a Weight, and so a buffer, even where an exporter has untied an embedding."""
     alike: dict[Hashable, list[Weight]] = {}
     weights = {}
     for graph in file.subgraphs:
