@@ -92,6 +92,7 @@ class Body:
         self._source = source
         self._ops: dict[str, Op] = {}
         self._real_values: dict[FileTensor, str] = {}
+        self._tables = {operator.inputs[0] for operator in self._source.operators if operator.op == "GATHER"}
         self._weights: dict[tuple[FileTensor, Sequence[int]], str] = {}
         self._constants: dict[FileTensor, Array] = {}
         self._doubles = hidden_doubles(source)
@@ -262,6 +263,8 @@ class Body:
 
     def _reordered(self, tensor: FileTensor, order: Sequence[int]) -> str:
         steps, result_type = tensor.quantization, self.operator.outputs[0].spec.dtype
+        if tensor in self._tables and not steps and len(order) == 2:
+            return self.op("TfliteTiedHead", tensor, T=self.real_type(tensor))
         # Beside int8 weights, onnxruntime would round 16-bit activations to 8 bits.
         is_narrow = tensor.content is not None and tensor.stored().itemsize == 1
         if not steps or steps.block or not is_narrow or result_type == np.int16:

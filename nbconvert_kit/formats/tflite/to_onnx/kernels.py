@@ -15,6 +15,7 @@ from nbconvert_kit.hub.tensorflow.to_onnx.table import Laid, Tensor, kernel
 rule("TfliteReluN1To1 TfliteRelu0To1 TfliteHardSwish TflitePRelu TfliteGelu")(lambda x, *_: x.shape)
 rule("TfliteQuantize TfliteDequantize TfliteRound TfliteUpdateSlice")(lambda x, *_: x.shape)
 rule("TfliteWeight")(lambda *, stored: stored.shape)
+rule("TfliteTiedHead")(lambda table, *_: table.shape[::-1])
 
 
 def _gelu(f: Formula, x: str) -> str:
@@ -71,6 +72,12 @@ def weight(builder: Emitter, *, stored: Array, steps: Quantization, title: str) 
     axis = layout.index(steps.axis) if layout else steps.axis
     real = builder.add("DequantizeLinear", integers, *_parameters(steps, stored.dtype), axis=axis)
     return Laid(real, layout)
+
+
+@kernel("TfliteTiedHead")
+def tied_head(builder: Emitter, table: Tensor) -> str:
+    """An embedding's table, transposed by a node, since a transposed constant would be stored as well."""
+    return builder.add("Transpose", table, perm=[1, 0])
 
 
 @kernel("TfliteUpdateSlice")
