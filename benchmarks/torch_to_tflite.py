@@ -48,7 +48,8 @@ def converted(who: str, name: str, out: Path) -> tuple[float, float]:
 def loaded(path: Path, threads: int, example: np.ndarray, expected: np.ndarray) -> Interpreter:
     interpreter = Interpreter(str(path), num_threads=threads)
     interpreter.allocate_tensors()
-    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], example)
+    [port] = interpreter.get_input_details()
+    interpreter.set_tensor(port["index"], example.astype(port["dtype"]))  # the peer takes token ids as int32
     interpreter.invoke()
     found = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
     assert np.abs(found - expected).max() <= TOLERANCE * np.abs(expected).max(), f"{path} is wrong"
