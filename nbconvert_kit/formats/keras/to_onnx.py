@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.translation import Translation
 from nbconvert_kit.formats.keras.model import KerasFile
 from nbconvert_kit.formats.keras.tracing import trace
@@ -11,15 +10,6 @@ from nbconvert_kit.hub.model import OnnxFile
 
 
 def to_onnx(file: KerasFile, *, trainable: bool) -> Translation[OnnxFile]:
-    return _translate(file, trainable=True) if trainable else _for_inference(file)
-
-
-@cached
-def _for_inference(file: KerasFile) -> Translation[OnnxFile]:
-    return _translate(file, trainable=False)
-
-
-def _translate(file: KerasFile, *, trainable: bool) -> Translation[OnnxFile]:
     traced = trace(file, fused_layers=True)
     translation = tensorflow.to_onnx.to_onnx(traced.graph, trainable=trainable)
     keras_names = {spec.name: spec.name for spec in file.inputs + file.outputs}
