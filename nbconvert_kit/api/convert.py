@@ -1,7 +1,7 @@
 """`Model.convert`: converts each signature by itself, and puts them together again."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NoReturn
 
@@ -27,15 +27,21 @@ def convert(model: Model, to: str, given: Mapping[str, object]) -> Model:
     if options.check and options.format.runtimes:
         options.format.runtimes.start()
     with shown(f"Converting to {options.title}"), ExitStack() as checks:
-        if is_generating(model.file):
-            from nbconvert_kit.api.generation_check import converted
+        try:
+            return _convert(model, options, checks)
+        except BlockedError as error:
+            raise BlockedError(error.findings, f"Can't convert to {options.title} yet") from None
 
-            return converted(model, options, lambda own: _convert_signatures(model, own, checks))
-        if len(model.signatures) > 1 or model.change.parts:
-            return _convert_signatures(model, options, checks)
-        with _blockers_of(options):
-            conversion = _start(model, options, checks)
-            return conversion.checked(conversion.write())
+
+def _convert(model: Model, options: Options, checks: ExitStack) -> Model:
+    if is_generating(model.file):
+        from nbconvert_kit.api.generation_check import converted
+
+        return converted(model, options, lambda own: _convert_signatures(model, own, checks))
+    if len(model.signatures) > 1 or model.change.parts:
+        return _convert_signatures(model, options, checks)
+    conversion = _start(model, options, checks)
+    return conversion.checked(conversion.write())
 
 
 def _start(model: Model, options: Options, checks: ExitStack) -> Conversion:
@@ -55,9 +61,8 @@ def _convert_signatures(model: Model, options: Options, checks: ExitStack) -> Mo
     checks.enter_context(sharing_calibration())
     for name, own_options in _options_by_signature(model, options).items():
         try:
-            with _blockers_of(options):
-                conversion = _start(model.signatures[name], own_options, checks)
-                files[name] = conversion.write()
+            conversion = _start(model.signatures[name], own_options, checks)
+            files[name] = conversion.write()
         except BlockedError as error:
             if name == default:
                 raise
@@ -67,8 +72,7 @@ def _convert_signatures(model: Model, options: Options, checks: ExitStack) -> Mo
 
     progress.stage("combining the signatures", 0.6)
     file = combined_file(files)
-    with _blockers_of(options):
-        parts = {name: each.checked(file.with_signature(name)) for name, each in conversions.items()}
+    parts = {name: each.checked(file.with_signature(name)) for name, each in conversions.items()}
     missing = tuple(name for name in model.signatures if name not in parts)
     comparison = merged({name: part.comparison for name, part in parts.items() if part.comparison}, missing)
 
@@ -122,14 +126,6 @@ def _layers_for(model: Model, signature: str, layers: str | Iterable[str]) -> li
     names = {name: {*own.producers, *(node.name for node in own.nodes)} for name, own in outlines.items()}
     of_others = set().union(*names.values()) - names[signature]
     return [layer for layer in ([layers] if isinstance(layers, str) else layers) if layer not in of_others]
-
-
-@contextmanager
-def _blockers_of(options: Options) -> Iterator[None]:
-    try:
-        yield
-    except BlockedError as error:
-        raise BlockedError(error.findings, f"Can't convert to {options.title} yet") from None
 
 
 def _errors(findings: Sequence[Finding]) -> list[Finding]:

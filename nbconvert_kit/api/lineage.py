@@ -76,9 +76,10 @@ def initial_state(model: Model) -> dict[str, Array]:
         if step.model.file.state:
             known = _moved(step.model.file.initial_state, step.model, model)
             break
+    state_inputs = fed_back(model.file)
     state = {}
     for spec in model.inputs:
-        if spec.name not in fed_back(model.file):
+        if spec.name not in state_inputs:
             continue
         shape = [size if isinstance(size, int) else 1 for size in spec.shape or ()]
         value = np.array(known.get(spec.name, np.zeros(shape)))
