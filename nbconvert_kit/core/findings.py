@@ -24,6 +24,8 @@ class Fix(ABC):
 
     keeps_results: ClassVar[bool] = True
     """`convert` applies such a fix unasked, and still checks against the model before it."""
+    is_repeatable: ClassVar[bool] = True
+    """False where the result depends on more than the fix's fields, as on what `nk.rewrite` has defined."""
 
     @property
     @abstractmethod

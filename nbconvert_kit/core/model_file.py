@@ -6,7 +6,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, TypeVar, cast
+from typing import ClassVar, TypeVar, TypeVarTuple
 
 from nbconvert_kit.core.description import Description
 from nbconvert_kit.core.outline import Outline
@@ -128,16 +128,18 @@ class ModelFile(ABC):
 
 File = TypeVar("File", bound=ModelFile)
 Derived = TypeVar("Derived")
+Arguments = TypeVarTuple("Arguments")
 
 
-def cached(function: Callable[[File], Derived]) -> Callable[[File], Derived]:
-    """Work something out once for each file, and keep it for as long as the file lives."""
-    key = f"{function.__module__}.{function.__qualname__}"
+def cached(function: Callable[[File, *Arguments], Derived]) -> Callable[[File, *Arguments], Derived]:
+    """Work something out once for each file and other arguments, and keep it while the file lives."""
+    name = f"{function.__module__}.{function.__qualname__}"
 
     @functools.wraps(function)
-    def recall(file: File) -> Derived:
-        if key not in vars(file):
-            vars(file)[key] = function(file)
-        return cast(Derived, vars(file)[key])
+    def recall(file: File, *arguments: *Arguments) -> Derived:
+        known: dict[object, Derived] = vars(file).setdefault(name, {})
+        if arguments not in known:
+            known[arguments] = function(file, *arguments)
+        return known[arguments]
 
     return recall

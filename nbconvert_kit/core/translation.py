@@ -49,6 +49,8 @@ class Translation(Generic[Made]):
     notes: tuple[str, ...] = ()
     exact: Callable[[], Translation[ModelFile]] | None = None
     """Where `file` keeps a quantized source in integer kernels: the same with float32 kernels."""
+    can_be_shrunk: bool = True
+    """False where `file` has a form that suits only its own precision, as Winograd's convolutions do."""
 
 
 @dataclass(frozen=True)
@@ -63,3 +65,5 @@ class Request:
     """Either "int8" or "uint8", where inputs and outputs of real numbers are to become integers."""
     device: str | None = None
     """One of the format's `devices`, or None for the CPU."""
+    in_float32: Translation[ModelFile] | None = None
+    """What `write` gave for the same source and settings, for a quantizer to start from."""
