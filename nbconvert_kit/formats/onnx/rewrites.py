@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -51,6 +51,7 @@ class ExpandOperator(Named):
 
     op: str
     domain: str = ""
+    is_repeatable: ClassVar[bool] = False
 
     @property
     def description(self) -> str:
