@@ -50,7 +50,7 @@ def _in_float32(source: OnnxFile, request: Request, *, tune: bool) -> Translatio
     tuning = Tuning(winograd=request.precision == "float32")
     target = with_tuning(TARGET, tuning) if tune else TARGET
     graph = _lowered(source, request.device, target, spelling_out_rounding)
-    return _written(graph, source, request, tuning.notes)
+    return replace(_written(graph, source, request, tuning.notes), can_be_shrunk=not tuning.notes)
 
 
 def _in_integers(source: OnnxFile, request: Request) -> tuple[Translation[TfliteFile], list[Finding]]:
