@@ -29,10 +29,16 @@ MOST_CALIBRATED = 500
 class Shrunk:
     translation: Translation[ModelFile]
     in_float32: Callable[[], Translation[ModelFile]]
-    """Writes the same graph with no layer lowered."""
+    """Gives the same graph with no layer lowered: the earlier translation itself, if that is it."""
 
 
-def shrink(source: OnnxFile, options: Options, samples: Sequence[Feeds]) -> Shrunk:
+def shrink(
+    source: OnnxFile,
+    options: Options,
+    samples: Sequence[Feeds],
+    in_float32: Translation[ModelFile] | None = None,
+) -> Shrunk:
+    """`in_float32` is what the target's writer gave earlier, for the same source and settings."""
     to, precision, max_error = options.to, options.lower_precision, options.max_error
     _validate(to, precision, len(samples), max_error, options.has_budget)
     calibration = _for_calibration(samples, precision, options.has_budget)
@@ -42,7 +48,7 @@ def shrink(source: OnnxFile, options: Options, samples: Sequence[Feeds]) -> Shru
     elif precision == "float16" and isinstance(options.samples, str | PathLike):
         calibration = with_pixels(calibration)  # a bare folder's range of pixels is a guess
     shapes = shapes_of(samples[0]) if samples else {}
-    request = Request(precision, calibration, lambda: shapes, io=options.io, device=options.device)
+    request = Request(precision, calibration, lambda: shapes, options.io, options.device, in_float32)
     quantizer = registry.FORMATS[to].quantizer
     assert quantizer
     shrinker = quantizer.shrinker_for(source, request, options.of_target)

@@ -68,9 +68,12 @@ class Shrinker(ABC):
     def write(self, plan: Plan) -> Translation[ModelFile]:
         """A layer that can't take its level takes the nearest one above."""
 
+    @abstractmethod
     def in_float32(self) -> Translation[ModelFile]:
-        """The same graph with no layer lowered, and with the source's own inputs and outputs."""
-        return self.write({layer.name: Level.FLOAT32 for layer in self.layers})
+        """The same graph with no layer lowered, and with the source's own inputs and outputs.
+
+        Where that is `Request.in_float32`, it is the same object, which then needs no second check.
+        """
 
     def overflowing(self) -> set[str]:
         """The layers whose arithmetic float16 can't do."""

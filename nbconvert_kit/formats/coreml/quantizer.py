@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.coreml.from_graph.precision import Kept, nodes_of
 from nbconvert_kit.formats.coreml.from_graph.quantized import name_of
@@ -27,6 +28,7 @@ class CoreMLShrinker(Shrinker):
         self._writer = Writer(source, request, options)
         self._facts = Facts(source, request.calibration)
         self._precision = request.precision
+        self._earlier = request.in_float32
         self._samples = request.calibration
         show = partial(network_of, self._writer.graph)
         self._calibration = Calibration(request, show, self._gather)
@@ -44,6 +46,9 @@ class CoreMLShrinker(Shrinker):
 
     def overflowing(self) -> set[str]:
         return self._facts.overflowing()
+
+    def in_float32(self) -> Translation[ModelFile]:
+        return self._earlier or self._writer.write("float32")
 
     def _gather(self, statistics: Statistics) -> Statistics:
         """From the simulation of a float32 program, since Core ML shows no inner tensors."""

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from types import MappingProxyType
+from typing import cast
 
 import numpy as np
 
@@ -36,11 +37,8 @@ def shrinker_for(source: OnnxFile, request: Request, options: Mapping[str, objec
     if request.calibration:
         WORKER.start()  # while the graph is lowered
     tune = bool(options.get("tune", True))
-    full = write(source, request, tune=tune)
-    if request.precision == "int4-weights" and has_samples(request):
-        network = network_of(full.file.main, _weights_of(full.file))
-        full = replace(full, file=with_input_factors(full.file, network))
-    return TfliteShrinker(full, request, tune)
+    in_float32 = request.in_float32 or write(source, request, tune=tune)
+    return TfliteShrinker(cast(Translation[TfliteFile], in_float32), request, tune)
 
 
 class TfliteShrinker(Shrinker):
@@ -54,8 +52,11 @@ class TfliteShrinker(Shrinker):
         }
     )
 
-    def __init__(self, full: Translation[TfliteFile], request: Request, tune: bool) -> None:
-        self._full = full
+    def __init__(self, in_float32: Translation[TfliteFile], request: Request, tune: bool) -> None:
+        self._in_float32 = self._full = in_float32
+        if request.precision == "int4-weights" and has_samples(request):
+            network = network_of(in_float32.file.main, _weights_of(in_float32.file))
+            self._full = replace(in_float32, file=with_input_factors(in_float32.file, network))
         self._request = request
         self._tune = tune
 
@@ -94,7 +95,7 @@ class TfliteShrinker(Shrinker):
         return _weights_of(self._full.file)
 
     def in_float32(self) -> Translation[TfliteFile]:
-        return self._full
+        return self._in_float32
 
     def write(self, plan: Plan) -> Translation[TfliteFile]:
         file, choices = self._full.file, self._calibration.choices(plan)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.translation import Origin, Request, Translation
 from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.hub.model import OnnxFile
@@ -42,6 +43,8 @@ class OnnxShrinker(Shrinker):
         """`finish` is the target's last step, which every written file goes through."""
         file = _in_opset_from(in_float32.file, _oldest_opset(request.precision, for_tensorrt))
         self._in_float32 = replace(in_float32, file=file)
+        self._has_newer_opset = opset_of(file.proto) > opset_of(in_float32.file.proto)
+        self._earlier = request.in_float32
         samples = feeds_for(self._in_float32, request.calibration)
         self._facts = Facts(file, samples)
         show = partial(network_of, file, self._facts.weights(file.proto.graph))
@@ -68,8 +71,10 @@ class OnnxShrinker(Shrinker):
     def overflowing(self) -> set[str]:
         return self._facts.overflowing()
 
-    def in_float32(self) -> Translation[OnnxFile]:
-        return self._finish(self._in_float32)
+    def in_float32(self) -> Translation[ModelFile]:
+        if self._has_newer_opset:
+            return replace(self._finish(self._in_float32), can_be_shrunk=False)
+        return self._earlier or self._finish(self._in_float32)
 
     def write(self, plan: Plan) -> Translation[OnnxFile]:
         source, choices = self._in_float32, self._calibration.choices(plan)
