@@ -23,6 +23,11 @@ class Cost:
     succeeded: bool
     output: str
 
+    @property
+    def printed_seconds(self) -> list[float]:
+        """The times that the program measured itself, and printed as "seconds 1.5"."""
+        return [float(line.split()[1]) for line in self.output.splitlines() if line.startswith("seconds ")]
+
 
 def _resident(root: psutil.Process) -> int:
     total = 0

@@ -20,9 +20,11 @@ def _import_seconds(module: str) -> float:
 
 def main() -> None:
     rows = to_tflite.measure(peers.corpus())
+    warm = to_tflite.warm_ratios(peers.corpus())
     imports = [_import_seconds("nbconvert_kit") / _import_seconds("numpy") for _ in range(IMPORT_RUNS)]
     ratios = [
         *to_tflite.ratios(rows),
+        ["ONNX to TFLite in a warm process: time", "onnx2tf", "0.2", ratio_text(warm)],
         *facenet.ratios(),
         ["`import nbconvert_kit`", "`import numpy`", "1.5", ratio_text(imports)],
     ]

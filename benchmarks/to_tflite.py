@@ -1,4 +1,4 @@
-"""ONNX to TFLite beside onnx2tf: cold, in a warm process, and the speed of the converted model.
+"""ONNX to TFLite beside onnx2tf: cold time, memory, and the speed of the converted model.
 
     python benchmarks/to_tflite.py [CASE_FOLDER...]
 
@@ -56,7 +56,6 @@ class Row:
     cold: tuple[Cost, Cost]
     milliseconds: tuple[float | None, float | None]
     """None for a file that is wrong or doesn't run."""
-    warm: tuple[float, float] = (0, 0)
 
 
 def _job(case: Path, work: Path, label: str) -> list[str]:
@@ -103,9 +102,13 @@ def median_milliseconds(interpreters: Sequence[Any]) -> Any:
     return tuple(1000 * statistics.median(times[i]) if i else None for i in interpreters)
 
 
+def _with_commands_of(peer: Path) -> dict[str, str]:
+    return {**os.environ, "PATH": f"{peer}{os.pathsep}{os.environ['PATH']}"}
+
+
 def measure(cases: Sequence[Path]) -> list[Row]:
     peer = peers.environment("onnx2tf")
-    environment = {**os.environ, "PATH": f"{peer}{os.pathsep}{os.environ['PATH']}"}
+    environment = _with_commands_of(peer)
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
@@ -119,17 +122,21 @@ def measure(cases: Sequence[Path]) -> list[Row]:
                 Row(case.name, (ours, theirs), median_milliseconds([_if_right(f, case) for f in files]))
             )
             shutil.rmtree(work / "theirs", ignore_errors=True)
-        warm = []
-        for python, code in ((sys.executable, OURS), (peer / "python", THEIRS)):
-            smallest = min(cases, key=lambda case: (case / "model.onnx").stat().st_size)
-            jobs = [_job(case, work, f"warm{number}") for number, case in enumerate([smallest, *cases])]
-            output = cold([python, "-c", code + EACH_TIMED, json.dumps(jobs)], work, environment).output
-            warm.append(
-                [float(line.split()[1]) for line in output.splitlines() if line.startswith("seconds ")][1:]
-            )
-    for row, *pair in zip(rows, *warm, strict=True):
-        row.warm = (pair[0], pair[1])
     return rows
+
+
+def warm_ratios(cases: Sequence[Path]) -> list[float]:
+    """Each tool converts all the cases in one process, after the smallest as a warm-up."""
+    peer = peers.environment("onnx2tf")
+    smallest = min(cases, key=lambda case: (case / "model.onnx").stat().st_size)
+    times = []
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        for python, code in ((sys.executable, OURS), (peer / "python", THEIRS)):
+            jobs = [_job(case, work, f"warm{number}") for number, case in enumerate([smallest, *cases])]
+            cost = cold([python, "-c", code + EACH_TIMED, json.dumps(jobs)], work, _with_commands_of(peer))
+            times.append(cost.printed_seconds[1:])
+    return [ours / theirs for ours, theirs in zip(*times, strict=True)]
 
 
 def details(rows: Sequence[Row]) -> str:
@@ -137,12 +144,11 @@ def details(rows: Sequence[Row]) -> str:
         return " / ".join("fails" if value is None else f"{value:,.{digits}f}" for value in values)
 
     return table(
-        ["ours / onnx2tf", "cold, s", "warm, s", "peak MB", "converted model, ms"],
+        ["ours / onnx2tf", "cold, s", "peak MB", "converted model, ms"],
         [
             [
                 row.name,
                 both([cost.seconds for cost in row.cold], 2),
-                both(row.warm, 2),
                 both([cost.megabytes for cost in row.cold], 0),
                 both(row.milliseconds, 2),
             ]
@@ -153,15 +159,17 @@ def details(rows: Sequence[Row]) -> str:
 
 def ratios(rows: Sequence[Row]) -> list[list[str]]:
     """The work, the peer, the goal, and what was measured."""
-    large = [row.cold for row in rows if row.cold[1].megabytes > LARGE_MEGABYTES]
-    times = (row.milliseconds for row in rows)
+    converted = [row.cold for row in rows if row.cold[1].succeeded]
+    large = [(ours, peer) for ours, peer in converted if peer.megabytes > LARGE_MEGABYTES]
+    both_right = [row.milliseconds for row in rows if all(row.milliseconds)]
     found = {
-        ("ONNX to TFLite, cold: time", "0.2"): [row.cold[0].seconds / row.cold[1].seconds for row in rows],
+        ("ONNX to TFLite, cold: time", "0.1"): [ours.seconds / peer.seconds for ours, peer in converted],
         ("the same: memory, where the peer needs over 1 GB", "0.5"): [
-            a.megabytes / b.megabytes for a, b in large
+            ours.megabytes / peer.megabytes for ours, peer in large
         ],
-        ("the same in a warm process: time", "0.2"): [row.warm[0] / row.warm[1] for row in rows],
-        ("the converted model in LiteRT, where both are right", "0.85"): [a / b for a, b in times if a and b],
+        ("the converted model in LiteRT, where both are right", "0.85"): [
+            ours / peer for ours, peer in both_right
+        ],
     }
     return [[work, "onnx2tf", goal, ratio_text(values)] for (work, goal), values in found.items() if values]
 

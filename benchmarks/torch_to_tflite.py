@@ -41,8 +41,7 @@ def converted(who: str, name: str, out: Path) -> tuple[float, float]:
     """Seconds and megabytes."""
     python = peers.environment("litert-torch") / "python" if who == "peer" else sys.executable
     cost = cold_python(PROGRAM, Path(__file__).parent, who, name, out, python=python)
-    [line] = [line for line in cost.output.splitlines() if line.startswith("seconds ")]
-    return float(line.split()[1]), cost.megabytes
+    return cost.printed_seconds[0], cost.megabytes
 
 
 def loaded(path: Path, threads: int, example: np.ndarray, expected: np.ndarray) -> Interpreter:
