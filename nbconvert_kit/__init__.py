@@ -13,13 +13,16 @@ if TYPE_CHECKING:
     from nbconvert_kit.api.model import Model as Model
     from nbconvert_kit.api.model import Step as Step
     from nbconvert_kit.api.recorded import recorded as recorded
+    from nbconvert_kit.api.report import report as report
     from nbconvert_kit.api.tradeoffs import tradeoffs as tradeoffs
     from nbconvert_kit.core.errors import MismatchError as MismatchError
     from nbconvert_kit.core.errors import ModelError as ModelError
     from nbconvert_kit.core.findings import Finding as Finding
     from nbconvert_kit.core.specs import TensorSpec as TensorSpec
+    from nbconvert_kit.formats.onnx.rewrites import rewrite as rewrite
     from nbconvert_kit.samples.photos import photos as photos
     from nbconvert_kit.verify.result import Comparison as Comparison
+    from nbconvert_kit.widgets.workbench import workbench as workbench
 
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {

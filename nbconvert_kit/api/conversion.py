@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import TypeVar, cast
 
+from nbconvert_kit.api import float32_conversions
 from nbconvert_kit.api.already_int8 import keeping_its_scales, require_stated_scales
 from nbconvert_kit.api.compare import with_layers
 from nbconvert_kit.api.convert_options import Options
+from nbconvert_kit.api.float32_conversions import Float32Conversion
 from nbconvert_kit.api.lineage import Descent, descent, examples_of, followed
 from nbconvert_kit.api.mismatch import explained, is_a_fault
 from nbconvert_kit.api.model import Change, Model
-from nbconvert_kit.api.patch import as_onnx
 from nbconvert_kit.api.recorded import Recorded, compare_with_recording
 from nbconvert_kit.api.samples import samples_for
+from nbconvert_kit.api.to_hub import chained, hub_for
 from nbconvert_kit.core import heap, progress
 from nbconvert_kit.core.errors import MismatchError, attempt
 from nbconvert_kit.core.findings import BlockedError
@@ -21,7 +22,6 @@ from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.op_categories import coarsest
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.core.translation import Request, Translation
-from nbconvert_kit.formats import registry
 from nbconvert_kit.hub.describing import Prepared
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.samples.given import Samples
@@ -38,12 +38,6 @@ from nbconvert_kit.verify.runner import Runner
 BUDGET_SAMPLES = 8
 CALIBRATION_SAMPLES = 500
 
-File = TypeVar("File", bound=ModelFile)
-
-
-def _then(first: Translation[OnnxFile], second: Translation[File]) -> Translation[File]:
-    return Translation(second.file, followed(second.origins, first.origins), first.notes + second.notes)
-
 
 class Conversion:
     """The work on a source that nothing of its own blocks. It is the last of `lineage`."""
@@ -57,6 +51,8 @@ class Conversion:
         self._written: Translation[ModelFile]
         self._to_hub: Pairing
         self._in_float32: Translation[ModelFile] | None = None
+        """Where the result is in a lower precision: the same conversion in float32, for the check."""
+        self._kept: Float32Conversion | None = None
 
     def write(self) -> ModelFile:
         options = self._options
@@ -64,16 +60,16 @@ class Conversion:
             count = BUDGET_SAMPLES if options.has_budget else 2
             self._check.start_generated(count, examples_of(self._source))
         progress.stage("reading the graph", 0.1)
-        hub, options = keeping_its_scales(self._hub(), options)
+        hub, options = keeping_its_scales(hub_for(self._source.file, options), options)
         self._options = options
         prepared = self._prepared(hub.file)
-        hub = _then(hub, prepared.source)
-        self._to_hub = to_hub = self._pair(hub)
+        hub = chained(hub, prepared.source)
+        self._to_hub = self._pair(hub)
         if options.samples is not None:
             self._given = samples_for(
                 self._source,
                 options.samples,
-                to_hub,
+                self._to_hub,
                 calibrates=options.calibrates,
                 prefers_candidate=bool(options.layout),
                 images=options.of_target.get("images"),
@@ -81,13 +77,13 @@ class Conversion:
 
         progress.stage(f"writing {options.title}", 0.35)
         if options.shrinks:
-            self._written, self._in_float32 = self._shrink(hub, to_hub, prepared.keywords)
+            self._written, self._in_float32 = self._shrink(hub, prepared.keywords)
         else:
-            written = self._write(hub, prepared.keywords)
+            written = self._write(hub.file, prepared.keywords)
             require_stated_scales(hub.file, written.file, options)
-            self._written = _then(hub, written)
+            self._written = chained(hub, written)
             if written.exact and options.check:
-                self._in_float32 = _then(hub, written.exact())
+                self._in_float32 = chained(hub, written.exact())
         self._written = prepared.finish(self._written)
         if self._in_float32:
             self._in_float32 = prepared.finish(self._in_float32)
@@ -103,13 +99,31 @@ class Conversion:
 
         progress.stage("checking against the source", 0.7)
         if self._in_float32 is None:
-            return self._confirmed(*self._surveyed(written, self._compare(written, self._terms)))
-        # A fault of the converter must not pass as rounding.
-        exact = self._compare(self._in_float32, Terms(), briefly=True)
-        self._confirmed(self._in_float32, exact)
-        comparison = self._compare(written, self._terms)
-        seen = replace(comparison.observations, in_float32=exact.observations)
-        return self._confirmed(*self._surveyed(written, replace(comparison, observations=seen)))
+            comparison = self._compare(written, self._terms)
+            self._keep(comparison)
+        else:
+            in_float32 = self._observed_in_float32(self._in_float32)
+            comparison = self._compare(written, self._terms)
+            seen = replace(comparison.observations, in_float32=in_float32)
+            comparison = replace(comparison, observations=seen)
+        return self._confirmed(*self._surveyed(written, comparison))
+
+    def _observed_in_float32(self, written: Translation[ModelFile]) -> Observations:
+        """Raises if it differs: a fault of the converter must not pass as rounding."""
+        if self._kept and self._kept.on_generated_samples and self._has_only_generated_samples:
+            return self._kept.on_generated_samples
+        comparison = self._compare(written, Terms(), briefly=True)
+        self._confirmed(written, comparison)
+        self._keep(comparison)
+        return comparison.observations
+
+    def _keep(self, in_float32: Comparison) -> None:
+        if self._kept and self._has_only_generated_samples and in_float32.verdict == "agrees":
+            self._kept.on_generated_samples = in_float32.observations
+
+    @property
+    def _has_only_generated_samples(self) -> bool:
+        return self._options.samples is None and self._options.reference is None
 
     @property
     def _runs_the_source(self) -> bool:
@@ -145,28 +159,6 @@ class Conversion:
         notes = (*(finding.message for finding in survey.findings), *written.notes)
         return replace(written, notes=notes), comparison
 
-    def _hub(self) -> Translation[OnnxFile]:
-        """The source as ONNX, with the sizes and the layout that were asked for."""
-        source, options = self._source.file, self._options
-        specs = options.pinned(source.inputs)
-        is_pinned = specs != source.inputs
-        resized = source
-        if is_pinned:
-            with attempt():  # a format that can't be resized is pinned as ONNX
-                shapes = {spec.name: spec.shape for spec in specs}
-                resized = registry.editor(source).select(
-                    source, shapes, [spec.name for spec in source.outputs]
-                )
-        hub = as_onnx(resized, trainable=options.format.is_trainable)
-        if is_pinned and resized is source:
-            pins = {own.name: spec.shape for own, spec in zip(hub.file.inputs, specs, strict=True)}
-            hub = replace(hub, file=cast(OnnxFile, registry.editor(hub.file).select(hub.file, pins, None)))
-        if options.layout is None:
-            return hub
-        from nbconvert_kit.hub.layout import with_layout
-
-        return _then(hub, with_layout(hub.file, options.layout))
-
     def _prepared(self, hub: OnnxFile) -> Prepared:
         """With the images, labels and metadata that were asked for, or else the source's own."""
         describer, keywords = self._options.format.describer, self._options.of_target
@@ -181,31 +173,49 @@ class Conversion:
         return pair_converted(Runner(source, source), Runner(made, made), translation.origins)
 
     def _request(self) -> Request:
-        options = self._options
+        return Request(example_shapes=self._example_shapes, io=self._options.io, device=self._options.device)
 
-        def example_shapes() -> dict[str, tuple[int, ...]]:
-            if options.check:
-                with attempt():
-                    return shapes_of(self._to_hub.feeds(self._check.first.samples[0]))
-            return {}
+    def _example_shapes(self) -> dict[str, tuple[int, ...]]:
+        if self._options.check:
+            with attempt():
+                return shapes_of(self._to_hub.feeds(self._check.first.samples[0]))
+        return {}
 
-        return Request(example_shapes=example_shapes, io=options.io, device=options.device)
+    def _settings(self, hub: OnnxFile, keywords: Mapping[str, object]) -> str:
+        is_static = all(spec.is_static for spec in hub.inputs)
+        return repr((self._options.device, dict(keywords), None if is_static else self._example_shapes()))
 
-    def _write(self, hub: Translation[OnnxFile], keywords: Mapping[str, object]) -> Translation[ModelFile]:
+    def _write(self, hub: OnnxFile, keywords: Mapping[str, object]) -> Translation[ModelFile]:
         options = self._options
         if self._given and options.check:
             self._check.start_on(self._given)
-        return options.writer.write(hub.file, self._request(), **keywords)
+        written = options.writer.write(hub, self._request(), **keywords)
+        if options.check and options.format.quantizer and not written.exact:
+            self._kept = Float32Conversion(written, self._settings(hub, keywords))
+            float32_conversions.remember(hub, options.to, self._kept)
+        return written
 
     def _shrink(
-        self, hub: Translation[OnnxFile], to_hub: Pairing, keywords: Mapping[str, object]
+        self, hub: Translation[OnnxFile], keywords: Mapping[str, object]
     ) -> tuple[Translation[ModelFile], Translation[ModelFile] | None]:
         """The result, and for the check the same conversion in float32."""
         from nbconvert_kit.api.shrink import shrink
 
-        options, samples = replace(self._options, of_target=keywords), self._calibration()
-        shrunk = shrink(hub.file, options, [to_hub.feeds(sample) for sample in samples])
-        return _then(hub, shrunk.translation), _then(hub, shrunk.in_float32()) if options.check else None
+        options = replace(self._options, of_target=keywords)
+        samples = [self._to_hub.feeds(sample) for sample in self._calibration()]
+        if not options.check:
+            return chained(hub, shrink(hub.file, options, samples).translation), None
+
+        settings = self._settings(hub.file, keywords)
+        earlier = float32_conversions.recall(hub.file, options.to, settings)
+        shrunk = shrink(hub.file, options, samples, earlier.written if earlier else None)
+        in_float32 = shrunk.in_float32()
+        if earlier and earlier.written.file is in_float32.file:
+            self._kept = earlier
+        else:
+            self._kept = Float32Conversion(in_float32, settings)
+            float32_conversions.remember(hub.file, options.to, self._kept)
+        return chained(hub, shrunk.translation), chained(hub, in_float32)
 
     def _calibration(self) -> Sequence[Feeds]:
         if self._given is None:

@@ -8,9 +8,10 @@ from typing import NoReturn
 from nbconvert_kit.api.conversion import Conversion
 from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.api.lineage import Descent, descent, equivalents, followed
-from nbconvert_kit.api.model import Model
-from nbconvert_kit.api.patch import as_onnx, repair
+from nbconvert_kit.api.model import Model, has_parts
+from nbconvert_kit.api.patch import repair
 from nbconvert_kit.api.signatures import combined_file, left_out, merged, samples_by_signature, saving_notes
+from nbconvert_kit.api.to_hub import as_onnx
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.findings import BlockedError, Finding
@@ -24,7 +25,7 @@ from nbconvert_kit.verify.check import Check
 
 def convert(model: Model, to: str, given: Mapping[str, object]) -> Model:
     options = Options.parse(to, given)
-    if options.check and options.format.runtimes:
+    if options.format.runtimes and (options.check or options.samples is not None):
         options.format.runtimes.start()
     with shown(f"Converting to {options.title}"), ExitStack() as checks:
         try:
@@ -38,7 +39,7 @@ def _convert(model: Model, options: Options, checks: ExitStack) -> Model:
         from nbconvert_kit.api.generation_check import converted
 
         return converted(model, options, lambda own: _convert_signatures(model, own, checks))
-    if len(model.signatures) > 1 or model.change.parts:
+    if has_parts(model):
         return _convert_signatures(model, options, checks)
     conversion = _start(model, options, checks)
     return conversion.checked(conversion.write())

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nbconvert_kit.api.model import Model
-from nbconvert_kit.api.patch import as_onnx, repair
+from nbconvert_kit.api.patch import repair
 from nbconvert_kit.api.signatures import left_out
 from nbconvert_kit.core.errors import CancelledError, InternalError, ModelError, reading
 from nbconvert_kit.core.findings import BlockedError, Finding, Findings
@@ -53,6 +53,8 @@ def _findings(model: Model, target: str | None, device: str | None) -> list[Find
 
 
 def _blockers(model: Model, target: str, device: str | None) -> list[Finding]:
+    from nbconvert_kit.api.to_hub import as_onnx
+
     try:
         repaired = repair(model, may_change_results=True).file
         left = [finding for finding in registry.findings(repaired, target) if finding.severity == "error"]

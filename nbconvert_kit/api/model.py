@@ -111,9 +111,9 @@ class Model(Shown):
         """Each way to call the model, as a Model of its own. The first is the default one."""
         if self.change.parts:
             return dict(self.change.parts)
-        if len(self.file.signatures) == 1 and not isinstance(self.file, CombinedFile):
-            return dict.fromkeys(self.file.signatures, self)
-        return dict(self._selected)
+        if has_parts(self):
+            return dict(self._selected)
+        return dict.fromkeys(self.file.signatures, self)
 
     @cached_property
     def _selected(self) -> Mapping[str, Model]:
@@ -326,6 +326,11 @@ class Model(Shown):
             effect = f"Before and after the change: {self.comparison}"
         parts = [headline, table(ends, indent=2), findings or "", self.conversion_check or "", effect]
         return "\n".join(str(part) for part in (*parts, *self.change.notes) if part)
+
+
+def has_parts(model: Model) -> bool:
+    """Whether its signatures are Models of their own: it has several, or one that `nk.combine` has named."""
+    return bool(model.change.parts) or len(model.file.signatures) > 1 or isinstance(model.file, CombinedFile)
 
 
 def check_model(value: object, function: str) -> None:

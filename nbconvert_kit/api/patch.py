@@ -1,26 +1,20 @@
 """Applies fixes, one Step each."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, cast
 
-from nbconvert_kit.api.model import Change, Model
+from nbconvert_kit.api.model import Change, Model, has_parts
 from nbconvert_kit.api.signatures import combined_file, merged, saving_notes
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.edits import Edit
 from nbconvert_kit.core.errors import ModelError, attempt, reading
 from nbconvert_kit.core.findings import BlockedError, Fix
-from nbconvert_kit.core.model_file import ModelFile
-from nbconvert_kit.core.translation import Translation
+from nbconvert_kit.core.model_file import ModelFile, cached
 from nbconvert_kit.formats import registry
-
-if TYPE_CHECKING:
-    from nbconvert_kit.hub.model import OnnxFile
 
 
 def patch(model: Model, fixes: Sequence[Fix], *, check: bool = True) -> Model:
-    if len(model.signatures) > 1:
+    if has_parts(model):
         return _patch_signatures(model, fixes, check=check)
-    [model] = model.signatures.values()
     if not fixes:
         patched = repair(model, may_change_results=True)
     else:
@@ -96,23 +90,16 @@ def repair(model: Model, *, may_change_results: bool) -> Model:
         if not offers:
             return model
         progress.checkpoint()
-        applied.append(offers[0])
-        model = _apply(model, offers[0], check=True)
+        fix = offers[0]
+        applied.append(fix)
+        file = _repaired(model.file, fix) if fix.is_repeatable else registry.apply(fix, model.file)
+        model = _after(model, fix, file, check=True)
 
 
-def as_onnx(file: ModelFile, *, trainable: bool = False) -> "Translation[OnnxFile]":
-    """A repaired model's ONNX form, with the operators that `nk.rewrite` defines written out."""
-    from nbconvert_kit.hub.operators import REWRITES
-
-    with reading("this model"):  # a translator is the first to read every attribute and weight
-        hub = registry.to_onnx(file, trainable=trainable)
-    for _ in REWRITES:  # one definition may use another
-        found = next((f for f in registry.findings(hub.file) if f.code == "rewritten-operator"), None)
-        if found is None:
-            break
-        rewritten = cast("OnnxFile", registry.apply(found.fixes[0], hub.file))
-        hub = Translation(rewritten, hub.origins, (*hub.notes, found.message))
-    return hub
+@cached
+def _repaired(file: ModelFile, fix: Fix) -> ModelFile:
+    """The same file each time, so that what one conversion has worked out about it serves the next."""
+    return registry.apply(fix, file)
 
 
 def _is_measured(fix: Fix) -> bool:
@@ -129,8 +116,11 @@ def _checked(fix: object) -> Fix:
 
 
 def _apply(model: Model, fix: Fix, *, check: bool) -> Model:
+    return _after(model, fix, registry.apply(fix, model.file), check=check)
+
+
+def _after(model: Model, fix: Fix, file: ModelFile, *, check: bool) -> Model:
     option = ", check=False" if _is_measured(fix) and not check else ""
     code = f"model = model.patch({fix.code}{option})"
     title = fix.description[:1].upper() + fix.description[1:]
-    file = registry.apply(fix, model.file)
     return Model(file, Change(title, code, fix.notes, model, fix, fix.origins(model.file)))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from nbconvert_kit.core.description import Description
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.outline import Outline
 from nbconvert_kit.core.quantization import Quantization
@@ -39,6 +40,14 @@ class CombinedFile(ModelFile):
     @property
     def state(self) -> tuple[TensorSpec, ...]:
         return self.default.state
+
+    @property
+    def initial_state(self) -> Feeds:
+        return self.default.initial_state
+
+    @property
+    def app_description(self) -> Description:
+        return self.default.app_description
 
     @property
     def optional_inputs(self) -> Feeds:

@@ -20,7 +20,7 @@ Severity = Literal["error", "warning", "info"]
 
 
 class Fix(ABC):
-    """A repair or a hand edit. Subclasses are frozen dataclasses, so that they pickle and compare."""
+    """A repair or a hand edit. Subclasses are frozen dataclasses, so that they pickle, compare and hash."""
 
     keeps_results: ClassVar[bool] = True
     """`convert` applies such a fix unasked, and still checks against the model before it."""

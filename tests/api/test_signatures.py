@@ -114,3 +114,10 @@ def test_a_fix_reaches_the_signatures_that_it_applies_to(target, tmp_path):
 
 def test_a_lone_signature_keeps_the_name_that_it_was_given():
     assert list(nk.combine(encode=encoder()).convert("tflite").signatures) == ["encode"]
+
+
+def test_a_patch_keeps_the_name_of_a_lone_signature():
+    patched = nk.combine(encode=encoder()).patch(nk.fixes.rename("z", "code"))
+    assert list(patched.signatures) == ["encode"]
+    assert list(patched.convert("tflite").signatures) == ["encode"]
+    np.testing.assert_allclose(patched.run({"x": X})["code"], X @ WEIGHT, atol=1e-6)
