@@ -6,7 +6,7 @@ from support.onnx_text import normal, parsed
 
 import nbconvert_kit as nk
 from nbconvert_kit.core.outline import Node
-from nbconvert_kit.formats.tflite.kernel_matching import Event, operators_behind
+from nbconvert_kit.formats.tflite.profiling.kernel_matching import Event, operators_behind
 
 BLOCK = """g (float[1, 16, size, size] image) => (float[1, 10] scores) {
     [first] a = Conv <pads = [1, 1, 1, 1]> (image, kernel)

@@ -7,7 +7,7 @@ from support.onnx_text import normal, parsed, run
 
 import nbconvert_kit as nk
 from nbconvert_kit.core.translation import Request
-from nbconvert_kit.formats.tflite.integer_kernels import float_operators
+from nbconvert_kit.formats.tflite.quantized.kernels import float_operators
 from nbconvert_kit.formats.tflite.quantizer import shrinker_for
 from nbconvert_kit.quantize.plans import Level
 

@@ -14,7 +14,7 @@ from support.tflite_files import in_litert
 
 import nbconvert_kit as nk
 from nbconvert_kit.core.quantization import Quantization
-from nbconvert_kit.formats.tflite.integer_kernels import float_operators
+from nbconvert_kit.formats.tflite.quantized.kernels import float_operators
 from nbconvert_kit.hub.quantized.weights import KnownWeight, WeightFinder, signed
 
 X = normal(1, 8, 8, 8, seed=5)

@@ -9,8 +9,8 @@ from support.tflite_files import exported, in_litert
 
 import nbconvert_kit as nk
 from nbconvert_kit.core.quantization import Quantization
-from nbconvert_kit.formats.tflite.integer_kernels import float_operators
-from nbconvert_kit.formats.tflite.tensor_forms import TensorForms
+from nbconvert_kit.formats.tflite.quantized.kernels import float_operators
+from nbconvert_kit.formats.tflite.quantized.tensor_forms import TensorForms
 
 X = normal(1, 8, 8, 4, seed=3)
 KERNEL, DEPTHWISE, DENSE = normal(3, 3, 4, 32) / 6, normal(3, 3, 32, 1) / 3, normal(512, 12) / 22

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
         edits,
         findings,
         load,
-        profiling,
         quantizer,
         runtime,
         write,
@@ -21,13 +20,14 @@ if TYPE_CHECKING:
     from nbconvert_kit.formats.tflite.devices import tools
     from nbconvert_kit.formats.tflite.from_graph import fixed_sizes
     from nbconvert_kit.formats.tflite.model import TfliteFile
+    from nbconvert_kit.formats.tflite.profiling import profiler
     from nbconvert_kit.formats.tflite.to_onnx import translate
 else:
-    combine, edits, findings, load, profiling, quantizer, runtime, write = lazy_modules(
-        __package__, "combine", "edits", "findings", "load", "profiling", "quantizer", "runtime", "write"
+    combine, describing, edits, findings, load, quantizer, runtime, write = lazy_modules(
+        __package__, "combine", "describing", "edits", "findings", "load", "quantizer", "runtime", "write"
     )
-    describing, fixed_sizes, tools, translate = lazy_modules(
-        __package__, "describing", "from_graph.fixed_sizes", "devices.tools", "to_onnx.translate"
+    fixed_sizes, profiler, tools, translate = lazy_modules(
+        __package__, "from_graph.fixed_sizes", "profiling.profiler", "devices.tools", "to_onnx.translate"
     )
 
 FORMAT: "Format[TfliteFile]" = Format(
@@ -42,7 +42,7 @@ FORMAT: "Format[TfliteFile]" = Format(
     writer=write,
     describer=describing,
     quantizer=quantizer,
-    profiler=profiling,
+    profiler=profiler,
     combiner=combine,
     pins=lambda inputs, options: fixed_sizes.pins(inputs, options),
     devices={

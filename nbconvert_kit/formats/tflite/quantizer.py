@@ -12,13 +12,13 @@ import numpy as np
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.tflite.draft import Draft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
-from nbconvert_kit.formats.tflite.input_factors import with_input_factors
-from nbconvert_kit.formats.tflite.integer_kernels import FLOAT_IN_XNNPACK, INTEGER_ONLY_DEVICES, floats
 from nbconvert_kit.formats.tflite.model import TfliteFile
-from nbconvert_kit.formats.tflite.network import network_of
 from nbconvert_kit.formats.tflite.outline import multiply_adds
 from nbconvert_kit.formats.tflite.pack import pack
-from nbconvert_kit.formats.tflite.quantized_copy import Job, QuantizedCopy
+from nbconvert_kit.formats.tflite.quantized.from_plan import Job, QuantizedCopy
+from nbconvert_kit.formats.tflite.quantized.input_factors import with_input_factors
+from nbconvert_kit.formats.tflite.quantized.kernels import FLOAT_IN_XNNPACK, INTEGER_ONLY_DEVICES, floats
+from nbconvert_kit.formats.tflite.quantized.network import network_of
 from nbconvert_kit.formats.tflite.runtime import WORKER, LiteRT
 from nbconvert_kit.formats.tflite.versions import stamp_versions
 from nbconvert_kit.formats.tflite.write import write

@@ -13,9 +13,9 @@ from nbconvert_kit.formats.tflite.from_graph.fixed_sizes import fixed_inputs
 from nbconvert_kit.formats.tflite.from_graph.rounding import keeping_rounding, spelling_out_rounding
 from nbconvert_kit.formats.tflite.from_graph.targets import DEVICE_TARGETS, TARGET, with_tuning
 from nbconvert_kit.formats.tflite.from_graph.tuning import Tuning
-from nbconvert_kit.formats.tflite.integer_copy import in_integers
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.pack import pack
+from nbconvert_kit.formats.tflite.quantized.from_source import in_integers
 from nbconvert_kit.formats.tflite.schema import SchemaObject, fb
 from nbconvert_kit.formats.tflite.versions import stamp_versions
 from nbconvert_kit.hub.builder import Names

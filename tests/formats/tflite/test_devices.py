@@ -13,7 +13,7 @@ import nbconvert_kit as nk
 from nbconvert_kit.core.errors import UnavailableError
 from nbconvert_kit.formats.tflite.devices import gpu, micro, npu
 from nbconvert_kit.formats.tflite.devices.float16 import with_float16_rounding
-from nbconvert_kit.formats.tflite.integer_kernels import float_operators
+from nbconvert_kit.formats.tflite.quantized.kernels import float_operators
 from nbconvert_kit.formats.tflite.runtime import LiteRT
 
 IMAGES = {"x": normal(8, 3, 8, 8)}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
-from nbconvert_kit.formats.tflite.integer_kernels import float_operators
 from nbconvert_kit.formats.tflite.model import TfliteFile
+from nbconvert_kit.formats.tflite.quantized.kernels import float_operators
 
 _CONTROL_FLOW = ("IF", "WHILE", "If", "Loop", "Scan")
 _BINDING = (

@@ -1,4 +1,4 @@
-"""A quantized source's rounding, as marks in the float32 file that `integer_copy` turns into integers."""
+"""A quantized source's rounding, as marks in a float32 file, which `quantized.from_source` replaces."""
 
 from dataclasses import replace
 

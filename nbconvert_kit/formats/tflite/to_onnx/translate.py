@@ -9,9 +9,9 @@ from nbconvert_kit.core.resetting import frozen_state_note
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Origin, Translation
-from nbconvert_kit.formats.tflite.integer_kernels import WEIGHTED
 from nbconvert_kit.formats.tflite.interface import unused_name
 from nbconvert_kit.formats.tflite.model import TfliteFile, reporting_damage
+from nbconvert_kit.formats.tflite.quantized.kernels import WEIGHTED
 from nbconvert_kit.formats.tflite.to_onnx.as_tensorflow import Restatement
 from nbconvert_kit.formats.tflite.to_onnx.shapes import restate
 from nbconvert_kit.hub.model import OnnxFile

@@ -15,8 +15,8 @@ import numpy as np
 from nbconvert_kit.core.errors import ModelError, UnavailableError
 from nbconvert_kit.core.profiling import runs
 from nbconvert_kit.core.specs import Array, Feeds
-from nbconvert_kit.formats.tflite.kernel_matching import Event
 from nbconvert_kit.formats.tflite.ports import Interface
+from nbconvert_kit.formats.tflite.profiling.kernel_matching import Event
 
 # From litert/c/litert_common.h, litert_tensor_buffer_types.h and litert_profiler_event.h.
 _CPU = 1

@@ -10,7 +10,7 @@ from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tflite.draft import SubgraphDraft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
-from nbconvert_kit.formats.tflite.integer_kernels import floats
+from nbconvert_kit.formats.tflite.quantized.kernels import floats
 from nbconvert_kit.formats.tflite.schema import fb
 from nbconvert_kit.quantize.choices import Rounded
 from nbconvert_kit.quantize.ports import IntegerPort

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nbconvert_kit.core.quantization import Quantization, Range
-from nbconvert_kit.formats.tflite import integer_kernels as kernels
 from nbconvert_kit.formats.tflite.draft import SubgraphDraft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
-from nbconvert_kit.formats.tflite.integer_kernels import activations, floats
-from nbconvert_kit.formats.tflite.tensor_forms import TensorForms
+from nbconvert_kit.formats.tflite.quantized import kernels
+from nbconvert_kit.formats.tflite.quantized.kernels import activations, floats
+from nbconvert_kit.formats.tflite.quantized.tensor_forms import TensorForms
 from nbconvert_kit.quantize.choices import Choices, Operand, Rounded
 from nbconvert_kit.quantize.plans import Level, Plan, are_alike, is_moderate
 from nbconvert_kit.quantize.ports import IntegerPort

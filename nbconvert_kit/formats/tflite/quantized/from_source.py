@@ -18,14 +18,14 @@ from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.quantization import Quantization, Rounded, range_of
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.core.translation import Request
-from nbconvert_kit.formats.tflite import integer_kernels as kernels
 from nbconvert_kit.formats.tflite.draft import Draft, SubgraphDraft
 from nbconvert_kit.formats.tflite.from_graph.rounding import BLOCK_MULTIPLE, steps_by_bounds
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
-from nbconvert_kit.formats.tflite.integer_kernels import activations, floats
 from nbconvert_kit.formats.tflite.model import TfliteFile
+from nbconvert_kit.formats.tflite.quantized import kernels
+from nbconvert_kit.formats.tflite.quantized.kernels import activations, floats
+from nbconvert_kit.formats.tflite.quantized.tensor_forms import TensorForms
 from nbconvert_kit.formats.tflite.schema import SchemaObject
-from nbconvert_kit.formats.tflite.tensor_forms import TensorForms
 from nbconvert_kit.hub.quantized.weights import WeightFinder, has_four_bits
 from nbconvert_kit.lowering.graph import Graph
 from nbconvert_kit.lowering.quantized_weights import finder_for

@@ -8,13 +8,13 @@ from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.profiling import Cost, Kernel, Timings, typical
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.core.text import counted
-from nbconvert_kit.formats.tflite.kernel_matching import Event, operators_behind
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.pack import pack
+from nbconvert_kit.formats.tflite.profiling.kernel_matching import Event, operators_behind
 from nbconvert_kit.formats.tflite.schema import OperatorCodes, fb
 from nbconvert_kit.workers import measuring
 
-_WORKER_MODULE = "formats.tflite.profiling_worker"
+_WORKER_MODULE = "formats.tflite.profiling.worker"
 
 
 def cost(file: TfliteFile, feeds: Feeds) -> Cost:

@@ -1,0 +1,1 @@
+"""Times the kernels that LiteRT runs, and traces them to operators."""
