@@ -1,9 +1,12 @@
 """The scales of 4-bit weights, one for each block of neighbours along the axis that a layer sums over."""
 
+from functools import partial
+
 import numpy as np
 
-from nbconvert_kit.core.quantization import BLOCK_VALUES
+from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array
+from nbconvert_kit.quantize.by_rows import fill_by_rows
 
 BLOCK = 32
 INT4_LIMITS = (-8, 7)
@@ -17,14 +20,20 @@ def block_scales(matrix: Array, importance: Array | None = None) -> Array:
 
     `importance` weighs the errors of each input.
     """
-    inputs = matrix.shape[1]
+    results, inputs = matrix.shape
     weighting = np.ones(inputs, np.float32) if importance is None else importance
-    step = BLOCK_VALUES // inputs + 1
-    parts = [_best_scales(matrix[start : start + step], weighting) for start in range(0, len(matrix), step)]
-    return np.concatenate(parts)
+    scales = np.empty((results, inputs // BLOCK), np.float32)
+    fill_by_rows(scales, partial(_best_scales, weighting), matrix)
+    return scales
 
 
-def _best_scales(rows: Array, importance: Array) -> Array:
+def block_steps(scales: Array, axis: int) -> Quantization:
+    """What `block_scales` gave, for a stored matrix whose inputs lie along `axis`."""
+    stored = np.ascontiguousarray(np.moveaxis(scales, 1, axis))
+    return Quantization(stored, np.zeros(stored.shape, np.int8), axis, BLOCK)
+
+
+def _best_scales(importance: Array, rows: Array) -> Array:
     low, high = INT4_LIMITS
     # As (blocks, inputs, rows), since NumPy is slow to reduce a short last axis.
     blocks = np.ascontiguousarray(rows.T).reshape(-1, BLOCK, len(rows))
@@ -32,15 +41,17 @@ def _best_scales(rows: Array, importance: Array) -> Array:
     unclipped = np.maximum(blocks.max(1, keepdims=True) / high, blocks.min(1, keepdims=True) / low)
     candidates = _storable(np.multiply.outer(SHARES, unclipped))
     errors = np.empty_like(candidates)
+    exact, rounded = np.empty_like(blocks), np.empty_like(blocks)
     for scale, error in zip(candidates, errors, strict=True):
-        exact = blocks / scale
-        exact -= np.rint(exact).clip(low, high)
-        error[:] = weighting @ np.square(exact, out=exact) * scale**2
+        np.divide(blocks, scale, out=exact)
+        exact -= np.rint(exact, out=rounded).clip(low, high, out=rounded)
+        error[:] = weighting @ np.square(exact, out=exact)
+    errors *= np.square(candidates)
     best = np.take_along_axis(candidates, errors.argmin(0)[None], 0)
     return best.reshape(-1, len(rows)).T
 
 
 def _storable(scales: Array) -> Array:
-    """With 8 significant bits. Files hold float16, which XNNPACK rounds to bfloat16 as it loads them."""
-    fractions, exponents = np.frexp(np.maximum(scales, SMALLEST_SCALE))
-    return np.asarray(np.ldexp(np.rint(fractions * 256) / 256, exponents), np.float32)
+    """Files hold float16, which XNNPACK rounds to bfloat16: the upper half of a float32's bits."""
+    bits = np.maximum(scales, SMALLEST_SCALE).view(np.uint32)
+    return np.asarray((bits + 0x8000) & 0xFFFF0000, np.uint32).view(np.float32)

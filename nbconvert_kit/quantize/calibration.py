@@ -14,19 +14,19 @@ import numpy as np
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.blobs import release
-from nbconvert_kit.core.quantization import Quantization, Range
+from nbconvert_kit.core.quantization import Quantization, Range, Rounded
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.translation import Request
 from nbconvert_kit.quantize import rounding, signatures
 from nbconvert_kit.quantize.channels import ChannelGroups
-from nbconvert_kit.quantize.choices import Choices, Operand, Rounded
+from nbconvert_kit.quantize.choices import Choices, Operand
 from nbconvert_kit.quantize.equalization import RescaledConstants, scales_for_activations, scales_for_weights
 from nbconvert_kit.quantize.network import Lookup, Network, Product
 from nbconvert_kit.quantize.plans import Level, Plan, is_moderate
 from nbconvert_kit.quantize.ranges import range_of_scaled, telling_values
 from nbconvert_kit.quantize.rounding import RoundedLayer
 from nbconvert_kit.quantize.statistics import Moments, Patches, Peaks, Statistics
-from nbconvert_kit.quantize.weight import LARGEST_BIAS_STEPS
+from nbconvert_kit.quantize.weight import finest_scales
 
 
 class Effort(NamedTuple):
@@ -223,8 +223,7 @@ class _ScaledNetwork:
         return layer
 
     def _finest_scales(self, product: Product) -> Array | float:
-        """The weight's steps must be coarse enough for the bias to fit in 32 bits."""
         if not product.bias or not self._is_measured(product):
             return 0.0
         data_steps = Quantization.spanning(self._ranges[product.data])
-        return np.asarray(abs(self._constants.value(product.bias)) / data_steps.scale / LARGEST_BIAS_STEPS)
+        return finest_scales(self._constants.value(product.bias), data_steps)

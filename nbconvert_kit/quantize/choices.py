@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbconvert_kit.core.quantization import Range
-from nbconvert_kit.core.quantization import Rounded as Rounded
+from nbconvert_kit.core.quantization import Range, Rounded
 from nbconvert_kit.core.specs import Array
+from nbconvert_kit.quantize.weight import Weight
 
 
 class Operand(NamedTuple):
@@ -36,3 +36,10 @@ class Choices:
     """
     rescaled: Mapping[str, Array] = field(default_factory=dict)
     """The inner tensors that `values` makes larger than the source's, and by what, to broadcast."""
+
+    def integers(self, operand: Operand, weight: Weight, axis: int, *, in_int4: bool = False) -> Rounded:
+        """As the samples rounded this weight, or else by itself. `axis` is that of its output channels."""
+        chosen = self.rounded.get(operand)
+        if chosen and bool(chosen.steps.block) == in_int4:
+            return chosen
+        return weight.int4(1 - axis) if in_int4 else weight.int8(axis)

@@ -10,14 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nbconvert_kit.core import progress
-from nbconvert_kit.core.quantization import Quantization
+from nbconvert_kit.core.quantization import Quantization, Rounded
 from nbconvert_kit.core.specs import Array
-from nbconvert_kit.quantize.block_scales import BLOCK, INT4_LIMITS, block_scales
-from nbconvert_kit.quantize.choices import Rounded
+from nbconvert_kit.quantize.block_scales import BLOCK, INT4_LIMITS, block_scales, block_steps
 from nbconvert_kit.quantize.network import Product
 from nbconvert_kit.quantize.statistics import Moments
+from nbconvert_kit.quantize.weight import INT8_LIMITS
 
-INT8_LIMITS = (-127, 127)
 DAMPING = 0.01
 """An input that the samples leave near zero may not stay there, so each counts as this share of the mean."""
 SHRINKAGE = 0.1
@@ -69,8 +68,7 @@ def in_int8(product: Product, weight: Array, inputs: Inputs, finest: Array | flo
 def in_int4(product: Product, weight: Array, inputs: Inputs) -> RoundedLayer:
     """For a dense layer, with a scale for each block of its inputs."""
     scale = block_scales(weight.transpose(product.weight_axes), inputs.powers.ravel())
-    stored = np.ascontiguousarray(scale.transpose(product.weight_axes))
-    steps = Quantization(stored, np.zeros(stored.shape, np.int8), product.weight_axes[1], BLOCK)
+    steps = block_steps(scale, product.weight_axes[1])
     scales = scale.T.repeat(BLOCK, 0).reshape(*inputs.means.shape, -1)
     return _rounded(product, weight, inputs, steps, scales, INT4_LIMITS)
 

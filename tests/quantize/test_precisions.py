@@ -1,5 +1,7 @@
 """Each precision, run in the target's own runtime and held against the float32 source in onnxruntime."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
@@ -9,7 +11,8 @@ from support.onnx_text import normal, parsed, run
 from support.tflite_files import in_litert
 
 import nbconvert_kit as nk
-from nbconvert_kit.core.quantization import Quantization
+from nbconvert_kit.quantize import by_rows
+from nbconvert_kit.quantize.weight import Weight
 
 
 def network(opset=17, first=None, bias=None):
@@ -177,10 +180,37 @@ def test_refusals(target, order, words):
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=4), st.integers(0, 3), st.integers(-6, 4))
 def test_balanced_rounding(shape, axis, exponent):
     values = normal(*shape) * np.float32(10.0**exponent)
-    steps = Quantization.by_channel(values, axis)
-    errors = (steps.dequantize(steps.balanced(values)) - values) / steps.aligned(steps.scale, len(shape))
+    steps, integers = Weight(values).int8(axis)
+    errors = (steps.dequantize(integers) - values) / steps.aligned(steps.scale, len(shape))
     assert abs(errors).max() < 1
     assert abs(np.moveaxis(errors, steps.axis, 0).reshape(steps.scale.size, -1).sum(1)).max() <= 0.501
+
+
+@settings(max_examples=20, derandomize=True)
+@given(st.integers(1, 40), st.integers(1, 3), st.integers(0, 1), st.integers(1, 500))
+def test_rounding_is_the_same_in_any_blocks_of_rows(channels, blocks, axis, block_values):
+    values = np.moveaxis(normal(channels, 32 * blocks), 0, axis)
+    whole, cut = Weight(values), Weight(values)
+    expected = [whole.int8(axis).integers, whole.int4(1 - axis).integers, values.astype(np.float16)]
+    with mock.patch.object(by_rows, "BLOCK_VALUES", block_values):
+        found = [cut.int8(axis).integers, cut.int4(1 - axis).integers, cut.float16]
+    np.testing.assert_equal(found, expected)
+
+
+def test_padding_stays_fused_with_a_convolution_that_computes_in_float():
+    text = """net (float[1, 3, 16, 16] x) => (float[1, 32, 4, 4] y) {
+        a = Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (x, w) b = PRelu (a, slope) c = Conv (b, v)
+        d = Conv <pads = [1, 1, 1, 1], strides = [2, 2], group = 32> (c, u) e = PRelu (d, slope)
+        y = Conv (e, v)
+    }"""
+    weights = {"w": normal(32, 3, 3, 3), "v": normal(32, 32, 1, 1), "u": normal(32, 1, 3, 3)}
+    model = nk.load(parsed(text, slope=normal(32, 1, 1), **weights))
+    samples = [{"x": normal(1, 3, 16, 16, seed=seed)} for seed in range(4)]
+    operators = model.convert("tflite", precision="int8", samples=samples).file.main.operators
+    padded = [operator.outputs[0] for operator in operators if operator.op == "PAD"]
+    readers = [operator for operator in operators if operator.inputs[0] in padded]
+    assert [reader.op for reader in readers] == ["CONV_2D", "DEPTHWISE_CONV_2D"]
+    assert all(reader.inputs[1].spec.dtype == np.float32 for reader in readers)
 
 
 @pytest.mark.parametrize("activation", ["HardSwish (a)", "PRelu (a, slope)"])

@@ -95,6 +95,17 @@ def test_dynamic_quantization_stays_dynamic_in_tflite(sources, tmp_path):
     assert rms_error(as_written(sources["dynamic"], X), found) < 0.02
 
 
+def test_a_tflite_source_with_dynamic_kernels_is_told_how_to_keep_them(tmp_path):
+    path = nk.load(network()).convert("tflite", precision="int8-weights").save(tmp_path / "m.tflite")
+    model = nk.load(path)
+    assert not [finding for finding in model.diagnose() if finding.code == "quantization-lost"]
+    [finding] = [finding for finding in model.diagnose("tflite") if finding.code == "quantization-lost"]
+    assert "3 layers" in finding.message
+    assert finding.message in model.convert("tflite").history[-1].notes
+    again = model.convert("tflite", precision="int8-weights").save(tmp_path / "again.tflite")
+    assert rms_error(in_litert(path, x=X)["y"], in_litert(again, x=X)["y"]) < 1e-5
+
+
 @pytest.mark.parametrize("target", ["coreml", "tensorrt"])
 @pytest.mark.parametrize("kind", ["qdq", "operators", "unsigned", "dynamic"])
 def test_weights_stay_integers_and_what_is_lost_is_said_twice(sources, target, kind):

@@ -80,14 +80,20 @@ class TfliteShrinker(Shrinker):
         return Calibration(request, partial(network_of, file.main, self._weights), gather, in_float=in_float)
 
     def _in_float(self, network: Network) -> set[str]:
-        """Also the results that XNNPACK would dequantize at once. Their layers then round nothing."""
+        """Also the results that XNNPACK would dequantize at once. Their layers then round nothing.
+
+        Padding for such a layer stays in float too, or it could not be fused with the layer.
+        """
         operators = self._full.file.main.operators
         float_kernels = {operator.name for operator in operators if operator.op in FLOAT_IN_XNNPACK}
+        paddings = {operator.name for operator in operators if operator.op == "PAD"}
         found = better_in_float(network)
         for product in network.products:
             readers = [reader.name for reader in network.readers.get(product.name, ())]
             if readers and float_kernels.issuperset(readers):
                 found.add(product.name)
+                if product.data in paddings and network.readers[product.data] == [product]:
+                    found.add(product.data)
         return found
 
     @cached_property

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbconvert_kit.core.quantization import packed_int4
+from nbconvert_kit.core.quantization import Rounded, packed_int4
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.hub.integer_kernels import as_unsigned
 from nbconvert_kit.hub.proto import NodeProto
 from nbconvert_kit.hub.values import attributes_of
 from nbconvert_kit.hub.weights import as_int4
 from nbconvert_kit.quantize.block_scales import BLOCK
-from nbconvert_kit.quantize.choices import Operand, Rounded
+from nbconvert_kit.quantize.choices import Operand
 from nbconvert_kit.quantize.onnx.emitter import Emitter
 from nbconvert_kit.quantize.onnx.facts import layer_name
 from nbconvert_kit.quantize.plans import Level
@@ -89,11 +89,7 @@ class SmallWeights:
 
     def rounded(self, name: str, operand: Operand, axis: int, *, in_int4: bool = False) -> Rounded:
         """`axis` is that of the channels."""
-        chosen = self._job.choices.rounded.get(operand)
-        if chosen and bool(chosen.steps.block) == in_int4:
-            return chosen
-        weight = self._emitter.weight(name)
-        return Rounded(*(weight.int4(1 - axis) if in_int4 else weight.int8(axis)))
+        return self._job.choices.integers(operand, self._emitter.weight(name), axis, in_int4=in_int4)
 
     def _is_matrix(self, name: str) -> bool:
         if not self._emitter.is_weight(name):

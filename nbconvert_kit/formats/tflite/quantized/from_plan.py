@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nbconvert_kit.core.quantization import Quantization, Range
+from nbconvert_kit.core.quantization import Quantization, Range, Rounded
 from nbconvert_kit.formats.tflite.draft import SubgraphDraft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
 from nbconvert_kit.formats.tflite.quantized import kernels
 from nbconvert_kit.formats.tflite.quantized.kernels import activations, floats
 from nbconvert_kit.formats.tflite.quantized.tensor_forms import TensorForms
-from nbconvert_kit.quantize.choices import Choices, Operand, Rounded
+from nbconvert_kit.quantize.choices import Choices, Operand
 from nbconvert_kit.quantize.plans import Level, Plan, are_alike, is_moderate
 from nbconvert_kit.quantize.ports import IntegerPort
 from nbconvert_kit.quantize.weight import Weight
@@ -89,12 +89,8 @@ class QuantizedCopy:
         looks_up_int4 = kernels.is_embedding(operator) and self._job.device != "gpu"  # which crashes on it
         has_int4_kernel = operator.op == "FULLY_CONNECTED" or looks_up_int4
         in_int4 = level is Level.DYNAMIC_INT4 and has_int4_kernel and weight.suits_int4(1)
-        chosen = self._job.choices.rounded.get(Operand(operator.name, position))
-        if chosen and bool(chosen.steps.block) == in_int4:
-            return chosen
-        return Rounded(
-            *(weight.int4(1) if in_int4 else weight.int8(kernels.CHANNEL_AXES[operator.op, position]))
-        )
+        axis = kernels.CHANNEL_AXES[operator.op, position]
+        return self._job.choices.integers(Operand(operator.name, position), weight, axis, in_int4=in_int4)
 
     def _ranges_of_readers(self) -> dict[FileTensor, Range]:
         """The tensors that are best made with the range of the operator that reads them.
@@ -169,6 +165,13 @@ class QuantizedCopy:
         input_steps = [self._steps(tensor) for tensor in floats(operator.inputs)]
         return kernels.can_rescale(operator.op, input_steps, self._steps(operator.outputs[0]))
 
+    def _gains_by_quantizing_its_input(self, operator: Operator) -> bool:
+        if operator.op == "CONV_2D" and self._job.tune:
+            data = operator.inputs[0]
+            if data and data.stored_shape[-1] < kernels.FEWEST_INT8_CHANNELS:
+                return False
+        return kernels.can_quantize_its_input(operator)
+
     def _has_integer_weight(self, operator: Operator, position: int, level: Level) -> bool:
         axis = kernels.CHANNEL_AXES.get((operator.op, position))
         is_weight = operator.inputs[position] in self._weights
@@ -180,7 +183,7 @@ class QuantizedCopy:
     # Operators
 
     def _write_float(self, operator: Operator, level: Level) -> None:
-        is_dynamic = level in _QUANTIZING_INPUTS and kernels.can_quantize_its_input(operator)
+        is_dynamic = level in _QUANTIZING_INPUTS and self._gains_by_quantizing_its_input(operator)
         if is_dynamic and self._has_integer_weight(operator, 1, level):
             self._forms.write_dynamic(operator, self._rounded(operator, 1, level))
         elif kernels.is_embedding(operator) and self._has_integer_weight(operator, 0, level):
@@ -226,7 +229,7 @@ class QuantizedCopy:
         _, *biases = (tensor for tensor in floats(operator.inputs) if tensor is not data)
         data_steps, axis = self._steps(data), kernels.CHANNEL_AXES[operator.op, 1]
         if biases and Operand(operator.name, 1) not in self._job.choices.rounded:
-            kernel = Rounded(*self._weight(operator, 1).int8_beside(biases[0].stored(), data_steps, axis))
+            kernel = self._weight(operator, 1).int8_beside(biases[0].stored(), data_steps, axis)
         else:
             kernel = self._rounded(operator, 1, Level.INT8)
         result_steps = self._steps(operator.outputs[0])

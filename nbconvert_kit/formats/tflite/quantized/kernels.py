@@ -59,6 +59,8 @@ CHANNEL_AXES = {
 }
 """The operands that are learned matrices, and the axis that gets a scale for each index."""
 
+FEWEST_INT8_CHANNELS = 8
+"""XNNPACK's int8 convolution pads its input to so many, so on an image's three the float one is faster."""
 LARGEST_GAIN = 127
 SMALLEST_PRODUCT_GAIN = 2**-15
 """XNNPACK's kernels take only so much of a change of scale."""
@@ -100,6 +102,14 @@ def can_quantize_its_input(operator: Operator) -> bool:
         return False
     is_grouped = operator.op == "CONV_2D" and data.stored_shape[-1] != kernel.stored_shape[-1]
     return not is_grouped
+
+
+def is_dynamic_int8(operator: Operator) -> bool:
+    """Whether it multiplies a float32 input by quantized weights, other than those in blocks."""
+    weights = [tensor for tensor in operator.inputs if tensor and tensor.content is not None]
+    has_integers = any(tensor.quantization and not tensor.quantization.block for tensor in weights)
+    is_product = operator.op in WEIGHTED or operator.op.endswith(("MATMUL", "LSTM"))
+    return is_product and has_integers and bool(activations(operator))
 
 
 def is_embedding(operator: Operator) -> bool:

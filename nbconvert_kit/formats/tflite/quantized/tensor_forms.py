@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbconvert_kit.core.quantization import Quantization
+from nbconvert_kit.core.quantization import Quantization, Rounded
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tflite.draft import SubgraphDraft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
 from nbconvert_kit.formats.tflite.quantized.kernels import floats
 from nbconvert_kit.formats.tflite.schema import fb
-from nbconvert_kit.quantize.choices import Rounded
+from nbconvert_kit.hub.integer_kernels import as_unsigned
 from nbconvert_kit.quantize.ports import IntegerPort
 
 INT8, INT32, FLOAT = (np.dtype(name) for name in ("int8", "int32", "float32"))
@@ -172,7 +172,7 @@ class TensorForms:
         if self.dtype == INT8:
             forms = {weight: self.weight(weight, kernel)}
         else:
-            unsigned = kernel.integers.view(np.uint8) ^ 0x80
+            unsigned = as_unsigned(kernel.integers)
             forms = {weight: self.constant(weight, kernel.steps.stored_as(np.uint8), unsigned)}
         forms[source] = self.integers(source, data)
         for bias in biases:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.refusals import MALFORMED, UnsupportedError
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
@@ -17,6 +16,7 @@ from nbconvert_kit.formats.tflite.interface import unused_name
 from nbconvert_kit.formats.tflite.state import Variables, callees, reached
 from nbconvert_kit.formats.tflite.to_onnx import kernels  # noqa: F401  (it adds kernels)
 from nbconvert_kit.formats.tflite.to_onnx.doubles import hidden_doubles
+from nbconvert_kit.hub.integer_kernels import as_unsigned
 from nbconvert_kit.hub.tensorflow.analysis.facts import Table
 from nbconvert_kit.hub.tensorflow.graph import Callee, Function, Graph, Op, Shape, constant, placeholder
 
@@ -272,7 +272,7 @@ class Body:
         stored = tensor.stored().transpose(order)
         steps = replace(steps, axis=list(order).index(steps.axis))
         if stored.dtype == np.int8 and self.operator.outputs[0].quantization:
-            stored, steps = _as_unsigned(stored, steps)
+            stored, steps = as_unsigned(stored), steps.stored_as(np.uint8)  # or onnxruntime may saturate
         return self.op("TfliteWeight", T=FLOAT, stored=stored, steps=steps, title=tensor.name)
 
     def biased(self, x: str, bias: FileTensor | None) -> str:
@@ -282,12 +282,3 @@ class Body:
         if not 0 <= subgraph < len(self.file.subgraphs) or subgraph == self.file.main:
             raise UnsupportedError("that calls a missing subgraph")
         return Callee(str(subgraph))
-
-
-def _as_unsigned(stored: Array, steps: Quantization) -> tuple[Array, Quantization]:
-    """The same real numbers in uint8.
-
-    On x86 without VNNI, onnxruntime adds pairs of products with int8 weights in 16 bits, which saturate.
-    Its kernel for uint8 weights is exact.
-    """
-    return stored.view(np.uint8) ^ 0x80, replace(steps, zero_point=steps.zero_point + 128)

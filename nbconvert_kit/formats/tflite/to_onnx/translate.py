@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from nbconvert_kit.core.resetting import frozen_state_note
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Origin, Translation
+from nbconvert_kit.formats.tflite.findings import lost_in_translation
 from nbconvert_kit.formats.tflite.interface import unused_name
 from nbconvert_kit.formats.tflite.model import TfliteFile, reporting_damage
 from nbconvert_kit.formats.tflite.quantized.kernels import WEIGHTED
@@ -57,8 +57,7 @@ def _translate(file: TfliteFile, *, exposes_state: bool) -> Translation[OnnxFile
         if tensor in file.outline.tensors:
             origins[name] = replace(origin, tensor=tensor)
     notes = [*translation.notes, *restated.notes]
-    if file.frozen_state:
-        notes.append(frozen_state_note(file.frozen_state))
+    notes += [finding.message for finding in lost_in_translation(file)]
     pairs = zip(file.outputs, outputs, strict=True)
     renamed = {new.name: Origin(old.name) for old, new in pairs if new.name != old.name}
     if renamed:
