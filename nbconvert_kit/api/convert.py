@@ -8,11 +8,12 @@ from typing import NoReturn
 from nbconvert_kit.api.conversion import Conversion
 from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.api.lineage import Descent, descent, equivalents, followed
-from nbconvert_kit.api.model import Model, has_parts
+from nbconvert_kit.api.model import Change, Model, has_parts
 from nbconvert_kit.api.patch import repair
 from nbconvert_kit.api.signatures import combined_file, left_out, merged, samples_by_signature, saving_notes
 from nbconvert_kit.api.to_hub import as_onnx
 from nbconvert_kit.core import progress
+from nbconvert_kit.core.arguments import as_list
 from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.core.generation import is_generating
@@ -73,26 +74,33 @@ def _convert_signatures(model: Model, options: Options, checks: ExitStack) -> Mo
 
     progress.stage("combining the signatures", 0.6)
     file = combined_file(files)
-    parts = {name: each.checked(file.with_signature(name)) for name, each in conversions.items()}
+    parts = {name: conversion.checked(file.with_signature(name)) for name, conversion in conversions.items()}
+    result = Model(file, _combined_change(model, parts, options.code, notes, saving_notes(file)))
+    comparisons = {name: part.comparison for name, part in parts.items() if part.comparison}
     missing = tuple(name for name in model.signatures if name not in parts)
-    comparison = merged({name: part.comparison for name, part in parts.items() if part.comparison}, missing)
+    comparison = replace(merged(comparisons, missing), reference=model, candidate=result)
+    return replace(result, comparison=comparison)
 
+
+def _combined_change(
+    model: Model, parts: Mapping[str, Model], code: str, first_notes: Sequence[str], last_notes: Sequence[str]
+) -> Change:
+    """One step from `model`, which tells of each signature's repairs. Its origins are the default one's."""
+    notes = list(first_notes)
     for name, part in parts.items():
         repairs = part.history[len(model.signatures[name].history) : -1]
         notes += [f"In {name!r}: {printable(step.title)}." for step in repairs]
         notes += part.change.notes
-    first = parts[default].change
-    to_source = descent(model.signatures[default], first.before or model) or Descent()
-    change = replace(
-        first,
-        code=options.code,
-        notes=(*dict.fromkeys(notes), *saving_notes(file)),
+    name, default = next(iter(parts.items()))
+    repaired = descent(model.signatures[name], default.change.before or model) or Descent()
+    return replace(
+        default.change,
+        code=code,
+        notes=(*dict.fromkeys(notes), *last_notes),
         before=model,
-        origins=followed(first.origins, to_source.origins),
+        origins=followed(default.change.origins, repaired.origins),
         parts=parts,
     )
-    result = Model(file, change)
-    return replace(result, comparison=replace(comparison, reference=model, candidate=result))
 
 
 def _options_by_signature(model: Model, options: Options) -> dict[str, Options]:
@@ -119,14 +127,16 @@ def _options_by_signature(model: Model, options: Options) -> dict[str, Options]:
     return by_signature
 
 
-def _layers_for(model: Model, signature: str, layers: str | Iterable[str]) -> list[str] | tuple[()]:
+def _layers_for(model: Model, signature: str, layers: str | Iterable[str]) -> Sequence[str]:
     """Without those that only other signatures have."""
     if not layers:
         return ()
-    outlines = {name: part.file.outline for name, part in model.signatures.items()}
-    names = {name: {*own.producers, *(node.name for node in own.nodes)} for name, own in outlines.items()}
-    of_others = set().union(*names.values()) - names[signature]
-    return [layer for layer in ([layers] if isinstance(layers, str) else layers) if layer not in of_others]
+    names = {}
+    for name, part in model.signatures.items():
+        outline = part.file.outline
+        names[name] = {*outline.producers, *(node.name for node in outline.nodes)}
+    only_in_others = set().union(*names.values()) - names[signature]
+    return [layer for layer in as_list(layers) if layer not in only_in_others]
 
 
 def _errors(findings: Sequence[Finding]) -> list[Finding]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, Self, TypeVar, cast
 
 from nbconvert_kit.api.recorded import Recorded
@@ -42,43 +42,38 @@ class Options:
 
     @classmethod
     def parse(cls, to: str, given: Mapping[str, Any]) -> "Options":
-        write = registry.writer(to).write
-        parameters = inspect.signature(write).parameters.values()
-        known = [*_DEFAULTS, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)]
-        if registry.FORMATS[to].describer:
-            known = list(dict.fromkeys([*known, *description.OPTIONS]))
-        if unknown := [name for name in given if name not in known]:
-            raise ModelError(
-                f"Converting to {registry.TITLES[to]} has no option {listed(map(repr, unknown))}. "
-                f"It takes {listed(known, len(known))}."
-            )
-        own = {name: value for name, value in given.items() if name not in _DEFAULTS}
+        _check_names(to, given)
         common = {name: value for name, value in given.items() if name in _DEFAULTS}
+        of_target = {name: value for name, value in given.items() if name not in _DEFAULTS}
         if not isinstance(common.get("reference"), Recorded | None):
             raise ModelError(
                 "`reference` takes `nk.recorded(inputs, outputs)`. For a model, use `nk.compare`."
             )
-        check_arguments(write, **own)
+        check_arguments(registry.writer(to).write, **of_target)
         check_arguments(cls, **{name: common[name] for name in common.keys() - {"inputs"}})
-        options = Options(to, **common, of_target=own)
-        if options.io not in (None, "int8", "uint8"):
-            raise ModelError(f"`io` is 'int8' or 'uint8', not {options.io!r}. Leave it out for float32.")
+        options = Options(to, **common, of_target=of_target)
+        options._check_values()
+
         if options.device is not None and registry.device(to, options.device).is_integer_only:
-            options = _in_int8(replace(options, io=options.io or "int8"), f"device={options.device!r}", given)
-        elif options.io:
-            options = _in_int8(options, f"io={options.io!r}", given)
-        if options.min_agreement is not None and not 0 < options.min_agreement <= 1:
+            return _in_int8(replace(options, io=options.io or "int8"), f"device={options.device!r}", given)
+        if options.io:
+            return _in_int8(options, f"io={options.io!r}", given)
+        if given.get("precision") == "float32":  # asked for, so a budget has nothing to lower
+            return replace(options, max_error=None, min_agreement=None)
+        return options
+
+    def _check_values(self) -> None:
+        if self.io not in (None, "int8", "uint8"):
+            raise ModelError(f"`io` is 'int8' or 'uint8', not {self.io!r}. Leave it out for float32.")
+        if self.min_agreement is not None and not 0 < self.min_agreement <= 1:
             raise ModelError(
-                f"`min_agreement` is a share above 0 and up to 1, not {options.min_agreement!r}. "
+                f"`min_agreement` is a share above 0 and up to 1, not {self.min_agreement!r}. "
                 "0.99 asks for the same answer on 99 of 100 samples."
             )
-        if options.min_agreement is not None and options.samples is None:
+        if self.min_agreement is not None and self.samples is None:
             raise ModelError("`min_agreement` counts answers on real inputs, so it needs `samples=`.")
-        if options.reference and not options.check:
+        if self.reference and not self.check:
             raise ModelError("`reference` is for the check, which `check=False` turns off. Leave one out.")
-        if given.get("precision") == "float32":  # asked for, so a budget has nothing to lower
-            options = replace(options, max_error=None, min_agreement=None)
-        return options
 
     @property
     def title(self) -> str:
@@ -138,7 +133,22 @@ class Options:
         return _pinned(specs, self.format.pins(specs, {**self.of_target, "device": self.device}))
 
 
-_DEFAULTS = {option.name: option.default for option in fields(Options)[1:-1]}
+_DEFAULTS = {option.name: option.default for option in fields(Options) if option.default is not MISSING}
+"""The options that all targets have."""
+
+
+def _check_names(to: str, given: Iterable[str]) -> None:
+    parameters = inspect.signature(registry.writer(to).write).parameters.values()
+    known = [*_DEFAULTS]
+    known += [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    if registry.FORMATS[to].describer:
+        known += [name for name in description.OPTIONS if name not in known]
+    unknown = [name for name in given if name not in known]
+    if unknown:
+        raise ModelError(
+            f"Converting to {registry.TITLES[to]} has no option {listed(map(repr, unknown))}. "
+            f"It takes {listed(known, len(known))}."
+        )
 
 
 def _names(specs: Iterable[TensorSpec]) -> set[str]:

@@ -26,7 +26,7 @@ from nbconvert_kit.sources.unsupported_files import WHAT_IS_READ
 
 @public_call()
 def load(
-    source: Any,
+    source: object,
     *,
     inputs: Any = None,
     outputs: Any = None,

@@ -241,8 +241,8 @@ class Model(Shown):
 
         if precision is not None:
             options["precision"] = precision
-        options.update(samples=samples, layout=layout, check=check, max_error=max_error)
-        return convert(self, to, {**options, "reference": reference})
+        options.update(samples=samples, layout=layout, check=check, max_error=max_error, reference=reference)
+        return convert(self, to, options)
 
     @public_call()
     def run(self, feeds: object) -> dict[str, Array]:

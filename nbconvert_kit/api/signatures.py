@@ -1,4 +1,4 @@
-"""Models with several signatures: taking them apart, and `nk.combine`."""
+"""Models with several signatures: taking them apart, and putting their files and checks together."""
 
 from __future__ import annotations
 

@@ -88,8 +88,12 @@ def family(node: Node) -> str:
 def _family(name: str) -> str:
     if name in MOVES_VALUES:
         return "move"
-    matching = (title for title, words in _FAMILIES.items() if any(word in name for word in words))
-    return "resize" if "bilinear" in name else next(matching, "arithmetic" if name in ARITHMETIC else name)
+    if "bilinear" in name:  # which holds "linear"
+        return "resize"
+    for title, words in _FAMILIES.items():
+        if any(word in name for word in words):
+            return title
+    return "arithmetic" if name in ARITHMETIC else name
 
 
 def activates(node: Node) -> bool:
@@ -118,7 +122,8 @@ def readers(
         for node in outline.consumers.get(name, ()):
             yield node, name
             if through(node):
-                pending.extend(fresh := [output for output in node.outputs if output not in seen])
+                fresh = [output for output in node.outputs if output not in seen]
+                pending.extend(fresh)
                 seen.update(fresh)
 
 
