@@ -9,7 +9,7 @@ from nbconvert_kit.api.already_int8 import keeping_its_scales, require_stated_sc
 from nbconvert_kit.api.compare import with_layers
 from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.api.float32_conversions import Float32Conversion
-from nbconvert_kit.api.lineage import Descent, descent, examples_of, followed
+from nbconvert_kit.api.lineage import Descent, as_inputs_of, descent, examples_of, followed, stated_state
 from nbconvert_kit.api.mismatch import explained, is_a_fault
 from nbconvert_kit.api.model import Change, Model
 from nbconvert_kit.api.recorded import Recorded, compare_with_recording
@@ -62,7 +62,7 @@ class Conversion:
         progress.stage("reading the graph", 0.1)
         hub, options = keeping_its_scales(hub_for(self._source.file, options), options)
         self._options = options
-        prepared = self._prepared(hub.file)
+        prepared = self._prepared(hub)
         hub = chained(hub, prepared.source)
         self._to_hub = self._pair(hub)
         if options.samples is not None:
@@ -159,14 +159,15 @@ class Conversion:
         notes = (*(finding.message for finding in survey.findings), *written.notes)
         return replace(written, notes=notes), comparison
 
-    def _prepared(self, hub: OnnxFile) -> Prepared:
+    def _prepared(self, hub: Translation[OnnxFile]) -> Prepared:
         """With the images, labels and metadata that were asked for, or else the source's own."""
         describer, keywords = self._options.format.describer, self._options.of_target
         if describer is None:
-            return Prepared(Translation(hub), keywords)
+            return Prepared(Translation(hub.file), keywords)
         stated = self._lineage[0].file.app_description
         labels = stated.labels or list(self._source.labels)
-        return describer.prepare(hub, keywords, replace(stated, labels=labels))
+        state = as_inputs_of(hub.file, stated_state(self._source), hub.origins)
+        return describer.prepare(hub.file, keywords, replace(stated, labels=labels, initial_state=state))
 
     def _pair(self, translation: Translation[ModelFile]) -> Pairing:
         source, made = self._source.file, translation.file

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nbconvert_kit.api.model import Model
+from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.specs import Array, Feeds, inverse
 from nbconvert_kit.core.state import fed_back
 from nbconvert_kit.core.translation import Origin
@@ -71,11 +72,7 @@ def _state_hidden_in(model: Model, exposed: Model) -> Feeds:
 
 def initial_state(model: Model) -> dict[str, Array]:
     """The values that the state had before it was exposed, or else zeros. A free size counts as 1."""
-    known: Feeds = next(iter(examples_of(model)), {})
-    for step in reversed(model.history):
-        if step.model.file.state:
-            known = _moved(step.model.file.initial_state, step.model, model)
-            break
+    known = {**next(iter(examples_of(model)), {}), **stated_state(model)}
     state_inputs = fed_back(model.file)
     state = {}
     for spec in model.inputs:
@@ -88,6 +85,15 @@ def initial_state(model: Model) -> dict[str, Array]:
             value = quantization.quantize(value, spec.dtype)
         state[spec.name] = np.asarray(value, spec.dtype)
     return state
+
+
+def stated_state(model: Model) -> Feeds:
+    """The first values that a file or module in its history states. Unlike an example, they may be saved."""
+    for step in reversed(model.history):
+        file = step.model.change.source or step.model.file
+        if file.state or file.initial_state:
+            return _moved(file.initial_state, step.model, model)
+    return {}
 
 
 def equivalents(model: Model) -> list[tuple[Model, Runner]]:
@@ -114,9 +120,13 @@ def as_feeds_of(model: Model, feeds: Feeds) -> Feeds:
 
 
 def _moved(feeds: Feeds, ancestor: Model, model: Model) -> Feeds:
-    origins = (descent(ancestor, model) or Descent()).origins
+    return as_inputs_of(model.file, feeds, (descent(ancestor, model) or Descent()).origins)
+
+
+def as_inputs_of(file: ModelFile, feeds: Feeds, origins: Mapping[str, Origin]) -> Feeds:
+    """Feeds for what the file was made from, under its own names and in its own layout."""
     moved = {}
-    for spec in model.inputs:
+    for spec in file.inputs:
         origin = origins.get(spec.name, Origin(spec.name))
         if origin.tensor in feeds:
             value = feeds[origin.tensor]

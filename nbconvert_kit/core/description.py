@@ -9,6 +9,7 @@ import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.images import Image
+from nbconvert_kit.core.specs import Feeds
 
 Labels = list[str] | list[int]
 OPTIONS = ("images", "labels", "metadata")
@@ -24,6 +25,8 @@ class Description:
     labels: Labels = field(default_factory=list)
     """The classes along the last axis of the first output."""
     metadata: Mapping[str, str] = field(default_factory=dict)
+    initial_state: Feeds = field(default_factory=dict)
+    """What to feed exposed state in the first call."""
 
     def __bool__(self) -> bool:
         return bool(self.images or self.labels or self.metadata)

@@ -52,7 +52,7 @@ class ModelFile(ABC):
 
     @property
     def initial_state(self) -> Feeds:
-        """What `state` holds before the first call, where that is not all zeros."""
+        """What its state, hidden or exposed, holds before the first call. Zeros may be left out."""
         return {}
 
     @property
