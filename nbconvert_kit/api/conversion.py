@@ -1,6 +1,6 @@
 """Converts one signature: translate through ONNX, write, and check against the source."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -49,6 +49,7 @@ class Conversion:
         self._check = check
         self._given: Samples | None = None
         self._written: Translation[ModelFile]
+        self._finish: Callable[[Translation[ModelFile]], Translation[ModelFile]]
         self._to_hub: Pairing
         self._in_float32: Translation[ModelFile] | None = None
         """Where the result is in a lower precision: the same conversion in float32, for the check."""
@@ -84,9 +85,8 @@ class Conversion:
             self._written = chained(hub, written)
             if written.exact and options.check:
                 self._in_float32 = chained(hub, written.exact())
-        self._written = prepared.finish(self._written)
-        if self._in_float32:
-            self._in_float32 = prepared.finish(self._in_float32)
+        self._finish = prepared.finish
+        self._written = self._finish(self._written)
         heap.release_after(self._written.file.size)  # lowered graphs are cycles, and hold their weights
         return self._written.file
 
@@ -112,6 +112,7 @@ class Conversion:
         """Raises if it differs: a fault of the converter must not pass as rounding."""
         if self._kept and self._kept.on_generated_samples and self._has_only_generated_samples:
             return self._kept.on_generated_samples
+        written = self._finish(written)
         comparison = self._compare(written, Terms(), briefly=True)
         self._confirmed(written, comparison)
         self._keep(comparison)
