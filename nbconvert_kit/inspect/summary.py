@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 SHORTEST_SERIES = 5
 _MULTIPLYING = re.compile(r"conv(?!ert)|matmul|gemm", re.IGNORECASE)
+_PACKED_INPUTS = {"MatMulNBits": 1, "GatherBlockQuantized": 0}
+"""onnxruntime's operators that take narrow integers packed into bytes, with the position of that input."""
 
 
 @dataclass(frozen=True)
@@ -226,4 +228,24 @@ def _weight_sizes(outline: Outline) -> dict[str, int]:
         for node in outline.nodes:
             if not quantized.isdisjoint(node.inputs):  # a quantized layer's bias is int32
                 sizes.update({name: int32_sizes[name] for name in node.inputs if name in int32_sizes})
+        for name, weights_per_byte in _packed_weights(outline).items():
+            if name in sizes:
+                sizes[name] *= weights_per_byte
     return sizes
+
+
+def _packed_weights(outline: Outline) -> dict[str, int]:
+    """The stored uint8 tensors that hold several weights in each byte, and how many."""
+    packed = {}
+    for node in outline.nodes:
+        position = _PACKED_INPUTS.get(node.op)
+        bits = node.attributes.get("bits", 4)
+        if position is None or position >= len(node.inputs) or bits not in (2, 4):
+            continue
+        name = node.inputs[position]
+        producer = outline.producers.get(name)
+        if producer and producer.op == "Reshape" and producer.inputs:
+            name = producer.inputs[0]
+        if name in outline.weights and outline.tensors[name].dtype == "uint8":
+            packed[name] = 8 // bits
+    return packed

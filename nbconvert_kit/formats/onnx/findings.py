@@ -22,20 +22,12 @@ _VARIABLE_OPS = frozenset(
 
 
 def findings(file: OnnxFile, target: str | None = None) -> list[Finding]:
-    known = _findings_by_rewrites(file)
-    rewrites = frozenset(operators.REWRITES)
-    if rewrites not in known:
-        known[rewrites] = _find(file)
-    return list(known[rewrites])
+    return list(_find(file, frozenset(operators.REWRITES)))
 
 
 @cached
-def _findings_by_rewrites(file: OnnxFile) -> dict[frozenset[tuple[str, str]], list[Finding]]:
-    """What is wrong with a file depends on the operators that `nk.rewrite` has defined so far."""
-    return {}
-
-
-def _find(file: OnnxFile) -> list[Finding]:
+def _find(file: OnnxFile, rewritten: frozenset[tuple[str, str]]) -> list[Finding]:
+    """`rewritten` is part of the cache's key: the findings depend on what `nk.rewrite` has defined so far."""
     survey = Survey(file)
     modal_nodes = [node for op in training.OPS for node in survey.by_op["", op]]
     return [

@@ -30,9 +30,8 @@ def cost(file: OnnxFile, feeds: Feeds) -> Cost:
 def timings(file: OnnxFile, calls: Sequence[Feeds]) -> Timings:
     file = runtime_for(file).loadable()
     model = file.draft()
-    for number, node in enumerate(
-        model.graph.node
-    ):  # names may be missing, and fused kernels keep part of one
+    # Names may be missing, and a fused kernel keeps part of one.
+    for number, node in enumerate(model.graph.node):
         node.name = f"profiled_node_{number}"
     graph = Blob.holding(model.SerializeToString(), ".onnx")
     folder = _new_folder()

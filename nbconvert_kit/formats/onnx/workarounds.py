@@ -118,9 +118,8 @@ def _stored_integers(graph: _Graph, dequantize: NodeProto) -> Array | None:
     zero_point = graph.constant(quantize.input[2]) if any(quantize.input[2:]) else None
     if real is None or scale is None or zero_point is None or zero_point.dtype != np.int8 or scale.ndim > 1:
         return None
-    steps = np.rint(real / _along_axis(scale, quantize, real.ndim)) + _along_axis(
-        zero_point, quantize, real.ndim
-    )
+    steps = np.rint(real / _along_axis(scale, quantize, real.ndim))
+    steps = steps + _along_axis(zero_point, quantize, real.ndim)
     return steps.clip(-128, 127).astype(np.int8)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import BlockedError, Finding
+from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.onnx.workarounds import with_workarounds
@@ -32,6 +33,7 @@ def write(source: OnnxFile, request: Request, *, opset: int | None = None) -> Tr
     return finished(prepared(source, opset))
 
 
+@cached
 def prepared(source: OnnxFile, opset: int | None) -> Translation[OnnxFile]:
     """The float32 graph, in the opset that was asked for or else the oldest."""
     WORKER.start()
