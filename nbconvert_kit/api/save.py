@@ -30,14 +30,10 @@ def save(
     model: Model, path: str | os.PathLike[str], check_place: Callable[[Path], None] = lambda place: None
 ) -> Path:
     """`check_place` may refuse any file that is about to be written."""
-    given = staging.destination(path, "model")
-    _check_suffix(given, model.format)
+    sources = model.history[0].model.change.files
+    given = check_destination(path, model.format, sources)
     is_code = given.suffix == _CODE_SUFFIX
     place = staging.resolved(given)
-    sources = model.history[0].model.change.files
-    check_is_no_source(place, sources)
-    if not is_code:
-        _check_is_a_model(place, model.format)
 
     def write(staged: Path) -> None:
         if is_code:
@@ -47,13 +43,25 @@ def save(
         if model.file.is_checked_on_saving:
             _check_as_served(model)
         for made in staged.parent.iterdir():
-            check_is_no_source(place.with_name(made.name), sources)
-            _check_nothing_is_lost(place.with_name(made.name), made)
+            replaced = place.with_name(made.name)
+            check_is_no_source(replaced, sources)
+            _check_nothing_is_lost(replaced, made)
             if is_code:
-                source_code.check_nothing_was_changed(place.with_name(made.name), made)
-            check_place(place.with_name(made.name))
+                source_code.check_nothing_was_changed(replaced, made)
+            check_place(replaced)
 
     staging.write_whole(given, write)
+    return given
+
+
+def check_destination(path: str | os.PathLike[str], format: str, sources: Sequence[Path]) -> Path:
+    """Refuse a path that no model of this format may be saved to. `sources` are the loaded files."""
+    given = staging.destination(path, "model")
+    _check_suffix(given, format)
+    place = staging.resolved(given)
+    check_is_no_source(place, sources)
+    if given.suffix != _CODE_SUFFIX:
+        _check_is_a_model(place, format)
     return given
 
 

@@ -1,6 +1,5 @@
 """The hand edits that apply to a part of a model, as forms to fill in."""
 
-import ast
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +17,7 @@ from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.softmax import AddSoftmax
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats import registry
+from nbconvert_kit.inspect.literals import NOT_A_LITERAL, parse_literal
 
 if TYPE_CHECKING:
     from nbconvert_kit.api.model import Model
@@ -32,14 +32,14 @@ class Field:
     name: str
     default: str = ""
     choices: tuple[str, ...] = ()
-    read: Callable[[str], object] = ast.literal_eval
+    read: Callable[[str], object] = parse_literal
     hint: str = ""
     """What an empty field shows."""
 
     def parse(self, text: str) -> object:
         try:
             return self.read(text)
-        except (ValueError, SyntaxError, TypeError, ArithmeticError, MemoryError, RecursionError):
+        except NOT_A_LITERAL:
             raise ModelError(
                 f"{self.name}: {text!r} is no Python literal. Write it like 0.5, True, 'text' or [1, None]."
             ) from None
@@ -56,7 +56,7 @@ class Offer:
 
     def make(self, **texts: str) -> Fix:
         """The fix for what was typed into the fields."""
-        values = {form.name: form.parse(texts.get(form.name, form.default)) for form in self.fields}
+        values = {entry.name: entry.parse(texts.get(entry.name, entry.default)) for entry in self.fields}
         return self.edit(**self.known, **values)
 
 
@@ -80,9 +80,9 @@ def _is_possible(offer: Offer, file: ModelFile) -> bool:
 
 def _for_model(file: ModelFile) -> Iterator[Offer]:
     ends = {"inputs": file.inputs, "outputs": file.outputs}
-    forms = tuple(Field(side, literal([spec.name for spec in specs])) for side, specs in ends.items())
-    yield Offer("Cut", edits.Cut, {}, forms)
-    yield Offer("Reorder", edits.Reorder, {}, forms)
+    fields = tuple(Field(side, literal([spec.name for spec in specs])) for side, specs in ends.items())
+    yield Offer("Cut", edits.Cut, {}, fields)
+    yield Offer("Reorder", edits.Reorder, {}, fields)
     names = tuple(_user_functions())
     if names:
         yield Offer("Apply a function", edits.Apply, {}, (Field("function", names[-1], names, _function),))
@@ -103,7 +103,7 @@ def _function(name: str) -> object:
 
 
 def _literal_or_file(text: str) -> object:
-    return text.strip() if text.strip().lower().endswith(".npy") else ast.literal_eval(text)
+    return text.strip() if text.strip().lower().endswith(".npy") else parse_literal(text)
 
 
 def _for_name(file: ModelFile, name: str) -> Iterator[Offer]:
@@ -124,8 +124,8 @@ def _for_name(file: ModelFile, name: str) -> Iterator[Offer]:
     nearby = (*sorted(tensors), *(node.inputs if node else ()))
     weights = tuple(tensor for tensor in nearby if tensor in outline.weights)
     if weights:
-        forms = Field("name", weights[0], weights, read=str), Field("value", "0.0", read=_literal_or_file)
-        yield Offer("Set a weight", edits.SetWeight, {}, forms)
+        fields = Field("name", weights[0], weights, read=str), Field("value", "0.0", read=_literal_or_file)
+        yield Offer("Set a weight", edits.SetWeight, {}, fields)
 
 
 def _for_input_or_output(spec: TensorSpec) -> Iterator[Offer]:
@@ -142,14 +142,14 @@ def _for_input(spec: TensorSpec) -> Iterator[Offer]:
         "Bind to a value", edits.Bind, known, (Field("value", "False" if spec.dtype == bool else "0"),)
     )
     if spec.dtype is not None and spec.dtype.kind == "f":
-        forms = (
+        fields = (
             Field("mean", "0.0"),
             Field("scale", "1.0"),
             Field("reverse_channels", "False", ("False", "True")),
             Field("dtype", spec.dtype.name, DTYPES[:4], read=str),
             Field("channel_axis", "None"),
         )
-        yield Offer("Build preprocessing in", edits.Preprocess, known, forms)
+        yield Offer("Build preprocessing in", edits.Preprocess, known, fields)
 
 
 def _for_node(node: Node) -> Iterator[Offer]:
@@ -162,5 +162,5 @@ def _for_node(node: Node) -> Iterator[Offer]:
         "Replace", edits.ReplaceNode, known, (Field("op", node.op, read=str), Field("attributes", "{}"))
     )
     key, value = next(iter(node.attributes.items()), ("", None))
-    forms = Field("name", key, read=str), Field("value", literal(value))
-    yield Offer("Set an attribute", edits.SetAttribute, known, forms)
+    fields = Field("name", key, read=str), Field("value", literal(value))
+    yield Offer("Set an attribute", edits.SetAttribute, known, fields)

@@ -22,6 +22,7 @@ from nbconvert_kit.formats import registry
 if TYPE_CHECKING:
     import pandas as pd
 
+COLUMNS: tuple[str, ...] = ("name", "op", "inputs", "outputs", "parameters", "multiply_adds")
 SHORTEST_SERIES = 5
 _MULTIPLYING = re.compile(r"conv(?!ert)|matmul|gemm", re.IGNORECASE)
 _PACKED_INPUTS = {"MatMulNBits": 1, "GatherBlockQuantized": 0}
@@ -39,6 +40,13 @@ class Layer:
     parameters: int
     multiply_adds: int | None
     inside: str | None
+
+    @property
+    def row(self) -> tuple[str, str, str, str, int, int | None]:
+        """Its values for `COLUMNS`."""
+        inputs = ", ".join(spec.type_text for spec in self.inputs)
+        outputs = ", ".join(spec.type_text for spec in self.outputs)
+        return self.name, self.op, inputs, outputs, self.parameters, self.multiply_adds
 
 
 @dataclass(frozen=True)
@@ -158,19 +166,8 @@ class Summary(Shown):
         """One row for each layer."""
         import pandas as pd
 
-        rows = [
-            (
-                layer.name,
-                layer.op,
-                ", ".join(spec.type_text for spec in layer.inputs),
-                ", ".join(spec.type_text for spec in layer.outputs),
-                layer.parameters,
-                layer.multiply_adds,
-            )
-            for layer in self.layers
-        ]
-        columns = ["name", "op", "inputs", "outputs", "parameters", "multiply_adds"]
-        return pd.DataFrame(rows, columns=columns).astype({"multiply_adds": "Int64"})
+        rows = [layer.row for layer in self.layers]
+        return pd.DataFrame(rows, columns=COLUMNS).astype({"multiply_adds": "Int64"})
 
     @property
     def scope(self) -> str:

@@ -1,11 +1,15 @@
-"""Finds the files that hold samples."""
+"""Finds the files that hold samples, and reads those that hold arrays."""
 
 import os
+import zipfile
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
+
 from nbconvert_kit.core import urls
+from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import counted, listed, printable
 from nbconvert_kit.samples.fitting import SampleError
 
@@ -44,6 +48,18 @@ def files_in(path: Path, suffixes: Sequence[str]) -> tuple[list[Path], list[str]
     if not others:
         return usable, []
     return usable, [f"Passed over in `samples`: {counted(len(others), 'other file')} ({kinds})."]
+
+
+def read_arrays(file: Path) -> Array | dict[str, Array]:
+    """The array in a .npy file, or those of a .npz file by their names."""
+    try:
+        content = np.load(file, allow_pickle=False)
+        if isinstance(content, np.ndarray):
+            return content
+        with content:
+            return dict(content)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise SampleError(f"{file} can't be read as NumPy arrays: {error}") from error
 
 
 def _files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -1,7 +1,6 @@
 """Reads samples as users have them: arrays, iterables, datasets, files and folders."""
 
 import inspect
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from itertools import islice
@@ -9,12 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from nbconvert_kit.core.specs import Feeds, TensorSpec
 from nbconvert_kit.core.text import listed, printable
 from nbconvert_kit.samples.fitting import SampleError, fit_batch
-from nbconvert_kit.samples.folders import ARRAY_FILES, PHOTO_FILES, files_in, local_path
+from nbconvert_kit.samples.folders import ARRAY_FILES, PHOTO_FILES, files_in, local_path, read_arrays
 from nbconvert_kit.samples.photos import Photos
 from nbconvert_kit.samples.preparation import Settings, prepare, refuse_a_guess
 from nbconvert_kit.samples.scaling import Statement
@@ -128,14 +125,9 @@ class Samples:
             if not self._may_guess:
                 refuse_a_guess(self._inputs, self._statement, self._source)
             return self._read_photo(file, Settings())
-        try:
-            content = np.load(file, allow_pickle=False)
-            if isinstance(content, np.ndarray):
-                return content
-            with content:
-                arrays = dict(content)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise SampleError(f"{file} can't be read as NumPy arrays: {error}") from error
+        arrays = read_arrays(file)
+        if not isinstance(arrays, dict):
+            return arrays
         is_unnamed = all(name.startswith("arr_") for name in arrays)
         if is_unnamed or len(arrays) == len(self._inputs) == 1:
             return tuple(arrays.values())

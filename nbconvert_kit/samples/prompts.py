@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from nbconvert_kit.core.generation import DECODER_IDS, IDS, MASK, Interface, Pro
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec, as_array
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.samples.fitting import SampleError, fit
+from nbconvert_kit.samples.folders import ARRAY_FILES, files_in, local_path, read_arrays
 
 Tokenize = Callable[[str], list[int]]
 NEW_TOKENS = 20
@@ -43,7 +45,10 @@ def prompts_of(interface: Interface, feeds: object, max_new_tokens: int) -> list
 
 
 def given(interface: Interface, samples: object, limit: int) -> list[Prompt]:
-    """The first prompts in one batch or in several, each with as many new tokens as fit."""
+    """The first prompts in one batch, in several or in files, each with as many new tokens as fit."""
+    if isinstance(samples, str | PathLike):
+        files, _ = files_in(local_path(samples), ARRAY_FILES)
+        samples = map(read_arrays, files)
     is_one_batch = (
         isinstance(samples, Mapping) or hasattr(samples, "shape") or not isinstance(samples, Iterable)
     )

@@ -1,6 +1,5 @@
 """The fields of the workbench's forms. Each is named after the keyword that it fills."""
 
-import ast
 import inspect
 import sys
 import types
@@ -11,23 +10,18 @@ from os import PathLike
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.formats import registry
+from nbconvert_kit.inspect.literals import parse_literal
 from nbconvert_kit.inspect.offers import Field
 
 
 def text_or_literal(text: str) -> object:
     """A name or a path needs no quotes. A version such as 10.10 stays text, too."""
-    return ast.literal_eval(text) if text.startswith(("[", "{", "(", "'", '"')) else text
-
-
-def _quotient(text: str) -> object:
-    """A Python literal, or a fraction such as 1/255."""
-    numerator, slash, denominator = text.partition("/")
-    return float(numerator) / float(denominator) if slash else ast.literal_eval(text)
+    return parse_literal(text) if text.startswith(("[", "{", "(", "'", '"')) else text
 
 
 TARGETS = {name: registry.TITLES[name] for name in registry.TARGETS}
 SOURCES = [format.title for format in registry.FORMATS.values() if format.loader]
-LOWER_PRECISIONS = ("float16", "int8-weights", "int8", "int4-weights")
+LOWER_PRECISIONS = ("float16", "int8-weights", "int8-weights-only", "int8", "int4-weights")
 PRECISIONS = {name: name for name in ("float32", *LOWER_PRECISIONS)}
 USUAL_PRECISIONS = ("float32", "float16", "int8-weights")
 """Ticked for a sweep at first: they need no samples."""
@@ -55,7 +49,7 @@ CONVERT = (
 PHOTOS = (
     Field("size", hint="the model's, or such as 256"),
     Field("crop", hint="none, or such as 224"),
-    Field("scale", hint="1/255 for a float input", read=_quotient),
+    Field("scale", hint="1/255 for a float input"),
     Field("mean", hint="0, or 0.485, 0.456, 0.406"),
     Field("std", hint="1, or 0.229, 0.224, 0.225"),
     Field("color", choices=("", "rgb", "bgr", "gray"), read=str, hint="as the model states, or else rgb"),
@@ -129,7 +123,7 @@ def _field(name: str, annotation: object, default: object) -> Field:
         values = {str(value): value for value in typing.get_args(alternatives[kinds.index(typing.Literal)])}
         return Field(name, shown_default, tuple(dict.fromkeys([shown_default, *values])), values.__getitem__)
     hint = shown_default or " or ".join(dict.fromkeys(filter(None, map(_kind_text, kinds))))
-    return Field(name, read=text_or_literal if str in kinds else ast.literal_eval, hint=hint)
+    return Field(name, read=text_or_literal if str in kinds else parse_literal, hint=hint)
 
 
 def _kind_text(kind: object) -> str:

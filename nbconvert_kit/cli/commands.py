@@ -1,0 +1,183 @@
+"""What each command does. Its docstring is its line in the help."""
+
+from __future__ import annotations
+
+import warnings
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import nbconvert_kit as nk
+from nbconvert_kit.cli import reading
+from nbconvert_kit.core.errors import MismatchError, ModelError
+from nbconvert_kit.core.text import listed, table
+from nbconvert_kit.formats import registry
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FAILED = 1
+"""The exit status for a refusal, a blocker or a difference."""
+UNCHECKED = 3
+"""The exit status for a conversion that was saved, but that its check could not confirm."""
+
+
+class Outcome(NamedTuple):
+    text: str
+    status: int = 0
+
+
+def summary(options: Namespace) -> Outcome:
+    """show inputs, outputs, operators and size"""
+    model = reading.model(options)
+    overview = model.summary()
+    parts = [str(overview)]
+    if model.labels:
+        parts.append(f"Labels: {listed(model.labels)}")
+    if options.layers:
+        from nbconvert_kit.inspect.summary import COLUMNS
+
+        rows = [COLUMNS]
+        for layer in overview.layers:
+            rows.append(tuple(str(value or "") for value in layer.row))
+        parts.append(table(rows))
+    return _outcome(*parts, _report(options, model))
+
+
+def find(options: Namespace) -> Outcome:
+    """list nodes, with what feeds them and what they feed"""
+    from nbconvert_kit.inspect.search import COLUMNS
+
+    matches = reading.model(options).find(options.ops, options.name)
+    return _outcome(table([COLUMNS, *(match.row for match in matches)]) if matches else matches)
+
+
+def diagnose(options: Namespace) -> Outcome:
+    """list what is wrong, and what blocks a target"""
+    if options.device and not options.to:
+        raise ModelError("A device belongs to a target. Name both, as in --to tflite --device gpu.")
+    findings = reading.model(options).diagnose(options.to, device=options.device)
+    return _outcome(findings, has_failed=any(finding.severity == "error" for finding in findings))
+
+
+def convert(options: Namespace) -> Outcome:
+    """convert, check and save"""
+    from nbconvert_kit.api.save import check_destination
+
+    target = options.to or registry.SUFFIXES.get(Path(options.output).suffix.lower())
+    if target not in registry.TARGETS:
+        choices = ", ".join(registry.TARGETS)
+        raise ModelError(
+            f"The name {options.output} doesn't tell the target. Pass --to, with one of {choices}."
+        )
+    model = reading.model(options)
+    if registry.FORMATS[target].loader:  # else its results are files of another format
+        check_destination(options.output, target, model.history[0].model.change.files)
+
+    names = ("precision", "layout", "check", "max_error", "min_agreement", "io", "device", "tune", "labels")
+    keywords = {"samples": reading.samples(options, model), **reading.given(options, *names)}
+    if options.recorded:
+        keywords["reference"] = reading.recording(options)
+    try:
+        converted = reading.call(model.convert, target, keywords | dict(options.settings))
+    except MismatchError as error:
+        advice = _report(options, error.model) or "To look closer, pass --report FILE.html."
+        raise ModelError(f"{error}\nThe model was not saved.".replace(error.LOOK_CLOSER, advice)) from None
+
+    text = _outcome(_save(converted, options.output), _report(options, converted)).text
+    assert converted.conversion_check
+    statuses = {"agrees": 0, "differs": FAILED, "unchecked": UNCHECKED if options.check else 0}
+    return Outcome(text, statuses[converted.conversion_check.verdict])
+
+
+def compare(options: Namespace) -> Outcome:
+    """run two models on the same inputs"""
+    reference = reading.model(options)
+    candidate = nk.load(options.candidate, trust=options.trust)
+    samples = reading.samples(options, reference)
+    scoring = {"truth": options.truth, "metric": options.metric}
+    comparison = nk.compare(reference, candidate, samples, layers=options.layers, **scoring)
+    files = _report(options, candidate, comparison), _plot(options, comparison.plot)
+    return _outcome(comparison, *files, has_failed=comparison.verdict != "agrees")
+
+
+def check(options: Namespace) -> Outcome:
+    """compare a model with results that were recorded elsewhere"""
+    recording = reading.recording(options)
+    model = reading.model(options)
+    comparison = nk.compare(recording, model)
+    return _outcome(
+        comparison, _report(options, model, comparison), has_failed=comparison.verdict != "agrees"
+    )
+
+
+def generate(options: Namespace) -> Outcome:
+    """continue prompts with a language or speech model, greedily"""
+    from nbconvert_kit.cli.prompts import feeds_for, load_tokenizer
+
+    if bool(options.prompts) == bool(options.samples):
+        raise ModelError("Give either --prompt TEXT, or --samples with a file of arrays.")
+    source = options.tokenizer or (options.model if options.cache_length else None)
+    if options.prompts and not source:
+        raise ModelError(
+            "A prompt needs a tokenizer. For a converted file, pass --tokenizer FOLDER or hf://org/name. "
+            "For a transformers model, which has its own, pass --cache-length 256."
+        )
+    # A model of speech or images may come without a tokenizer, and then its ids are printed.
+    tokenizer = load_tokenizer(source, trust=options.trust) if options.prompts or options.tokenizer else None
+    feeds = feeds_for(options.prompts, tokenizer) if options.prompts else reading.arrays(options.samples)
+    rows = nk.generate(reading.model(options), feeds, max_new_tokens=options.max_new_tokens).tolist()
+    if tokenizer is None:
+        return Outcome("\n".join(" ".join(map(str, row)) for row in rows))
+    return Outcome("\n".join(tokenizer.decode(row, skip_special_tokens=True) for row in rows))
+
+
+def profile(options: Namespace) -> Outcome:
+    """time each layer, and measure the peak memory"""
+    model = reading.model(options)
+    measured = model.profile(reading.samples(options, model))
+    return _outcome(measured, _plot(options, measured.plot))
+
+
+def tradeoffs(options: Namespace) -> Outcome:
+    """measure size, latency and error at each precision"""
+    model = reading.model(options)
+    keywords = reading.given(options, "targets", "precisions", "max_error", "min_agreement")
+    keywords["samples"] = reading.samples(options, model)
+    sweep = reading.call(nk.tradeoffs, model, keywords | dict(options.settings))
+    has_results = any(option.model for option in sweep)
+    return _outcome(sweep, _plot(options, sweep.plot) if has_results else "", has_failed=not has_results)
+
+
+def combine(options: Namespace) -> Outcome:
+    """make one model with a signature for each of several"""
+    return Outcome(_save(reading.combined(options, {}), options.output))
+
+
+def _outcome(*results: object, has_failed: bool = False) -> Outcome:
+    texts = filter(None, map(str, results))
+    return Outcome("\n".join(texts), FAILED if has_failed else 0)
+
+
+def _save(model: nk.Model, output: str) -> str:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the model's text has its verdict
+        path = model.save(output)
+    steps = [step.title for step in model.history[1:-1]]
+    return "\n".join([*steps, str(model), f"Saved {path}"])
+
+
+def _report(options: Namespace, model: nk.Model, comparison: nk.Comparison | None = None) -> str:
+    """Write it if --report was given, and return the line that says so."""
+    return f"Wrote {nk.report(model, options.report, comparison)}" if options.report else ""
+
+
+def _plot(options: Namespace, draw: Callable[[], Figure]) -> str:
+    """Write it if --plot was given, and return the line that says so."""
+    if not options.plot:
+        return ""
+    from nbconvert_kit.api import staging
+
+    path = staging.destination(options.plot, "plot")
+    staging.write_whole(path, draw().savefig)
+    return f"Wrote {path}"
