@@ -30,12 +30,14 @@ class Cost:
 
 
 def _resident(root: psutil.Process) -> int:
-    total = 0
+    """Until a new child has started its program, it shows its parent's address space, which counts once."""
+    by_address_space = {}
     with suppress(psutil.Error):
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.Error):
-                total += process.memory_info().rss
-    return total
+                memory = process.memory_info()
+                by_address_space[memory.vms, tuple(process.cmdline())] = memory.rss
+    return sum(by_address_space.values())
 
 
 def cold(command: Sequence[object], cwd: Path | None = None, env: Mapping[str, str] | None = None) -> Cost:
