@@ -1,1 +1,1 @@
-"""PyTorch modules, programs and transformers models as a source. They are ONNX models once loaded."""
+"""PyTorch modules, programs and transformers models as a source, and PyTorch code as a target."""

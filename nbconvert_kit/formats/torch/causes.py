@@ -69,7 +69,8 @@ def _place_of_error(error: BaseException, module: torch.nn.Module) -> str:
 def submodule_of(node: torch.fx.Node) -> tuple[str, str]:
     """The path and the class of the innermost submodule that made this node."""
     stack = list((node.meta.get("nn_module_stack") or {}).values())
-    path, kind = stack[-1] if stack else ("", "")
+    is_placeholder = bool(stack) and stack[-1][0].startswith("_empty_nn_module_stack")
+    path, kind = stack[-1] if stack and not is_placeholder else ("", "")
     return path.removeprefix(WRAPPER).removeprefix("."), str(kind).rpartition(".")[2]
 
 

@@ -12,13 +12,10 @@ from nbconvert_kit.formats.torch.workers import PYTORCH
 
 if TYPE_CHECKING:
     from nbconvert_kit.formats.torch import code_runtime, code_to_onnx, runtime
-    from nbconvert_kit.formats.torch import to_onnx as module_to_onnx
     from nbconvert_kit.formats.torch.code_file import TorchCode
     from nbconvert_kit.hub.model import OnnxFile
 else:
-    code_runtime, code_to_onnx, runtime, module_to_onnx = lazy_modules(
-        __package__, "code_runtime", "code_to_onnx", "runtime", "to_onnx"
-    )
+    code_runtime, code_to_onnx, runtime = lazy_modules(__package__, "code_runtime", "code_to_onnx", "runtime")
 
 
 def start() -> None:
@@ -27,10 +24,12 @@ def start() -> None:
 
 
 def runtime_for(file: TorchModule | TorchCode) -> Runtime:
-    return runtime.runtime_for(file) if isinstance(file, TorchModule) else code_runtime.TorchCodeRuntime(file)
+    if isinstance(file, TorchModule):
+        return runtime.PyTorchRuntime(file)
+    return code_runtime.TorchCodeRuntime(file)
 
 
 def to_onnx(file: TorchModule | TorchCode, *, trainable: bool) -> Translation[OnnxFile]:
     if isinstance(file, TorchModule):
-        return module_to_onnx.to_onnx(file, trainable=trainable)
+        return Translation(file.onnx)  # it was exported when it was loaded
     return code_to_onnx.to_onnx(file)

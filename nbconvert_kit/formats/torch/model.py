@@ -33,6 +33,8 @@ class Export:
     notes: tuple[str, ...]
     labels: tuple[str, ...] = ()
     preprocessor: Callable[..., Feeds] | None = None
+    is_direct: bool = False
+    """Whether `direct` wrote it, and not PyTorch's own exporter."""
 
 
 class TorchModule(ModelFile):
@@ -72,6 +74,10 @@ class TorchModule(ModelFile):
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self._outputs
+
+    @property
+    def initial_state(self) -> Feeds:
+        return {name: self.call.example[name] for name in self.call.state}
 
     def accepts(self, name: str, shape: tuple[int, ...]) -> bool:
         sizes = {axis: shape[position] for owner, position, axis in self.call.free_axes() if owner == name}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from nbconvert_kit.core import progress
+from nbconvert_kit.core import heap, progress
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.core.selection import names_of
@@ -46,20 +46,21 @@ def exported(source: Source, inputs: Nested, outputs: object, free: Free | None)
     if isinstance(module, torch.jit.ScriptModule):
         export = Export(exporters.export_script(module, call), (), ())
     elif file := direct.export(module, call):
-        export = Export(file, (), ())
+        export = Export(file, (), (), is_direct=True)
     elif example.is_guessed:
         call, export = _with_sizes_that_can_be_free(module, call)
     else:
         call, export = _export(module, call, cases.MAX_CASES)
     call, export = _without_idle_state(call, export)
     refuse_missing_weights(source, export.file)
-    export = Export(
-        export.file,
-        (call.example, *export.samples) if call.is_example_real or call.state else export.samples,
-        (*notes_on(module), *_notes_on_call(call), *export.notes),
-        source.labels,
-        source.preprocessor_for(call.inputs),
+    export = replace(
+        export,
+        samples=(call.example, *export.samples) if call.is_example_real or call.state else export.samples,
+        notes=(*notes_on(module), *_notes_on_call(call), *export.notes),
+        labels=source.labels,
+        preprocessor=source.preprocessor_for(call.inputs),
     )
+    heap.trim()
     return TorchModule(module, call, export.file.outputs, export)
 
 
@@ -129,9 +130,8 @@ def _without_idle_state(call: Call, export: Export) -> tuple[Call, Export]:
     def without_state(feeds: Feeds) -> Feeds:
         return {spec.name: feeds[spec.name] for spec in inputs}
 
-    export = Export(
-        OnnxFile(model, export.file.blobs), tuple(map(without_state, export.samples)), export.notes
-    )
+    samples = tuple(map(without_state, export.samples))
+    export = replace(export, file=OnnxFile(model, export.file.blobs), samples=samples)
     return replace(call, inputs=inputs, example=without_state(call.example), state=()), export
 
 

@@ -2,19 +2,12 @@
 
 from collections.abc import Sequence
 
+from nbconvert_kit.core import heap
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.runtime import Runtime
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.formats.torch import calling
 from nbconvert_kit.formats.torch.model import TorchModule
-
-
-def start() -> None:
-    """PyTorch is imported already, by whoever made the module."""
-
-
-def runtime_for(file: TorchModule) -> Runtime:
-    return PyTorchRuntime(file)
 
 
 class PyTorchRuntime(Runtime):
@@ -32,4 +25,5 @@ class PyTorchRuntime(Runtime):
         if not set(tensors or ()) <= set(names):
             raise ModelError("Only the outputs of a PyTorch module can be read.")
         results = [calling.run(self._file.native(), self._file.call, feeds) for feeds in calls]
+        heap.trim()  # each call has had a copy of the weights
         return [{name: result[name] for name in tensors or names} for result in results]

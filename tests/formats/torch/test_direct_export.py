@@ -4,11 +4,14 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import nbconvert_kit as nk
+
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
 
 from nbconvert_kit.formats.torch import direct  # noqa: E402
 from nbconvert_kit.formats.torch.arguments import calls_for  # noqa: E402
+from nbconvert_kit.formats.torch.direct.table import TRANSLATIONS  # noqa: E402
 from nbconvert_kit.formats.torch.rehearsal import rehearsed  # noqa: E402
 
 SHAPE = (2, 4, 6, 6)
@@ -25,6 +28,14 @@ class Formula(nn.Module):
 
 class OnImage(nn.Sequential):
     def forward(self, x, ids):
+        return super().forward(x)
+
+
+class Recurrent(nn.GRU):
+    def __init__(self):
+        super().__init__(17, 5, 2, bidirectional=True)
+
+    def forward(self, x):
         return super().forward(x)
 
 
@@ -48,6 +59,18 @@ def updated_in_place(x, ids):
     y += 1
     y.clamp_(max=2).mul_(x)
     return before, y
+
+
+def through_views(x, ids):
+    y = x * 2
+    row, flat, before = y[1], y.view(2, -1), y.clone()
+    y[..., :2] = y[..., 2:4].sigmoid()
+    y[:, 1:-1, -1] *= x[0, 0, 0]
+    flat[:, 5:9] = 7
+    row.unsqueeze(0).relu_()
+    y[0, 0, :2, :3] = ids
+    y[:, 3].lt_(0).pow_(2)
+    return y, row, flat, before
 
 
 def with_a_changing_constant(x, ids):
@@ -102,7 +125,13 @@ FOLLOWED = {
     ),
     "attention": lambda x, ids: functional.scaled_dot_product_attention(x, x, x, attn_mask=x[:1] > 2),
     "shared heads": with_shared_heads,
+    "extremes": lambda x, ids: (*x.max(1), *x.min(-1, True), x.argmax(2), x.max(), x.amin(0), *x.topk(2)),
+    "spreads": lambda x, ids: (x.var(1), x.std((2, 3), correction=0), x.norm(1, 2), functional.normalize(x)),
+    "reorderings": lambda x, ids: (x.roll((-2, 7), (1, 3)), x.flip(0, -1), x.triu(1), x[:1, :1].squeeze()),
+    "rounding": lambda x, ids: (x.floor(), x.ceil(), x.round(), x.sign(), x.reciprocal()),
+    "products": lambda x, ids: (torch.baddbmm(x[0], x[1], x[0], beta=2, alpha=3), x.addcmul(x, x, value=2)),
     "in place": updated_in_place,
+    "through views": through_views,
     "changing constant": with_a_changing_constant,
     "repeated outputs": lambda x, ids: (x, *[x.exp()] * 2, torch.arange(3), torch.ones_like(x) + x),
 }
@@ -123,6 +152,17 @@ LAYERS = {
         nn.AvgPool2d(3, 1, 1, count_include_pad=False),
         nn.Upsample((8, 6), mode="bilinear", align_corners=True),
         nn.AdaptiveAvgPool2d(2),
+    ),
+    "restoring": lambda: OnImage(
+        *(nn.ReflectionPad2d((1, 2, 0, 1)), nn.ConvTranspose2d(4, 8, 3, 2, 1, 1, groups=2), nn.PReLU(8)),
+        *(nn.PixelShuffle(2), nn.InstanceNorm2d(2, affine=True), nn.ELU(0.5), nn.ReplicationPad2d(1)),
+        *(nn.Upsample(scale_factor=(2, 3)), nn.Conv2d(2, 2, (3, 5), padding="same"), nn.Mish(inplace=True)),
+        *(nn.MaxPool2d(3, 2, ceil_mode=True), nn.AvgPool2d(4, ceil_mode=True), nn.LogSoftmax(1)),
+    ),
+    "patches": lambda: OnImage(nn.Unfold((2, 3), stride=(2, 3)), nn.Fold((6, 4), 2, stride=2)),
+    "sequences": lambda: OnImage(
+        *(nn.Flatten(2), nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 6, 3)), nn.GLU(1), nn.Softplus()),
+        *(nn.BatchNorm1d(3, affine=False), nn.MaxPool1d(2), Recurrent()),
     ),
     "dense": lambda: OnImage(
         *(nn.Linear(6, 5), nn.GELU("tanh"), nn.LayerNorm([6, 5]), nn.SiLU(), nn.Dropout(), nn.Flatten()),
@@ -152,9 +192,15 @@ def test_shared_heads_are_not_copied():
     assert "Expand" not in {node.op_type for node in exported(Formula(with_shared_heads)).proto.graph.node}
 
 
-def through_a_view(x, ids):
+def through_a_transpose(x, ids):
     y = x * 2
-    y[0].relu_()
+    y.mT[0].relu_()
+    return y
+
+
+def with_new_data(x, ids):
+    y = x * 2
+    y.data = y.data.sign()
     return y
 
 
@@ -181,7 +227,11 @@ NOT_FOLLOWED = {
     "noise": lambda x, ids: x + torch.randn(SHAPE),
     "dropout": lambda x, ids: functional.dropout(x),
     "float64": lambda x, ids: x.double().exp(),
-    "view": through_a_view,
+    "transposed view": through_a_transpose,
+    "data": with_new_data,
+    "new shape": lambda x, ids: (x * 2).unsqueeze_(0),
+    "out": lambda x, ids: torch.add(x, 1, out=x * 2),
+    "window past the image": lambda x, ids: functional.max_pool2d(x[..., :5], 2, 2, 1, ceil_mode=True),
     "constant": into_a_constant,
     "swallowed": swallowing_errors,
 }
@@ -190,3 +240,10 @@ NOT_FOLLOWED = {
 @pytest.mark.parametrize("name", NOT_FOLLOWED)
 def test_leaves_what_it_cannot_follow(name):
     assert exported(Formula(NOT_FOLLOWED[name])) is None
+
+
+def test_a_wrong_translation_leaves_the_module_to_pytorchs_exporter(monkeypatch):
+    monkeypatch.setitem(TRANSLATIONS, "sin", TRANSLATIONS["cos"])
+    model = nk.load(Formula(lambda x, ids: x.sin() + ids[0, 0]), inputs=inputs(0))
+    x, ids = (tensor.numpy() for tensor in inputs(1))
+    np.testing.assert_allclose(model.run({"x": x, "ids": ids})["output"], np.sin(x) + ids[0, 0], atol=1e-5)

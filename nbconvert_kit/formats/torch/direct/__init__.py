@@ -55,17 +55,18 @@ def _trace(module: torch.nn.Module, call: Call, builder: TorchBuilder) -> None:
     require(not tracer.has_failed)
     # Random numbers that depend on no input have been taken for constants.
     require(torch.equal(random_state, torch.get_rng_state()))
-    for name, result in zip(calling.output_names(call), results.values(), strict=True):
-        tracer.output(name, result)
+    tracer.outputs(calling.output_names(call), list(results.values()))
 
 
 def _trace_weights(module: torch.nn.Module, tracer: Tracer) -> None:
-    """The module is isolated, so these tables are copies."""
+    """The module is isolated, so these tables are copies. A tied weight keeps its first name."""
+    traced: dict[torch.Tensor, torch.Tensor] = {}
     for path, part in module.named_modules():
         for table in (part._parameters, part._buffers):
             for name, tensor in table.items():
-                if tensor is not None:
-                    table[name] = tracer.weight(f"{path}.{name}".lstrip("."), tensor)
+                if tensor is not None and tensor not in traced:
+                    traced[tensor] = tracer.weight(f"{path}.{name}".lstrip("."), tensor)
+                table[name] = traced.get(tensor)
 
 
 def _name_after_submodules(module: torch.nn.Module, builder: TorchBuilder) -> None:

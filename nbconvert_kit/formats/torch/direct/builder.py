@@ -107,6 +107,10 @@ class TorchBuilder(Builder):
             return np.asarray(value).astype(dtype)
         return value if value.dtype == dtype else self.add("Cast", value, to=dtype)
 
+    def along_channels(self, vector: Symbol, rank: int) -> str:
+        """In the shape that broadcasts over axis 1 of a tensor of this rank."""
+        return self.reshape(vector, [-1, *[1] * (rank - 2)])
+
     def _name_outputs_directly(self) -> None:
         """`output` added an Identity for each, which only a repeated result, an input or a constant needs."""
         nodes = self.graph.node

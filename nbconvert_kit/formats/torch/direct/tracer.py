@@ -4,20 +4,38 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.specs import TensorSpec
-from nbconvert_kit.formats.torch.direct.builder import NotFollowedError, Symbol, TorchBuilder
-from nbconvert_kit.formats.torch.direct.operators import CONSTANT_RESULTS, TRANSLATIONS
+from nbconvert_kit.formats.torch.direct import (  # noqa: F401 - each fills the table
+    elementwise,
+    layers,
+    movement,
+    reductions,
+    windows,
+)
+from nbconvert_kit.formats.torch.direct.builder import NotFollowedError, Symbol, TorchBuilder, require
+from nbconvert_kit.formats.torch.direct.table import CONSTANT_RESULTS, DECOMPOSED, TRANSLATIONS, name_of
+from nbconvert_kit.formats.torch.direct.views import UPDATED_BASE
 
 if TYPE_CHECKING:
     from nbconvert_kit.formats.torch.nesting import Nested
+
+
+@dataclass(frozen=True)
+class View:
+    """How a tensor was made from another one, whose memory it shares."""
+
+    base: Traced
+    operator: str
+    settings: Sequence[Nested]
 
 
 class Traced(Tensor):
@@ -31,8 +49,15 @@ class Traced(Tensor):
     symbol: Symbol
     writes_seen: int
     """How often the memory of `value` had been written when `symbol` was made."""
+    made_as: View | None = None
 
     __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "data":  # it replaces the values, and calls no operator
+            self.tracer.has_failed = True
+            raise NotFollowedError("`.data` is assigned")
+        super().__setattr__(name, value)
 
     @classmethod
     def __torch_dispatch__(
@@ -59,7 +84,6 @@ class Tracer:
         self.has_failed = False
         """Also true if the module's own code caught the error."""
         self._builder = builder
-        self._weights: dict[int, Traced] = {}
         self._weight_addresses: set[int] = set()
         self._writes: Counter[int] = Counter()
 
@@ -67,71 +91,112 @@ class Tracer:
         return self._traced(value, self._builder.input(spec))
 
     def weight(self, name: str, value: Tensor) -> Traced:
-        """A tied weight keeps its first name."""
-        if id(value) not in self._weights:
-            traced = self._traced(value, self._builder.weight(name, value))
-            traced._is_param = isinstance(value, torch.nn.Parameter)
-            self._weights[id(value)] = traced
-            self._weight_addresses.add(_address(value))
-        return self._weights[id(value)]
+        traced = self._traced(value, self._builder.weight(name, value))
+        traced._is_param = isinstance(value, torch.nn.Parameter)
+        self._weight_addresses.add(_address(value))
+        return traced
 
-    def output(self, name: str, tensor: Tensor) -> None:
-        symbol = self._symbols(tensor)
-        self._builder.output(symbol, replace(symbol.spec, name=name))
+    def outputs(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
+        for name, symbol in zip(names, self._symbols(tensors), strict=True):
+            self._builder.output(symbol, replace(symbol.spec, name=name))
 
     def apply(self, operator: OpOverload, args: Sequence[Nested], kwargs: Mapping[str, Nested]) -> Nested:
         progress.checkpoint()
-        if operator is torch.ops.aten.cat.default:
-            args = [[part for part in args[0] if part.numel()], *args[1:]]
-        values, named_values = _values(args), {key: _values(value) for key, value in kwargs.items()}
-        if operator.overloadpacket in CONSTANT_RESULTS:
-            return operator(*values, **named_values)
-        translate = TRANSLATIONS.get(operator)
-        if translate is None:
-            parts = operator.decompose(*args, **kwargs)
-            if parts is NotImplemented:
-                raise NotFollowedError(operator)
+        name = name_of(operator)
+        if name in TRANSLATIONS:
+            return self._translated(operator, args, kwargs)
+        if name in CONSTANT_RESULTS:
+            return operator(*_values(args), **kwargs)
+        if name in DECOMPOSED:
+            return decomposition_table[operator](*args, **kwargs)
+        if name == "copy_":
+            return self._write(args[0], torch.ops.aten.copy(*args))
+        parts = operator.decompose(*args, **kwargs)
+        if parts is not NotImplemented:
             return parts
+        stem = name.partition(".")[0]
+        if stem.endswith("_") and torch.Tag.inplace_view not in operator.tags:
+            return args[0].copy_(getattr(torch.ops.aten, stem[:-1])(*args, **kwargs))
+        raise NotFollowedError(name)
 
-        is_in_place = operator._schema.is_mutable
-        if is_in_place and (not isinstance(args[0], Traced) or _address(values[0]) in self._weight_addresses):
-            raise NotFollowedError("a constant or a weight is written to")
-        symbols = self._symbols(args)
-        named_symbols = {key: self._symbols(value) for key, value in kwargs.items()}
-        result = operator(*values, **named_values)
+    def _translated(
+        self, operator: OpOverload, args: Sequence[Nested], kwargs: Mapping[str, Nested]
+    ) -> Nested:
+        name = name_of(operator)
+        if name == "cat":
+            args = [[part for part in args[0] if part.numel()], *args[1:]]
+        result = operator(*_values(args), **{key: _values(value) for key, value in kwargs.items()})
         if isinstance(result, Tensor) and not result.numel():
             return result
-        self._builder.result = self._builder.symbol("", _as_list(result)[0])
-        names = translate(self._builder, *symbols, **named_symbols)
+        names = self._translate(name, args, kwargs, _as_list(result)[0])
         if not isinstance(names, str):
-            return [self._traced(part, name) for part, name in zip(result, names, strict=True)]
-        if not is_in_place:
-            return self._traced(result, names)
-        self._writes[_address(result)] += 1
-        return self._pointed_at(args[0], result, names)
+            return [self._traced(*pair) for pair in zip(result, names, strict=True)]
+        traced = self._traced(result, names)
+        if isinstance(args[0], Traced) and _address(args[0].value) == _address(result) and not kwargs:
+            traced.made_as = View(args[0], name, args[1:])
+        return traced
+
+    def _translate(
+        self, operator: str, args: Sequence[Nested], kwargs: Mapping[str, Nested], result: Tensor
+    ) -> str | list[str]:
+        symbols = self._symbols(args)
+        named_symbols = {key: self._symbols(value) for key, value in kwargs.items()}
+        self._builder.result = self._builder.symbol("", result)
+        return TRANSLATIONS[operator](self._builder, *symbols, **named_symbols)
+
+    def _write(self, target: Tensor, new: Traced) -> Traced:
+        """The tensors that `target` is a view of change with it. Other views follow when they are read."""
+        if not isinstance(target, Traced) or _address(target.value) in self._weight_addresses:
+            raise NotFollowedError("a constant or a weight is written to")
+        changed, symbol = {target: new.symbol.name}, new.symbol
+        view = target.made_as
+        while view and view.operator in UPDATED_BASE and self._is_known(view.base):
+            name = UPDATED_BASE[view.operator](
+                self._builder, self._symbols(view.base), symbol, *view.settings
+            )
+            if name is None:
+                break
+            changed[view.base] = name
+            symbol, view = replace(view.base.symbol, name=name), view.base.made_as
+        target.value.copy_(new.value)
+        self._writes[_address(target.value)] += 1
+        for tensor, name in changed.items():
+            self._point(tensor, name)
+        return target
 
     def _traced(self, value: Tensor, name: str) -> Traced:
-        traced = Tensor._make_wrapper_subclass(
+        traced: Traced = Tensor._make_wrapper_subclass(
             Traced, value.shape, strides=value.stride(), dtype=value.dtype, device=value.device
         )
-        return self._pointed_at(traced, value, name)
-
-    def _pointed_at(self, traced: Traced, value: Tensor, name: str) -> Traced:
         traced.tracer, traced.value = self, value
-        traced.symbol = self._builder.symbol(name, value)
-        traced.writes_seen = self._writes[_address(value)]
+        self._point(traced, name)
         return traced
+
+    def _point(self, traced: Traced, name: str) -> None:
+        """From now on, this tensor of the graph holds its values."""
+        traced.symbol = self._builder.symbol(name, traced.value)
+        traced.writes_seen = self._writes[_address(traced.value)]
+
+    def _is_current(self, traced: Traced) -> bool:
+        return traced.writes_seen == self._writes[_address(traced.value)]
+
+    def _is_known(self, traced: Traced) -> bool:
+        """False if its memory was written through a view that couldn't be followed back to it."""
+        view = traced.made_as
+        return self._is_current(traced) or (view is not None and self._is_known(view.base))
 
     def _symbols(self, argument: Nested) -> Nested:
         """The argument with each of its tensors as the graph knows it."""
         if isinstance(argument, list | tuple):
             return [self._symbols(part) for part in argument]
-        if isinstance(argument, Traced):
-            is_current = argument.writes_seen == self._writes[_address(argument.value)]
-            if not is_current or argument.tracer is not self:
-                raise NotFollowedError("a tensor was changed through another view of it")
-            return argument.symbol
-        return self._builder.constant_of(argument) if isinstance(argument, Tensor) else argument
+        if not isinstance(argument, Traced):
+            return self._builder.constant_of(argument) if isinstance(argument, Tensor) else argument
+        require(argument.tracer is self and self._is_known(argument))
+        view = argument.made_as
+        if view and not self._is_current(argument):
+            name = self._translate(view.operator, [view.base, *view.settings], {}, argument.value)
+            self._point(argument, str(name))
+        return argument.symbol
 
 
 def _values(argument: Nested) -> Nested:

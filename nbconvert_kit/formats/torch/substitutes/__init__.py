@@ -16,6 +16,7 @@ from nbconvert_kit.formats.torch.substitutes import (  # noqa: F401 - each fills
     algebra,
     attention,
     indexing,
+    patches,
     pooling,
     recurrent,
     signal,
@@ -27,7 +28,7 @@ from nbconvert_kit.formats.torch.substitutes.table import SUBSTITUTES
 
 @contextlib.contextmanager
 def substituted() -> Iterator[None]:
-    patches: list[contextlib.AbstractContextManager[object]] = [
+    replacements: list[contextlib.AbstractContextManager[object]] = [
         # nn.Transformer reads a mask's values to see whether a faster kernel would give the same.
         mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_declared_causal),
         # A mode doesn't see what another function calls, and nn.MultiheadAttention is one function.
@@ -37,8 +38,8 @@ def substituted() -> Iterator[None]:
         mock.patch("torch.nn.LSTM.check_forward_args"),
     ]
     with contextlib.ExitStack() as stack:
-        for patch in patches:
-            stack.enter_context(patch)
+        for replacement in replacements:
+            stack.enter_context(replacement)
         stack.enter_context(_Substitution())
         yield
 

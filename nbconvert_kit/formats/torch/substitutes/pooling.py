@@ -13,14 +13,14 @@ from nbconvert_kit.formats.torch.substitutes.table import aten, replaces
 PerAxis = int | Sequence[int]
 
 
-def _each(value: PerAxis, rank: int) -> list[int]:
+def per_axis(value: PerAxis, rank: int) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
     return values * rank if len(values) == 1 else values
 
 
 def _resized_axes(input: Tensor, output_size: PerAxis, rank: int) -> dict[int, int]:
     """An output size of None leaves its axis alone."""
-    sizes = zip(range(input.dim() - rank, input.dim()), _each(output_size, rank), strict=True)
+    sizes = zip(range(input.dim() - rank, input.dim()), per_axis(output_size, rank), strict=True)
     return {axis: size for axis, size in sizes if size is not None}
 
 
@@ -77,7 +77,7 @@ def _average(
     """Each window's sum, with zeros for whatever lies outside, over the given divisor."""
     if divisor_override is None:
         return NotImplemented
-    kernel, strides, pads = (_each(value, rank) for value in (kernel_size, stride or kernel_size, padding))
+    kernel, strides, pads = (per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding))
     lengths = input.shape[-rank:]
     amounts: list[int] = []
     for step, pad in zip(strides, pads, strict=True):
