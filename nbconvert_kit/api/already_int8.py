@@ -7,7 +7,8 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.translation import Translation
 from nbconvert_kit.hub.model import OnnxFile
-from nbconvert_kit.hub.quantized.restating import is_int8, with_integer_ports
+from nbconvert_kit.hub.quantized.port_types import with_integer_ports
+from nbconvert_kit.hub.quantized.restating import is_int8
 
 
 def keeping_its_scales(hub: Translation[OnnxFile], options: Options) -> tuple[Translation[OnnxFile], Options]:

@@ -52,15 +52,15 @@ def shrink(
     quantizer = registry.FORMATS[to].quantizer
     assert quantizer
     shrinker = quantizer.shrinker_for(source, request, options.of_target)
-    if (ladder := shrinker.ladders.get(precision)) is None:
+    ladder = shrinker.ladders.get(precision)
+    if ladder is None:
         choices = listed(map(repr, ("float32", *shrinker.ladders)))
         raise ModelError(f"{registry.TITLES[to]} has no precision {precision!r}. Choose from {choices}.")
     overflowing = shrinker.overflowing() if Level.FLOAT16 in ladder else set()
     # Only the arithmetic overflows, so the weights may stay half the size.
     safe = Level.STORED_FLOAT16 if Level.STORED_FLOAT16 in ladder else Level.FLOAT32
-    pinned = dict.fromkeys(overflowing, safe) | dict.fromkeys(
-        _named(shrinker, options.keep_float32), Level.FLOAT32
-    )
+    pinned = dict.fromkeys(overflowing, safe)
+    pinned |= dict.fromkeys(_named(shrinker, options.keep_float32), Level.FLOAT32)
     if not options.has_budget:
         plan: Plan = {layer.name: ladder[0] for layer in shrinker.layers} | pinned
     else:
@@ -86,7 +86,8 @@ def _validate(to: str, precision: str, samples: int, max_error: object, has_budg
             f"`max_error` must be above 0, not {max_error!r}. "
             "0.05 allows differences up to 5% of each output's largest value."
         )
-    if samples < (needed := (precision == "int8") + has_budget):
+    needed = int(precision == "int8") + int(has_budget)
+    if samples < needed:
         why = "some to calibrate on and others to judge by" if needed == 2 else "to measure the model on"
         raise ModelError(f"This needs at least {counted(needed, 'sample')}, {why}. Pass more as `samples=`.")
 
@@ -110,6 +111,7 @@ def _spread(count: int, length: int) -> set[int]:
 
 
 def _named(shrinker: Shrinker, names: Iterable[str]) -> set[str]:
+    """The layers that `keep_float32` means."""
     wanted = {names} if isinstance(names, str) else set(names)
     if unknown := wanted.difference(*(layer.sources for layer in shrinker.layers)):
         raise ModelError(

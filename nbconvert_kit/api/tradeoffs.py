@@ -120,7 +120,7 @@ class Option:
 
 
 class Tradeoffs(tuple[Option, ...], Shown):
-    """The result of a sweep."""
+    """What `nk.tradeoffs` gives: an Option for each target, precision and budget."""
 
     header = Row._fields
 
@@ -231,9 +231,8 @@ class _Job:
             further=on_half.further,
             remarks=on_half.remarks,
         )
-        return replace(
-            result, comparison=replace(on_all, observations=seen, further=result.comparison.further)
-        )
+        comparison = replace(on_all, observations=seen, further=result.comparison.further)
+        return replace(result, comparison=comparison)
 
     def _converted(self, option: Option, samples: object) -> Model:
         """A result that loses too much by rounding is kept. One that is wrong even in float32 is not."""
@@ -264,9 +263,8 @@ def _with_own_code(option: Option, given: Mapping[str, object]) -> Option:
     """The history names the samples as the user gave them, and not the list that they were read into."""
     if option.model is None:
         return option
-    change = replace(
-        option.model.change, code=Options.parse(option.target, {**given, **option.settings}).code
-    )
+    code = Options.parse(option.target, {**given, **option.settings}).code
+    change = replace(option.model.change, code=code)
     return replace(option, model=replace(option.model, change=change))
 
 

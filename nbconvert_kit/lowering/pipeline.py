@@ -7,7 +7,8 @@ from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.core.refusals import Refusals
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.hub.model import OnnxFile
-from nbconvert_kit.hub.quantized.restating import restated, with_real_ports
+from nbconvert_kit.hub.quantized.port_types import with_real_ports
+from nbconvert_kit.hub.quantized.restating import restated
 from nbconvert_kit.lowering.from_onnx.trace import layer_of, nested_nodes, trace
 from nbconvert_kit.lowering.graph import INT, FreeSizeError, Graph, Node, UnsupportedError
 from nbconvert_kit.lowering.int32_limit import ORDINARY, int32_limit

@@ -1,1 +1,1 @@
-"""Makes a model smaller, keeping in higher precision the layers that need it."""
+"""Chooses the precision of each layer, and the scales and integers that a target then writes."""

@@ -23,7 +23,7 @@ from nbconvert_kit.quantize.choices import Choices, Operand
 from nbconvert_kit.quantize.equalization import RescaledConstants, scales_for_activations, scales_for_weights
 from nbconvert_kit.quantize.network import Lookup, Network, Product
 from nbconvert_kit.quantize.plans import Level, Plan, is_moderate
-from nbconvert_kit.quantize.ranges import range_of_scaled, telling_values
+from nbconvert_kit.quantize.ranges import distinguished_range, range_of_scaled
 from nbconvert_kit.quantize.rounding import RoundedLayer
 from nbconvert_kit.quantize.statistics import Moments, Patches, Peaks, Statistics
 from nbconvert_kit.quantize.weight import finest_scales
@@ -59,16 +59,16 @@ class Calibration:
     def __init__(
         self,
         request: Request,
-        show: Callable[[], Network],
+        read_network: Callable[[], Network],
         gather: Callable[[Statistics], Statistics],
         *,
         in_float: Callable[[Network], set[str]] | None = None,
     ) -> None:
-        """`show` gives the graph. `gather` runs the request's samples, and adds their tensors.
+        """`gather` runs the request's samples, and adds their tensors.
 
         `in_float` names the activations that get no range, unless `io` asks for integers throughout.
         """
-        self._show = show
+        self._read_network = read_network
         self._request = request
         self._gather = gather
         self._in_float = None if request.io else in_float
@@ -84,8 +84,8 @@ class Calibration:
     @cached_property
     def _scaled(self) -> "_ScaledNetwork":
         network = self._network
-        peaks = {name: self._peaks(name) for name in network.activations if self._rounds_activations}
-        peaks, moments = self._measured(peaks)
+        with_ranges = network.activations if self._rounds_activations else ()
+        peaks, moments = self._measured({name: self._peaks(name) for name in with_ranges})
         if not self._rounds_activations:
             scales = scales_for_weights(network, self._groups, moments)
         elif self._shared:  # each signature's ranges would scale a common weight in another way
@@ -103,7 +103,7 @@ class Calibration:
 
     @cached_property
     def _network(self) -> Network:
-        return self._show()
+        return self._read_network()
 
     @cached_property
     def _groups(self) -> ChannelGroups:
@@ -130,15 +130,11 @@ class Calibration:
         for product in unknown:
             moments[product] = statistics.moments[product.data][self._patches[product]]
             known[keys[product]] = moments[product]
-        usable = {
-            product: moments[product]
-            for product in keys
-            if product in moments and moments[product].is_usable()
-        }
+        usable = {product: seen for product, seen in moments.items() if seen.is_usable()}
         return dict(statistics.peaks), usable
 
     def _peaks(self, tensor: str) -> Peaks:
-        limits, channels = telling_values(self._network, tensor), self._groups.of_tensor.get(tensor)
+        limits, channels = distinguished_range(self._network, tensor), self._groups.of_tensor.get(tensor)
         return Peaks(limits, channels.axis, len(channels.groups)) if channels else Peaks(limits)
 
     def _effort(self, product: Product) -> Effort:
@@ -166,7 +162,7 @@ class Calibration:
 
 
 class _ScaledNetwork:
-    """The network with one set of scales for its channels."""
+    """The network once its channels are scaled. It rounds each layer once for all plans."""
 
     def __init__(
         self,

@@ -147,10 +147,8 @@ class ChannelGroups:
     def _through_normalization(self, operation: Normalization) -> Channels | None:
         data, *constants = filter(None, operation.inputs)
         size = self._network.size(operation.name, operation.axis)
-        shapes = {
-            self._is_adjustable(name) and self._network.constants[name].values.shape for name in constants
-        }
-        if not size or shapes != {(size,)} or not operation.inputs[1]:
+        are_vectors = all(self._is_vector(name, size) for name in constants)
+        if not size or not constants or not are_vectors or not operation.inputs[1]:
             self._fix(*operation.inputs)
             return None
         factor, term, mean = (Operand(operation.name, position) for position in (1, 2, 3))
@@ -180,9 +178,11 @@ class ChannelGroups:
         return Channels(axis, np.arange(self.count - size, self.count))
 
     def _free(self, tensor: str) -> Channels | None:
+        """Its channels, if they can still be scaled."""
         return None if tensor in self._fixed_tensors else self.of_tensor.get(tensor)
 
     def _fix(self, *tensors: str) -> None:
+        """Keeps their channels, and all that scale with them, as they are."""
         for name in tensors:
             if channels := self._free(name):
                 self._links.append(np.stack([channels.groups, np.full_like(channels.groups, FIXED)]))
@@ -195,6 +195,9 @@ class ChannelGroups:
             return False
         is_vector = max(weight.values.shape, default=1) == weight.values.size
         return weight.is_moderate and (is_vector or len(self._network.users[weight]) == 1)
+
+    def _is_vector(self, name: str, size: int | None) -> bool:
+        return self._is_adjustable(name) and self._network.constants[name].values.shape == (size,)
 
     def _spans(self, name: str, channels: Channels) -> bool:
         """Whether it is a constant with a value of its own for each of these channels."""

@@ -56,32 +56,32 @@ def scales_for_activations(network: Network, groups: ChannelGroups, peaks: Mappi
 
     A ReLU6 then cuts a scaled channel off earlier, but no earlier than int8 does anyway.
     """
-    rooms = _rooms(network, {name: peaks[name] for name in groups.of_tensor})
+    extents = _covered_extents(network, {name: peaks[name] for name in groups.of_tensor})
     shares = np.zeros(groups.count)
     for name, channels in groups.of_tensor.items():
         # Larger ones hold masks, or would overflow where arithmetic is in float16.
-        share = _shares(peaks[name], rooms[name]) if rooms[name].max() <= FLOAT16_MAX / 4 else 1
+        share = _shares(peaks[name], extents[name]) if extents[name].max() <= FLOAT16_MAX / 4 else 1
         np.maximum.at(shares, channels.groups, share)
     shares[FIXED] = 1
     shares[shares == 0] = 1
     return np.minimum(shares**-STRENGTH, LARGEST_SCALE).astype(np.float32)
 
 
-def _rooms(network: Network, peaks: Mapping[str, Peaks]) -> dict[str, Array]:
+def _covered_extents(network: Network, peaks: Mapping[str, Peaks]) -> dict[str, Array]:
     """How far each tensor's steps reach below zero and above. The parts of a concatenation take its steps."""
-    rooms = {name: seen.greatest.max(1, keepdims=True) for name, seen in peaks.items()}
+    extents = {name: seen.greatest.max(1, keepdims=True) for name, seen in peaks.items()}
     for operation in reversed(network.operations):
-        if isinstance(operation, Concatenation) and operation.name in rooms:
-            for name in rooms.keys() & operation.inputs:
-                rooms[name] = np.maximum(rooms[name], rooms[operation.name])
+        if isinstance(operation, Concatenation) and operation.name in extents:
+            for name in extents.keys() & operation.inputs:
+                extents[name] = np.maximum(extents[name], extents[operation.name])
     for operation in network.operations:
-        if operation.is_capped and operation.name in rooms:
-            rooms[operation.name] = np.minimum(rooms[operation.name], 6)
-    return rooms
+        if operation.is_capped and operation.name in extents:
+            extents[operation.name] = np.minimum(extents[operation.name], 6)
+    return extents
 
 
-def _shares(peaks: Peaks, room: Array) -> Array:
-    """How much of the room each channel may come to need, from 0 to 1.
+def _shares(peaks: Peaks, extent: Array) -> Array:
+    """How much of its tensor's extent each channel may come to need, from 0 to 1.
 
     One whose peak differs much from sample to sample responds to something rare, and new inputs will exceed
     it, the more so the fewer places a sample has. The constants are empirical.
@@ -90,7 +90,7 @@ def _shares(peaks: Peaks, room: Array) -> Array:
     usual_spread = 2 * max(peaks.places / 64, 1) ** 0.25
     expected = peaks.greatest * np.maximum(spread / usual_spread, 1) ** 1.5
     expected = np.maximum(expected, FLOOR * np.median(expected, 1, keepdims=True))
-    return np.asarray(np.minimum(expected / np.maximum(room, TINY), 1).max(0))
+    return np.asarray(np.minimum(expected / np.maximum(extent, TINY), 1).max(0))
 
 
 def _along(channels: Channels, scales: Array) -> Array:

@@ -18,7 +18,7 @@ Curve = Literal["relu", "relu6", "clip", "hard swish", "gelu", "sigmoid", "tanh"
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Operation:
-    """Of this class itself where calibration knows nothing more about it."""
+    """An operation that calibration knows nothing more about. The subclasses are those that it knows."""
 
     inputs: tuple[str, ...]
     """An omitted one is ""."""
@@ -181,9 +181,8 @@ class Network:
 
     def size(self, tensor: str, axis: int) -> int | None:
         """1 for an axis that the tensor lacks, as in broadcasting."""
-        shape = (
-            self.constants[tensor].values.shape if tensor in self.constants else self.activations.get(tensor)
-        )
+        constant = self.constants.get(tensor)
+        shape = constant.values.shape if constant else self.activations.get(tensor)
         if shape is None:
             return None
         return shape[axis] if -axis <= len(shape) else 1

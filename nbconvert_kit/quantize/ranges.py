@@ -26,7 +26,8 @@ FLAT_BEYOND: dict[str | None, Range] = {
     "sigmoid": (-12.0, 12.0),
     "tanh": (-6.0, 6.0),
 }
-SWISH = (-6.5, math.inf)
+"""For each activation function, the inputs beyond which its result no longer changes in int8."""
+SWISH_FLAT_BEYOND = (-6.5, math.inf)
 """Below this, its sigmoid is 0 in int8."""
 
 
@@ -39,7 +40,7 @@ def range_of_scaled(peaks: Peaks, scales: Array | None) -> Range:
     return -below, above
 
 
-def telling_values(network: Network, tensor: str) -> Range:
+def distinguished_range(network: Network, tensor: str) -> Range:
     """The values beyond which nothing that reads the tensor can tell a difference."""
     readers = network.readers.get(tensor, [])
     if tensor in network.outputs or tensor in network.inputs or not readers:
@@ -48,7 +49,7 @@ def telling_values(network: Network, tensor: str) -> Range:
         sigmoid, product = readers
         is_private = network.readers.get(sigmoid.name) == [product] and sigmoid.name not in network.outputs
         if isinstance(product, Multiplication) and is_private:
-            return SWISH
+            return SWISH_FLAT_BEYOND
     lows, highs = zip(*(FLAT_BEYOND[reader.curve] for reader in readers), strict=True)
     return min(lows), max(highs)
 

@@ -98,9 +98,8 @@ class Search:
         results = list(self._reference)  # a sample that has not run yet counts as exact
         for indices in filter(None, (first, others)):
             errors = {}
-            for index, result in zip(
-                indices, trial([self._samples[index] for index in indices]), strict=True
-            ):
+            found = trial([self._samples[index] for index in indices])
+            for index, result in zip(indices, found, strict=True):
                 results[index] = result
                 errors[index] = _error(self._reference[index], result, self._peaks)
             worst = max(errors, key=errors.__getitem__)
@@ -113,16 +112,15 @@ class Search:
         return True
 
     def _lowered(self, plan: Plan, layers: Sequence[Layer], higher: Level, lower: Level) -> Plan:
-        """`plan` holds the budget, and so does the result."""
+        """`plan` with as many of these layers at `lower` as the budget allows. `plan` itself holds it."""
         changes_arithmetic = lower in (Level.INT8, Level.FLOAT16)
         affected = [layer for layer in layers if layer.weights or changes_arithmetic]
         unaffected = [layer for layer in layers if not layer.weights and not changes_arithmetic]
         plan = {**plan, **_at(lower, unaffected)}
         if not affected:
             return plan
-        groups, harmful = self._ranked(
-            plan, affected, lower, saves_bytes=lower.weight_bytes < higher.weight_bytes
-        )
+        saves_bytes = lower.weight_bytes < higher.weight_bytes
+        groups, harmful = self._ranked(plan, affected, lower, saves_bytes=saves_bytes)
 
         def keeping(kept: Sequence[_Group]) -> Plan:
             lowered = dict(plan)
@@ -167,11 +165,10 @@ class Search:
             return len(group.layers) > 1 and not group.is_indivisible and group.error > harmful / 8
 
         for _ in range(MOST_SPLITS):
-            worst = max(
-                filter(is_worth_halving, groups), key=lambda group: group.error**2 * group.cost, default=None
-            )
-            if worst is None:
+            candidates = list(filter(is_worth_halving, groups))
+            if not candidates:
                 break
+            worst = max(candidates, key=lambda group: group.error**2 * group.cost)
             halves = [measured(half) for half in _halves(worst.layers)]
             if max(half.error for half in halves) < worst.error / 4:  # it takes both to do the harm
                 worst.is_indivisible = True

@@ -16,6 +16,7 @@ REDUCED_WIDTH = 1024
 """NumPy reduces rows quickly only if they are about so long."""
 BUFFERED_ROWS = 256
 """Products of fewer rows would spend their time on adding to the sums."""
+DRAWN_ROWS = 512
 LARGEST_PRODUCT = 1e30
 
 
@@ -96,7 +97,7 @@ class Moments:
         places = _random_places(window, len(pixels), sizes, self._rows_of_a_sample, self._samples)
         self._samples += 1
         rows = pixels[places.items, places.pixels]
-        rows[places.outside] = 0
+        rows[places.is_outside] = 0
         self._buffered.append(rows)
         if sum(map(len, self._buffered)) >= BUFFERED_ROWS:
             self.flush()
@@ -125,27 +126,38 @@ class _Places(NamedTuple):
 
     items: Array
     pixels: Array
-    outside: tuple[Array, ...]
-    """Where in that array the window reads padding."""
+    is_outside: Array
+    """Where the window reads padding."""
+
+
+def _random_places(window: Window, batch: int, sizes: tuple[int, ...], most: int, sample: int) -> _Places:
+    """Places are drawn for many samples at once, since a draw takes longer than using it."""
+    samples = math.ceil(DRAWN_ROWS / most)
+    seed, index = divmod(sample, samples)
+    return _Places(*(drawn[index] for drawn in _draw_places(window, batch, sizes, samples, most, seed)))
 
 
 @functools.lru_cache(64)
-def _random_places(window: Window, batch: int, sizes: tuple[int, ...], most: int, seed: int) -> _Places:
+def _draw_places(
+    window: Window, batch: int, sizes: tuple[int, ...], samples: int, most: int, seed: int
+) -> _Places:
+    """With a first axis of samples. Each takes one result from each of some equal parts of all results."""
     starts = [_starts(window, axis, size) for axis, size in enumerate(sizes)]
     grid = (batch, *map(len, starts))
     total = math.prod(grid)
-    chosen = np.random.default_rng(seed).choice(total, min(total, most), replace=False)
-    items, *results = np.unravel_index(chosen[:, None], grid)
+    rows = min(most, total)
+    bounds = np.arange(rows + 1) * total // max(rows, 1)
+    chosen = np.random.default_rng(seed).integers(bounds[:-1], bounds[1:], (samples, rows))
+    items, *results = (along.reshape(samples, rows, 1) for along in np.unravel_index(chosen.ravel(), grid))
     offsets = np.indices(window.sizes).reshape(len(sizes), math.prod(window.sizes))
-    pixels = np.zeros((len(chosen), offsets.shape[1]), np.intp)
+    pixels = np.zeros((samples, rows, offsets.shape[1]), np.intp)
     is_outside = np.zeros(pixels.shape, bool)
     for axis, size in enumerate(sizes):
-        along = (
-            starts[axis].start + results[axis] * starts[axis].step + offsets[axis] * window.dilations[axis]
-        )
+        first = starts[axis].start + results[axis] * starts[axis].step
+        along = first + offsets[axis] * window.dilations[axis]
         is_outside |= (along < 0) | (along >= size)
         pixels = pixels * size + along % size
-    return _Places(items, pixels, is_outside.nonzero())
+    return _Places(items, pixels, is_outside)
 
 
 def _starts(window: Window, axis: int, size: int) -> range:

@@ -135,13 +135,15 @@ def counter(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["live", "saved", "tflite"])
-def test_signatures_share_their_state(counter, kind):
+def test_signatures_share_their_state(counter, kind, tmp_path):
     source = counter if kind == "tflite" else counter.with_suffix("")
     if kind == "live":
         source = tf.saved_model.load(str(source))
     converted = nk.load(source).patch(nk.fixes.expose_state()).convert("tflite")
     add, peek = converted.signatures["add"], converted.signatures["peek"]
     [(name, first)] = add.initial_state.items()
+    reloaded = nk.load(converted.save(tmp_path / "m.tflite"), signature="peek")
+    np.testing.assert_array_equal(reloaded.initial_state[name], normal(3, seed=1))
     total = add.run({"x": STEPS[0], name: first})[f"{name}_next"]
     result = peek.run({"x": STEPS[1], name: total})["output_0"]
     np.testing.assert_allclose(result, (normal(3, seed=1) + np.sin(STEPS[0])) * np.sin(STEPS[1]), 1e-5)

@@ -30,8 +30,7 @@ class CoreMLShrinker(Shrinker):
         self._precision = request.precision
         self._earlier = request.in_float32
         self._samples = request.calibration
-        show = partial(network_of, self._writer.graph)
-        self._calibration = Calibration(request, show, self._gather)
+        self._calibration = Calibration(request, partial(network_of, self._writer.graph), self._gather)
         self.ladders = {
             "int8": (Level.INT8, Level.STORED_INT8, Level.FLOAT16, Level.FLOAT32),
             "int8-weights": (Level.STORED_INT8, Level.FLOAT32),

@@ -1,4 +1,4 @@
-"""Carries the source's images, labels and metadata into a TFLite file, and fits the model to them."""
+"""Carries images, labels, metadata and the initial state into a TFLite file, and fits the model to them."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -13,11 +13,13 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.images import Image
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.quantization import Quantization
-from nbconvert_kit.core.specs import Array
+from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
+from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.core.translation import Origin, Translation
 from nbconvert_kit.formats.onnx import format as onnx
-from nbconvert_kit.formats.tflite import metadata
+from nbconvert_kit.formats.tflite import initial_state, metadata
 from nbconvert_kit.formats.tflite.model import TfliteFile
+from nbconvert_kit.formats.tflite.new_root import with_entry
 from nbconvert_kit.hub import describing
 from nbconvert_kit.hub.model import OnnxFile
 
@@ -38,7 +40,18 @@ def prepare(source: OnnxFile, keywords: Mapping[str, object], stated: Descriptio
         fitted, description = _fitted_to_apps(source, description)
     others = {key: value for key, value in keywords.items() if key not in OPTIONS}
     fitted = replace(fitted, notes=(*fitted.notes, *notes))
-    return describing.Prepared(fitted, others, partial(_with_metadata, description))
+    return describing.Prepared(fitted, others, partial(_finished, description, stated.initial_state))
+
+
+def _finished(
+    description: Description, state: Feeds, written: Translation[ModelFile]
+) -> Translation[ModelFile]:
+    nonzero = {name: value for name, value in state.items() if value.any()}
+    if nonzero:
+        content = initial_state.written({DEFAULT_SIGNATURE: nonzero})
+        blob = with_entry(cast(TfliteFile, written.file).blob, initial_state.ENTRY, content)
+        written = replace(written, file=TfliteFile(blob))
+    return _with_metadata(description, written) if description else written
 
 
 def _bgr_problem(name: str) -> str:
@@ -105,8 +118,6 @@ def _fitted_to_apps(source: OnnxFile, description: Description) -> tuple[Transla
 
 
 def _with_metadata(description: Description, written: Translation[ModelFile]) -> Translation[ModelFile]:
-    if not description:
-        return written
     file = cast(TfliteFile, written.file)
     notes = [
         f"MediaPipe feeds a quantized input the pixels themselves, and {name!r} has other steps. "

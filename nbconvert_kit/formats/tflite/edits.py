@@ -14,8 +14,8 @@ from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tflite import metadata
 from nbconvert_kit.formats.tflite.draft import Draft, SubgraphDraft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
-from nbconvert_kit.formats.tflite.model import TfliteFile, reporting_damage
-from nbconvert_kit.formats.tflite.schema import SchemaObject, fb, text_of
+from nbconvert_kit.formats.tflite.model import TfliteFile
+from nbconvert_kit.formats.tflite.schema import SchemaObject, fb, reporting_damage, text_of
 from nbconvert_kit.formats.tflite.state import Variables
 from nbconvert_kit.formats.tflite.to_onnx import translate
 from nbconvert_kit.formats.tflite.to_onnx.shapes import Shape, inferred_shapes
@@ -35,7 +35,7 @@ def select(file: TfliteFile, inputs: InputChoice, outputs: Sequence[str] | None)
     subgraphs = [main if graph is file.main else graph for graph in file.subgraphs]
     number = file.interface.subgraph
     draft = Draft(file)
-    all_indices = [_copy(graph, copy) for graph, copy in zip(subgraphs, draft.subgraphs, strict=True)]
+    all_indices = list(map(_copy, subgraphs, draft.subgraphs))
     indices = all_indices[number]
     if pins:
         tables = {tensor: draft.subgraphs[number].table.tensors[index] for tensor, index in indices.items()}
@@ -116,21 +116,21 @@ def _needed_operators(
     return kept[::-1]
 
 
-def _copy(graph: Subgraph, copy: SubgraphDraft) -> dict[FileTensor, int]:
+def _copy(graph: Subgraph, draft: SubgraphDraft) -> dict[FileTensor, int]:
     """Returns the new index of each tensor."""
-    indices = {tensor: copy.copy(tensor, as_input=True) for tensor in graph.inputs}
+    indices = {tensor: draft.copy(tensor, as_input=True) for tensor in graph.inputs}
 
     def index(tensor: FileTensor | None) -> int:
         if tensor is None:
             return -1
         if tensor not in indices:
-            indices[tensor] = copy.copy(tensor)
+            indices[tensor] = draft.copy(tensor)
         return indices[tensor]
 
     for operator in graph.operators:
-        copy.repeat(operator, [*map(index, operator.inputs)], [*map(index, operator.outputs)])
-    copy.table.inputs = [*map(index, graph.inputs)]
-    copy.table.outputs = [*map(index, graph.outputs)]
+        draft.repeat(operator, [*map(index, operator.inputs)], [*map(index, operator.outputs)])
+    draft.table.inputs = [*map(index, graph.inputs)]
+    draft.table.outputs = [*map(index, graph.outputs)]
     return indices
 
 

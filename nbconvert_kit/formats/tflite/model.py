@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.description import Description
-from nbconvert_kit.core.errors import is_raised_here, reading
+from nbconvert_kit.core.errors import is_raised_here
 from nbconvert_kit.core.limits import check_nodes
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.names import resolve
@@ -20,20 +20,15 @@ from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE, Signature
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.core.text import listed
-from nbconvert_kit.formats.tflite import metadata
-from nbconvert_kit.formats.tflite.combined_flatbuffer import combined
+from nbconvert_kit.formats.tflite import initial_state, metadata
+from nbconvert_kit.formats.tflite.combine import combine
 from nbconvert_kit.formats.tflite.graph import FileTensor, Subgraph, link, unpack
 from nbconvert_kit.formats.tflite.interface import read_interface, signature_defs
 from nbconvert_kit.formats.tflite.outline import outline_of
 from nbconvert_kit.formats.tflite.ports import Interface
-from nbconvert_kit.formats.tflite.schema import SchemaObject, fb, operator_name, text_of
+from nbconvert_kit.formats.tflite.schema import SchemaObject, fb, operator_name, reporting_damage, text_of
 from nbconvert_kit.formats.tflite.state import Variables, may_keep_state, reached
 from nbconvert_kit.formats.tflite.versions import stated_release
-
-
-def reporting_damage() -> AbstractContextManager[None]:
-    """A flatbuffer is read on trust, so damage shows wherever its indices and sizes are first used."""
-    return reading("this TFLite file")
 
 
 @contextmanager
@@ -166,9 +161,7 @@ class TfliteFile(ModelFile):
 
     def alone(self) -> TfliteFile:
         """A flatbuffer of just the default signature, and of what that runs."""
-        with reporting_damage():
-            blob = combined({self.interface.signature or DEFAULT_SIGNATURE: self})
-        return TfliteFile(blob, origin=self.origin)
+        return combine({self.interface.signature or DEFAULT_SIGNATURE: self})
 
     def _state_behind(self, interface: Interface) -> tuple[TensorSpec, ...]:
         if not self._may_keep_state:
@@ -206,8 +199,9 @@ class TfliteFile(ModelFile):
 
     @property
     def initial_state(self) -> Feeds:
-        with reporting_damage():
-            return {spec.name: self.variables.initial_state(spec.name) for spec in self.state}
+        with _parsing():
+            hidden = {spec.name: self.variables.initial_state(spec.name) for spec in self.state}
+            return {**initial_state.read(self.root, self.interface), **hidden}
 
     @property
     def quantization(self) -> dict[str, Quantization]:

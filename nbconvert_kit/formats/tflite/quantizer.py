@@ -15,9 +15,9 @@ from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.outline import multiply_adds
 from nbconvert_kit.formats.tflite.pack import pack
-from nbconvert_kit.formats.tflite.quantized.from_plan import Job, QuantizedCopy
+from nbconvert_kit.formats.tflite.quantized.from_plan import Job, PlannedCopy
 from nbconvert_kit.formats.tflite.quantized.input_factors import with_input_factors
-from nbconvert_kit.formats.tflite.quantized.kernels import FLOAT_IN_XNNPACK, INTEGER_ONLY_DEVICES, floats
+from nbconvert_kit.formats.tflite.quantized.kernels import FLOAT_IN_XNNPACK, floats
 from nbconvert_kit.formats.tflite.quantized.network import network_of
 from nbconvert_kit.formats.tflite.runtime import WORKER, LiteRT
 from nbconvert_kit.formats.tflite.versions import stamp_versions
@@ -53,19 +53,21 @@ class TfliteShrinker(Shrinker):
     )
 
     def __init__(self, in_float32: Translation[TfliteFile], request: Request, tune: bool) -> None:
-        self._in_float32 = self._full = in_float32
+        self._in_float32 = in_float32
+        self._base = in_float32
+        """The float32 file that is rewritten."""
         if request.precision == "int4-weights" and has_samples(request):
             network = network_of(in_float32.file.main, _weights_of(in_float32.file))
-            self._full = replace(in_float32, file=with_input_factors(in_float32.file, network))
+            self._base = replace(in_float32, file=with_input_factors(in_float32.file, network))
         self._request = request
         self._tune = tune
 
     @cached_property
     def layers(self) -> list[Layer]:
-        return [self._layer(operator) for graph in self._full.file.subgraphs for operator in graph.operators]
+        return [self._layer(operator) for graph in self._base.file.subgraphs for operator in graph.operators]
 
     def _layer(self, operator: Operator) -> Layer:
-        origins = (self._full.origins.get(tensor.name) for tensor in operator.outputs)
+        origins = (self._base.origins.get(tensor.name) for tensor in operator.outputs)
         sources = (operator.name, *(origin.tensor for origin in origins if origin))
         counts = [_count(tensor) for tensor in operator.inputs if tensor and tensor in self._weights]
         weights = sum(count for count in counts if count >= FEWEST_WEIGHTS)
@@ -74,8 +76,8 @@ class TfliteShrinker(Shrinker):
 
     @cached_property
     def _calibration(self) -> Calibration:
-        file, request = self._full.file, self._request
-        gather = partial(LiteRT(file).gather, feeds_for(self._full, request.calibration))
+        file, request = self._base.file, self._request
+        gather = partial(LiteRT(file).gather, feeds_for(self._base, request.calibration))
         in_float = self._in_float if self._tune and request.device is None else None
         return Calibration(request, partial(network_of, file.main, self._weights), gather, in_float=in_float)
 
@@ -84,7 +86,7 @@ class TfliteShrinker(Shrinker):
 
         Padding for such a layer stays in float too, or it could not be fused with the layer.
         """
-        operators = self._full.file.main.operators
+        operators = self._base.file.main.operators
         float_kernels = {operator.name for operator in operators if operator.op in FLOAT_IN_XNNPACK}
         paddings = {operator.name for operator in operators if operator.op == "PAD"}
         found = better_in_float(network)
@@ -98,22 +100,21 @@ class TfliteShrinker(Shrinker):
 
     @cached_property
     def _weights(self) -> dict[FileTensor, Weight]:
-        return _weights_of(self._full.file)
+        return _weights_of(self._base.file)
 
     def in_float32(self) -> Translation[TfliteFile]:
         return self._in_float32
 
     def write(self, plan: Plan) -> Translation[TfliteFile]:
-        file, choices = self._full.file, self._calibration.choices(plan)
-        is_integer_only = self._request.device in INTEGER_ONLY_DEVICES
-        job = Job(plan, choices, self._weights, self._tune, is_integer_only, self._request.device)
+        file, choices = self._base.file, self._calibration.choices(plan)
+        job = Job(plan, choices, self._weights, self._tune, self._request.device)
         ports = integer_ports(file, self._request.io, choices)
         draft = Draft(file)
         for graph in draft.subgraphs:
-            QuantizedCopy(graph, job, ports if graph.source is file.main else {}).write()
+            PlannedCopy(graph, job, ports if graph.source is file.main else {}).write()
         model = draft.finish()
-        notes = (*self._full.notes[:-1], stamp_versions(model))  # the last one names the oldest runtime
-        origins = dict(self._full.origins)
+        notes = (*self._base.notes[:-1], stamp_versions(model))  # the last one names the oldest runtime
+        origins = dict(self._base.origins)
         for name in origins.keys() & choices.rescaled.keys():
             origins[name] = replace(origins[name], gains=choices.rescaled[name])
         return Translation(TfliteFile(pack(model)), origins, notes)

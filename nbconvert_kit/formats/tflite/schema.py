@@ -1,12 +1,13 @@
 """TFLite's generated flatbuffer classes, as `fb`, and the names of their enumerations."""
 
+from contextlib import AbstractContextManager
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from nbconvert_kit.core.errors import UnavailableError
+from nbconvert_kit.core.errors import UnavailableError, reading
 
 SchemaObject: TypeAlias = Any
 """An object of a generated class: a view of the bytes, such as `fb.Model`, or a mutable `fb.ModelT`."""
@@ -25,6 +26,11 @@ def _import_schema() -> SchemaObject:
 
 
 fb = _import_schema()
+
+
+def reporting_damage() -> AbstractContextManager[None]:
+    """A flatbuffer is read on trust, so damage shows wherever its indices and sizes are first used."""
+    return reading("this TFLite file")
 
 
 def names_of(enumeration: type) -> dict[int, str]:

@@ -112,7 +112,8 @@ class Variables:
         for operator in self._operators(range(len(self._subgraphs))):
             if operator.op == "CALL_ONCE":
                 starts.append(operator.options["init_subgraph_index"])
-        widened = {op.outputs[0]: op.inputs[0] for op in self._operators(starts) if op.op == "DEQUANTIZE"}
+        widenings = (operator for operator in self._operators(starts) if operator.op == "DEQUANTIZE")
+        widened = {operator.outputs[0]: operator.inputs[0] for operator in widenings}
         values = {name: widened.get(value) or value for name, value in self._writes(starts)}
         return {name: value for name, value in values.items() if value.content is not None}
 
@@ -128,11 +129,12 @@ class Variables:
 
 
 def _memories(operator: Operator) -> list[FileTensor]:
+    """The variable tensors in which it keeps state, as a fused LSTM does."""
     return [tensor for tensor in operator.inputs if tensor and tensor.table.isVariable]
 
 
 def _layer_names(subgraphs: Sequence[Subgraph]) -> dict[Operator, str]:
-    """Keras's names, lstm and lstm_1, for the operators with memory. Their own say nothing."""
+    """Keras's names, lstm and lstm_1, for the operators with memory. The file's own are unhelpful."""
     counts, names = Counter[str](), {}
     for graph in subgraphs:
         for operator in filter(_memories, graph.operators):

@@ -20,7 +20,8 @@ from nbconvert_kit.formats.tflite.schema import SchemaObject, fb
 from nbconvert_kit.formats.tflite.versions import stamp_versions
 from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.hub.model import OnnxFile
-from nbconvert_kit.hub.quantized.restating import is_quantized, with_real_ports
+from nbconvert_kit.hub.quantized.port_types import with_real_ports
+from nbconvert_kit.hub.quantized.restating import is_quantized
 from nbconvert_kit.lowering import pipeline
 from nbconvert_kit.lowering.graph import Graph
 from nbconvert_kit.lowering.target import Target

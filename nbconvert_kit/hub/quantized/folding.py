@@ -1,4 +1,4 @@
-"""Training with quantization leaves float weights, which a graph rounds anew on every call."""
+"""Stores the integers of weights that a graph would round on every call, as after training."""
 
 from collections.abc import Sequence
 

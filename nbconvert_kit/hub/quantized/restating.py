@@ -3,26 +3,20 @@
 The result is for lowering, which then has one form to recognise. Its nodes may be newer than its opset.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
-from numpy.typing import DTypeLike
 
-from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import cached
-from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array
-from nbconvert_kit.core.text import listed
 from nbconvert_kit.hub.draft import Draft, become
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.proto import GraphProto, NodeProto, TensorProto
-from nbconvert_kit.hub.quantized.ports import rounding_steps
-from nbconvert_kit.hub.topology import reads, rename
-from nbconvert_kit.hub.values import all_nodes, attribute_of, attributes_of, element_type
+from nbconvert_kit.hub.topology import reads
+from nbconvert_kit.hub.values import all_nodes, attribute_of, attributes_of
 
 _FLOAT_LAYERS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
 _INTEGER_LAYERS = ("QGemm", "QLinearConv", "QLinearMatMul")
 _QUANTIZED_WORDS = ("uantiz", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
+"""Parts of operators' names. The first is in both Quantize and Dequantize."""
 
 
 @cached
@@ -58,14 +52,15 @@ def restated(file: OnnxFile) -> OnnxFile:
 
 @cached
 def _restated(file: OnnxFile) -> OnnxFile | None:
+    """None if nothing changes, since a file that cached itself would not be freed at once."""
     if not any(tensor.data_type in (TensorProto.INT8, TensorProto.UINT8) for tensor in file.stored.values()):
         return None
     restating = _Restating(file)
     products = [(graph, node) for graph, node in restating.draft.nodes() if node.op_type == "Mul"]
-    changed = [
-        restating.expanded_weight(node) or restating.dynamic_layer(graph, node) for graph, node in products
-    ]
-    return restating.draft.finish() if any(changed) else None
+    is_changed = False
+    for graph, node in products:
+        is_changed |= restating.expanded_weight(node) or restating.dynamic_layer(graph, node)
+    return restating.draft.finish() if is_changed else None
 
 
 class _Restating:
@@ -139,55 +134,3 @@ class _Restating:
 def _long_axes(values: Array) -> list[int]:
     """Counted from the end, as broadcasting does."""
     return [axis - values.ndim for axis, size in enumerate(values.shape) if size > 1]
-
-
-def with_real_ports(file: OnnxFile) -> OnnxFile:
-    """The model with float32 in place of each input and output that holds quantized integers."""
-    dtypes = {spec.name: spec.dtype for spec in file.inputs + file.outputs}
-    ports = {name: _parameters(steps, dtypes[name]) for name, steps in file.quantization.items()}
-    return _with_converted_ports(file, ports, np.float32, "QuantizeLinear", "DequantizeLinear")
-
-
-def with_integer_ports(file: OnnxFile, io: str) -> OnnxFile:
-    """An int8 model with this type for each input and output that holds real numbers, on its own steps."""
-    file = with_real_ports(file)
-    stated = rounding_steps(file)
-    ends = file.inputs + file.outputs
-    unrounded = [spec.name for spec in ends if spec.dtype == np.float32 and spec.name not in stated]
-    if unrounded:
-        raise ModelError(
-            f"The model is quantized, but states no scale for {listed(map(repr, unrounded))}. Leave `io` and "
-            "`device` out, or cut it at quantized tensors with nk.load(..., inputs=, outputs=)."
-        )
-    ports = {name: _parameters(steps.stored_as(np.dtype(io)), io) for name, steps in stated.items()}
-    return _with_converted_ports(file, ports, io, "DequantizeLinear", "QuantizeLinear")
-
-
-def _parameters(steps: Quantization, dtype: DTypeLike | None) -> tuple[Array, Array]:
-    return steps.scale.reshape(()), steps.zero_point.astype(dtype).reshape(())
-
-
-def _with_converted_ports(
-    file: OnnxFile,
-    ports: Mapping[str, tuple[Array, Array]],
-    dtype: DTypeLike,
-    on_inputs: str,
-    on_outputs: str,
-) -> OnnxFile:
-    """Each of `ports` gets this type, and an operator that converts it by its scale and zero point."""
-    if not ports:
-        return file
-    draft = Draft(file)
-    inner_names = {name: draft.names.claim(f"{name}/inner") for name in ports}
-    rename(draft.graph, inner_names)
-    inputs = {spec.name for spec in file.inputs}
-    for name, inner in inner_names.items():
-        if name in inputs:
-            draft.add(draft.graph, on_inputs, name, *ports[name], output=inner)
-        else:
-            draft.add(draft.graph, on_outputs, inner, *ports[name], output=name)
-        for info in (*draft.graph.input, *draft.graph.output):
-            if info.name == inner:
-                info.name = name
-                info.type.tensor_type.elem_type = element_type(dtype)
-    return draft.finish()

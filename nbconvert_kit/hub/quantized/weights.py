@@ -8,6 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ class WeightFinder:
             return None
         for known in self._by_size.get(values.size, ()):
             for steps in _placed(known.steps, values.shape, axis):
-                if _integers(*_first_row(steps, values)) is None:  # which soon settles most
+                if _integers(*_first_row(steps, values)) is None:  # one row rules out most steps
                     continue
                 integers = _integers(steps, values)
                 if integers is not None:
@@ -84,19 +85,17 @@ class WeightFinder:
     def _shared(self, weight: Rounded) -> Rounded:
         steps, integers = weight
         first = self._found.setdefault((integers.shape, steps.axis, zlib.crc32(integers.data)), weight)
-        is_equal = first is weight or (
-            first.steps.is_same(steps) and np.array_equal(first.integers, integers)
-        )
-        return first if is_equal else weight
+        if first is not weight and first.steps.is_same(steps) and np.array_equal(first.integers, integers):
+            return first
+        return weight
 
     def warnings(self) -> list[Finding]:
         """About the large weights that were never found, once a writer has asked for all that it stores."""
-        lost = {
-            weight.name: None
-            for size, weights in self._by_size.items()
-            for weight in weights
-            if size >= _NOTABLE_SIZE and not any(map(weight.steps.is_same, self._matched[size]))
-        }
+        lost: dict[str, None] = {}
+        for weight in chain.from_iterable(self._by_size.values()):
+            is_found = any(map(weight.steps.is_same, self._matched[weight.size]))
+            if weight.size >= _NOTABLE_SIZE and not is_found:
+                lost[weight.name] = None
         message = (
             f"{counted(len(lost), 'quantized weight')} ({listed(lost, 3)}) had to be cut or rescaled, and so "
             'became float32. To round them anew, pass precision="int8-weights".'
@@ -129,6 +128,7 @@ def _first_row(steps: Quantization, values: Array) -> tuple[Quantization, Array]
 
 
 def _integers(steps: Quantization, values: Array) -> Array | None:
+    """None unless the values lie on these steps."""
     with np.errstate(all="ignore"):
         integers = np.asarray(steps.quantize(values), order="C")
         differences = abs(steps.dequantize(integers) - values)

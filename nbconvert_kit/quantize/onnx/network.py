@@ -112,7 +112,8 @@ class _Reader:
         curve = self._curve(node)
         common = Common(inputs=tuple(node.input), outputs=outputs, curve=curve, is_capped=curve == "relu6")
         is_plain = len(outputs) == 1 and self._is_float(outputs[0])
-        return (is_plain and self._known(node, common)) or Operation(**common)
+        known = self._known(node, common) if is_plain else None
+        return known or Operation(**common)
 
     def _curve(self, node: NodeProto) -> Curve | None:
         if node.op_type != "Clip":
@@ -157,22 +158,20 @@ class _Reader:
             return network.transposed_axes(self._setting(node, "perm", range(rank)[::-1]))
         if op == "ReduceMean" and (reduced := self._setting(node, "axes", position=1)):
             return network.reduced_axes(rank, reduced, keeps_rank=len(after) == rank)
-        is_resize = (
-            op == "Resize" and self._setting(node, "coordinate_transformation_mode") != "tf_crop_and_resize"
-        )
-        is_forward_slice = op == "Slice" and self._setting(node, "steps", [1], position=4) in (
-            [1],
-            [1] * rank,
-        )
-        if is_resize or is_forward_slice or (op == "Pad" and self._only_adds_zeros(node)):
-            return network.unchanged_axes(before, after)
-        return None
+        return network.unchanged_axes(before, after) if self._only_changes_sizes(node) else None
 
-    def _only_adds_zeros(self, node: NodeProto) -> bool:
-        """A Pad may also cut off as much on one side as it adds on the other."""
-        value = self._setting(node, "value", 0, position=2)
-        amounts = self._setting(node, "pads", position=1)
-        return bool(amounts) and min(amounts) >= 0 and value in (0, [0])
+    def _only_changes_sizes(self, node: NodeProto) -> bool:
+        """Whether an axis that keeps its size also keeps its indices."""
+        match node.op_type:
+            case "Resize":
+                return bool(self._setting(node, "coordinate_transformation_mode") != "tf_crop_and_resize")
+            case "Slice":
+                return set(self._setting(node, "steps", [1], position=4) or ()) == {1}
+            case "Pad":  # which may also cut off as much on one side as it adds on the other
+                value = self._setting(node, "value", 0, position=2)
+                amounts = self._setting(node, "pads", position=1)
+                return bool(amounts) and min(amounts) >= 0 and value in (0, [0])
+        return False
 
     def _product(self, node: NodeProto, common: Common) -> Product | None:
         data, weight, bias = (*node.input, "")[:3]
@@ -191,15 +190,14 @@ class _Reader:
             )
         elif node.op_type == "ConvTranspose" and attributes.get("group", 1) == 1:
             product = Product(**common, weight_axes=(1, *spatial, 0), axis=1 - len(shape), window=None)
-        elif len(shape) == 2 and _is_plain_dense(node):
+        elif len(shape) == 2 and is_plain_dense(node):
             product = Product(**common, weight_axes=(0, 1) if attributes.get("transB") else (1, 0))
         else:
             return None
         if not bias:
             return product
-        is_vector = bias in self._constants and self._constants[bias].values.shape == (
-            shape[product.weight_axes[0]],
-        )
+        results = shape[product.weight_axes[0]]
+        is_vector = bias in self._constants and self._constants[bias].values.shape == (results,)
         return replace(product, bias_position=2) if is_vector else None
 
     def _window(self, node: NodeProto, sizes: tuple[int, ...]) -> Window:
@@ -214,9 +212,15 @@ class _Reader:
         )
 
 
-def _is_plain_dense(node: NodeProto) -> bool:
+def is_plain_dense(node: NodeProto) -> bool:
+    """For a MatMul or Gemm: whether it neither scales anything nor transposes its data."""
     attributes = attributes_of(node)
     return attributes.get("alpha", 1) == attributes.get("beta", 1) == 1 and not attributes.get("transA")
+
+
+def swaps_two_axes(node: NodeProto) -> bool:
+    """For a node that reads a matrix."""
+    return node.op_type == "Transpose" and attributes_of(node).get("perm", [1, 0]) == [1, 0]
 
 
 def _with_transposed_weights(found: Network, nodes: Sequence[NodeProto]) -> Network:
@@ -224,8 +228,7 @@ def _with_transposed_weights(found: Network, nodes: Sequence[NodeProto]) -> Netw
     operations: dict[str, Operation] = {operation.name: operation for operation in found.operations}
     by_name = {node.output[0]: node for node in nodes}
     for name, node in by_name.items():
-        is_swap = node.op_type == "Transpose" and attributes_of(node).get("perm", [1, 0]) == [1, 0]
-        if not is_swap or node.input[0] not in found.constants or name in found.outputs:
+        if not swaps_two_axes(node) or node.input[0] not in found.constants or name in found.outputs:
             continue
         readers = found.readers.get(name, [])
         if len(readers) != 1 or found.constants[node.input[0]].values.ndim != 2:

@@ -12,6 +12,7 @@ from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.opset_conversion import OpsetError, in_opset
 from nbconvert_kit.hub.opsets import allow_unlisted_weights, opset_of
 from nbconvert_kit.hub.quantized.ports import rounding_steps
+from nbconvert_kit.hub.quantized.storing import BLOCKS_OPSET
 from nbconvert_kit.quantize.calibration import Calibration
 from nbconvert_kit.quantize.onnx.emitter import Job
 from nbconvert_kit.quantize.onnx.facts import Facts
@@ -23,9 +24,8 @@ from nbconvert_kit.quantize.ranges import better_in_float
 
 PER_CHANNEL_OPSET = 13
 """From this one on, DequantizeLinear takes a scale for each channel."""
-BLOCKS_OPSET = 21
-"""From this one on, it takes four bits and a scale for each block."""
 STORAGE_OPSET = 11
+"""From this one on, there is DynamicQuantizeLinear."""
 _FLOAT_ARITHMETIC = (Level.STORED_INT8, Level.STORED_FLOAT16, Level.FLOAT32)
 
 
@@ -47,10 +47,10 @@ class OnnxShrinker(Shrinker):
         self._earlier = request.in_float32
         samples = feeds_for(self._in_float32, request.calibration)
         self._facts = Facts(file, samples)
-        show = partial(network_of, file, self._facts.weights(file.proto.graph))
-        self._calibration = Calibration(
-            request, show, partial(gather, file, samples), in_float=None if for_tensorrt else better_in_float
-        )
+        read_network = partial(network_of, file, self._facts.weights(file.proto.graph))
+        in_float = None if for_tensorrt else better_in_float
+        run_samples = partial(gather, file, samples)
+        self._calibration = Calibration(request, read_network, run_samples, in_float=in_float)
         self._io = request.io
         self._finish = finish
         self._for_tensorrt = for_tensorrt
@@ -79,8 +79,9 @@ class OnnxShrinker(Shrinker):
     def write(self, plan: Plan) -> Translation[OnnxFile]:
         source, choices = self._in_float32, self._calibration.choices(plan)
         ports = integer_ports(source.file, self._io, choices, symmetric=self._for_tensorrt)
-        for name, steps in rounding_steps(source.file).items() if ports else ():
-            ports[name] = ports[name]._replace(steps=steps)
+        if ports:  # those that the source rounds keep its steps
+            for name, steps in rounding_steps(source.file).items():
+                ports[name] = ports[name]._replace(steps=steps)
         model = source.file.draft()
         allow_unlisted_weights(model)
         job = Job(self._facts, plan, choices, ports, self._for_tensorrt, Names(self._facts.names))

@@ -131,7 +131,7 @@ class Rewriter:
             name in self._float16_forms or name in self._inputs for name in self._activations(node)
         )
         has_weights = any(weight.is_large for weight in weights)
-        return (reads_signal or has_weights) and all(is_moderate(weight.range) for weight in weights)
+        return (reads_signal or has_weights) and all(weight.is_moderate for weight in weights)
 
     def _in_float16(self, node: NodeProto) -> None:
         operands = node.input[:1] if node.op_type == "Resize" else node.input  # its scales stay float32

@@ -15,6 +15,7 @@ from nbconvert_kit.quantize.block_scales import BLOCK
 from nbconvert_kit.quantize.choices import Operand
 from nbconvert_kit.quantize.onnx.emitter import Emitter
 from nbconvert_kit.quantize.onnx.facts import layer_name
+from nbconvert_kit.quantize.onnx.network import is_plain_dense, swaps_two_axes
 from nbconvert_kit.quantize.plans import Level
 
 CONTRIB = "com.microsoft"
@@ -63,10 +64,9 @@ class SmallWeights:
 
     def defers(self, node: NodeProto, level: Level) -> bool:
         """Whether the node is a transposed weight, which the layers that read it take care of."""
-        if node.op_type != "Transpose" or level.weight_bytes > 1 or not self._is_matrix(node.input[0]):
+        if not swaps_two_axes(node) or level.weight_bytes > 1 or not self._is_matrix(node.input[0]):
             return False
-        is_swap = attributes_of(node).get("perm", [1, 0]) == [1, 0]
-        if is_swap and self._job.facts.is_only_multiplied(node.output[0]):
+        if self._job.facts.is_only_multiplied(node.output[0]):
             self._transposes[node.output[0]] = node
         return node.output[0] in self._transposes
 
@@ -101,11 +101,9 @@ class SmallWeights:
         """None unless the node is a plain dense layer, or looks up rows."""
         if node.op_type not in ("Gather", "Gemm", "MatMul"):
             return None
-        attributes = attributes_of(node)
         position = 0 if node.op_type == "Gather" else 1
         name = node.input[position]
-        is_scaled = attributes.get("alpha", 1) != 1 or attributes.get("beta", 1) != 1
-        if is_scaled or attributes.get("transA") or attributes.get("axis"):
+        if not is_plain_dense(node) or attributes_of(node).get("axis"):
             return None
         if self._emitter.is_weight(node.input[1 - position]):
             return None
@@ -113,9 +111,8 @@ class SmallWeights:
             return _Matrix(self._transposes[name].input[0], Operand(name, 0), 0)
         if not self._is_matrix(name):
             return None
-        return _Matrix(
-            name, Operand(layer_name(node), position), 0 if channel_axis(node, position) == 0 else 1
-        )
+        axis = 0 if channel_axis(node, position) == 0 else 1
+        return _Matrix(name, Operand(layer_name(node), position), axis)
 
     # Float arithmetic
 

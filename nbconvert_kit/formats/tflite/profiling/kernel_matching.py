@@ -43,7 +43,7 @@ _SAME_WORK = {
 }
 """TFLite's and XNNPACK's names, where they differ."""
 _WORK = {name: work for work, names in _SAME_WORK.items() for name in names.split()}
-_WEIGHTS = {_PRODUCT: 8, "copy": 1, "convert": 1}
+_MATCH_SCORES = {_PRODUCT: 8, "copy": 1, "convert": 1}
 """What a match counts for, if not 2. XNNPACK adds and drops copies and conversions freely, but no product."""
 
 
@@ -91,10 +91,6 @@ def _steps(events: Sequence[Event]) -> Iterator[list[Event]]:
         yield step
 
 
-def is_product(node: Node) -> bool:
-    return _work_of_node(node) == _PRODUCT
-
-
 def _work_of_node(node: Node) -> str:
     return _WORK.get(kind(node), kind(node))
 
@@ -105,6 +101,7 @@ def _work_of_event(event: Event) -> str:
 
 
 def _aligned(events: Sequence[Event], nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
+    """For one partition. An event that matches no operator goes to those between its neighbours' matches."""
     works = list(map(_work_of_event, events))
     matches = _common_subsequence(works, list(map(_work_of_node, nodes)))
     found: list[tuple[Node, ...]] = [() for _ in events]
@@ -129,7 +126,7 @@ def _aligned(events: Sequence[Event], nodes: Sequence[Node]) -> list[tuple[Node,
 
 def _is_fused_into(node: Node, producer: Node) -> bool:
     is_clamp = activates(node) or node.op in ("MINIMUM", "MAXIMUM")
-    return is_clamp and not is_product(node) and node.inputs[0] in producer.outputs
+    return is_clamp and _work_of_node(node) != _PRODUCT and node.inputs[0] in producer.outputs
 
 
 def _common_subsequence(first: Sequence[str], second: Sequence[str]) -> list[tuple[int, int]]:
@@ -137,7 +134,7 @@ def _common_subsequence(first: Sequence[str], second: Sequence[str]) -> list[tup
     others = np.array(second, str)
     best = np.zeros((len(first) + 1, len(second) + 1), np.int32)
     for row, item in enumerate(first):
-        matched = best[row, :-1] + (others == item) * _WEIGHTS.get(item, 2)
+        matched = best[row, :-1] + (others == item) * _MATCH_SCORES.get(item, 2)
         best[row + 1, 1:] = np.maximum.accumulate(np.maximum(matched, best[row, 1:]))
 
     matches = []

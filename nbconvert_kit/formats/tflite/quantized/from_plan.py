@@ -31,15 +31,18 @@ class Job:
     plan: Plan
     choices: Choices
     weights: Mapping[FileTensor, Weight]
-    tune: bool = True
-    is_integer_only: bool = False
-    """Every operator that has an int8 kernel takes it, whatever that costs on a CPU."""
-    device: str | None = None
+    tune: bool
+    device: str | None
     replaced_weights: dict[int, Weight] = field(default_factory=dict)
     """For each array among `choices.values`, by its identity."""
 
+    @property
+    def is_integer_only(self) -> bool:
+        """Every operator that has an int8 kernel takes it, whatever that costs on a CPU."""
+        return self.device in kernels.INTEGER_ONLY_DEVICES
 
-class QuantizedCopy:
+
+class PlannedCopy:
     def __init__(self, graph: SubgraphDraft, job: Job, ports: Mapping[str, IntegerPort]) -> None:
         self._graph = graph
         self._source = graph.source
@@ -69,9 +72,13 @@ class QuantizedCopy:
     # What was chosen
 
     def _with_chosen_values(self, operator: Operator) -> Operator:
-        inputs = list(operator.inputs)
+        inputs, choices = list(operator.inputs), self._job.choices
         for position, tensor in enumerate(inputs):
-            values = self._job.choices.values.get(Operand(operator.name, position))
+            operand = Operand(operator.name, position)
+            # Only the integers of such a weight are written. Its new values would be a copy of the model.
+            if operand in choices.rounded and self._weight(operator, position).is_large:
+                continue
+            values = choices.values.get(operand)
             if tensor and values is not None:
                 chosen = replace(tensor, content=np.ascontiguousarray(values))
                 self._weights[chosen] = self._job.replaced_weights.setdefault(id(values), Weight(values))
@@ -142,7 +149,7 @@ class QuantizedCopy:
         if operator.op in kernels.WEIGHTED:
             return kernels.has_constant_weights(operator)
         if self._job.is_integer_only:
-            return operator.op in (_KEEPING_SCALE | _OTHER_INT8) - kernels.lacking(self._job.device)
+            return operator.op in (_KEEPING_SCALE | _OTHER_INT8) - kernels.avoided_on(self._job.device)
         return self._gains_by_int8(operator)
 
     def _gains_by_int8(self, operator: Operator) -> bool:
@@ -192,7 +199,7 @@ class QuantizedCopy:
             self._write_half_lookup(operator)
         else:
             inputs = [self._in_float(operator, position, level) for position in range(len(operator.inputs))]
-            self._graph.repeat(operator, inputs, [*map(self._forms.own, operator.outputs)])
+            self._forms.write_unquantized(operator, inputs)
 
     def _write_half_lookup(self, operator: Operator) -> None:
         """A GPU looks up only in a table that is stored, and not in the result of a DEQUANTIZE."""
@@ -225,8 +232,7 @@ class QuantizedCopy:
         self._graph.add("QUANTIZE", [unrounded], self._forms.integer_result(result, self._steps(result)))
 
     def _write_weighted_int8(self, operator: Operator) -> None:
-        [data] = activations(operator)
-        _, *biases = (tensor for tensor in floats(operator.inputs) if tensor is not data)
+        [data], biases = activations(operator), kernels.biases(operator)
         data_steps, axis = self._steps(data), kernels.CHANNEL_AXES[operator.op, 1]
         if biases and Operand(operator.name, 1) not in self._job.choices.rounded:
             kernel = self._weight(operator, 1).int8_beside(biases[0].stored(), data_steps, axis)

@@ -8,7 +8,7 @@ more than a rounding step.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -30,7 +30,7 @@ from nbconvert_kit.hub.quantized.weights import WeightFinder, has_four_bits
 from nbconvert_kit.lowering.graph import Graph
 from nbconvert_kit.lowering.quantized_weights import finder_for
 from nbconvert_kit.quantize.ports import IntegerPort
-from nbconvert_kit.quantize.weight import FEWEST_WEIGHTS, LARGEST_BIAS_STEPS
+from nbconvert_kit.quantize.weight import FEWEST_WEIGHTS, finest_scales
 
 _MOVING = kernels.MOVING | kernels.RARELY_KEEPING_SCALE
 _ORDER_KEEPING = _MOVING | kernels.JOINING | {"RELU", "RELU6", "RELU_N1_TO_1"}
@@ -90,9 +90,8 @@ def _kernel_type(file: TfliteFile, job: _Job) -> np.dtype:
 def _ports(source: ModelFile, marked: TfliteFile) -> dict[str, IntegerPort]:
     """Those that are integers in the source."""
     ports = {}
-    for spec, tensor in zip(
-        source.inputs + source.outputs, marked.main.inputs + marked.main.outputs, strict=True
-    ):
+    tensors = marked.main.inputs + marked.main.outputs
+    for spec, tensor in zip(source.inputs + source.outputs, tensors, strict=True):
         steps = source.quantization.get(spec.name)
         if steps:
             signed = replace(steps, zero_point=steps.zero_point - 128) if spec.dtype == np.uint8 else steps
@@ -124,6 +123,7 @@ class _IntegerCopy:
         self._rounded_to = self._later_steps()
 
     def _mark(self, operator: Operator) -> Quantization:
+        """The steps that a FAKE_QUANT rounds to."""
         return self._job.steps_by_bounds[operator.options["min"], operator.options["max"]]
 
     def _later_steps(self) -> dict[FileTensor, Quantization]:
@@ -187,15 +187,15 @@ class _IntegerCopy:
     ) -> Quantization | None:
         """Those in which the operator's kernel gives its result; None if none would do."""
         if op in _MOVING or op in kernels.JOINING:
-            return _common([*inputs])
+            return _common(inputs)
         imposed = inputs[0] if op in kernels.KEEPING_SCALE else kernels.FIXED_STEPS.get(op)
         if imposed:
             return imposed if self._job.is_integer_only or (wanted and wanted.is_same(imposed)) else None
-        has_rare_kernel = op in kernels.RARELY_RESCALING and self._forms.dtype == np.int8
-        if op in kernels.lacking(self._job.device):
+        if op in kernels.avoided_on(self._job.device):
             return None
         if wanted and op in kernels.RESCALING:
             return wanted if kernels.can_rescale(op, inputs, wanted) else None
+        has_rare_kernel = op in kernels.RARELY_RESCALING and self._forms.dtype == np.int8
         return wanted if has_rare_kernel else None
 
     def _write_weighted(self, operator: Operator) -> bool:
@@ -208,12 +208,10 @@ class _IntegerCopy:
             return False
         if self._forms.dtype == np.int8 and kernel.steps.zero_point.any():
             return False
-        sum_scales = data_steps.for_bias(kernel.steps).scale
-        _, *biases = (tensor for tensor in floats(operator.inputs) if tensor is not data)
-        are_biases_held = all(
-            (abs(bias.stored()) <= LARGEST_BIAS_STEPS * sum_scales).all() for bias in biases
-        )
-        if not are_biases_held or sum_scales.max() > kernels.LARGEST_GAIN * result_steps.scale.item():
+        for bias in kernels.biases(operator):
+            if (kernel.steps.scale < finest_scales(bias.stored(), data_steps)).any():
+                return False
+        if data_steps.for_bias(kernel.steps).scale.max() > kernels.LARGEST_GAIN * result_steps.scale.item():
             return False
         self._forms.write_weighted(operator, kernel, data_steps, result_steps)
         return True
@@ -221,15 +219,16 @@ class _IntegerCopy:
     # Float kernels
 
     def _write_float(self, operator: Operator) -> None:
-        position = 0 if kernels.is_embedding(operator) else 1
+        is_embedding = kernels.is_embedding(operator)
+        position = 0 if is_embedding else 1
         weight = self._job.weight(operator.inputs[position]) if len(operator.inputs) > position else None
-        if weight and position == 0 and _has_row_kernel(weight):
+        if weight and is_embedding and _has_row_kernel(weight):
             self._forms.write_lookup(operator, weight)
         elif weight and self._quantizes_its_input(operator, weight):
             self._forms.write_dynamic(operator, weight)
         else:
             inputs = [self._in_float(operator, tensor) for tensor in operator.inputs]
-            self._graph.repeat(operator, inputs, [*map(self._forms.own, operator.outputs)])
+            self._forms.write_unquantized(operator, inputs)
             operands = activations(operator)
             is_rounded_after = any(tensor in self._rounded_to for tensor in operator.outputs)
             if operands and all(map(self._forms.steps, operands)) and is_rounded_after:
@@ -251,7 +250,8 @@ class _IntegerCopy:
         return self._forms.dequantized(tensor, self._forms.weight(tensor, weight))
 
 
-def _common(steps: list[Quantization | None]) -> Quantization | None:
+def _common(steps: Sequence[Quantization | None]) -> Quantization | None:
+    """None unless all are the same."""
     first = next(iter(steps), None)
     return first if first and all(each and each.is_same(first) for each in steps) else None
 

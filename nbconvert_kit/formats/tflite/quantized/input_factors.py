@@ -13,6 +13,7 @@ from nbconvert_kit.formats.tflite.draft import Draft
 from nbconvert_kit.formats.tflite.graph import FileTensor
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.pack import pack
+from nbconvert_kit.formats.tflite.quantized.tensor_forms import TensorForms
 from nbconvert_kit.formats.tflite.schema import fb
 from nbconvert_kit.quantize.channels import ChannelGroups
 from nbconvert_kit.quantize.network import Network
@@ -25,13 +26,10 @@ def with_input_factors(file: TfliteFile, network: Network) -> TfliteFile:
         return file
     draft = Draft(file)
     for graph in draft.subgraphs:
-        indices: dict[FileTensor | None, int] = {
-            tensor: graph.copy(tensor) for tensor in graph.source.tensors
-        }
-        indices[None] = -1
+        forms = TensorForms(graph, ports={})
         scaled: dict[FileTensor, int] = {}
         for operator in graph.source.operators:
-            inputs = [indices[tensor] for tensor in operator.inputs]
+            inputs = [*map(forms.own, operator.inputs)]
             if operator.name in layers and (data := operator.inputs[0]):
                 if data not in scaled:
                     ones = np.ones(data.stored_shape[-1], np.float32)
@@ -39,9 +37,8 @@ def with_input_factors(file: TfliteFile, network: Network) -> TfliteFile:
                     result = graph.retyped(data, f"{data.name}/scaled", ones.dtype)
                     scaled[data] = graph.add("MUL", [inputs[0], factors], result, fb.MulOptionsT())
                 inputs[0] = scaled[data]
-            graph.repeat(operator, inputs, [indices[tensor] for tensor in operator.outputs])
-        graph.table.inputs = [indices[tensor] for tensor in graph.source.inputs]
-        graph.table.outputs = [indices[tensor] for tensor in graph.source.outputs]
+            forms.write_unquantized(operator, inputs)
+        forms.finish()
     return TfliteFile(pack(draft.finish()))
 
 

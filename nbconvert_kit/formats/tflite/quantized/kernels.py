@@ -66,8 +66,8 @@ SMALLEST_PRODUCT_GAIN = 2**-15
 """XNNPACK's kernels take only so much of a change of scale."""
 
 
-def lacking(device: str | None) -> frozenset[str]:
-    """The int8 kernels that are not to be used for it. SQRT's would shut out most runtimes on a CPU."""
+def avoided_on(device: str | None) -> frozenset[str]:
+    """The int8 kernels that it lacks. On a CPU, only the newest runtimes have SQRT's."""
     if device == "micro":
         return frozenset({"EXP", "LOG", "SQRT"})
     return frozenset() if device == "npu" else frozenset({"SQRT"})
@@ -79,6 +79,11 @@ def floats(tensors: Sequence[FileTensor | None]) -> list[FileTensor]:
 
 def activations(operator: Operator) -> list[FileTensor]:
     return [tensor for tensor in floats(operator.inputs) if tensor.content is None]
+
+
+def biases(operator: Operator) -> list[FileTensor]:
+    """For one of `WEIGHTED` with constant weights: its bias, if it has one."""
+    return [tensor for tensor in floats(operator.inputs[2:]) if tensor.content is not None]
 
 
 def has_constant_weights(operator: Operator) -> bool:

@@ -10,8 +10,8 @@ from nbconvert_kit.core.quantization import Quantization, Rounded
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tflite.draft import SubgraphDraft
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator
-from nbconvert_kit.formats.tflite.quantized.kernels import floats
-from nbconvert_kit.formats.tflite.schema import fb
+from nbconvert_kit.formats.tflite.quantized.kernels import activations, biases, floats
+from nbconvert_kit.formats.tflite.schema import SchemaObject, fb
 from nbconvert_kit.hub.integer_kernels import as_unsigned
 from nbconvert_kit.quantize.ports import IntegerPort
 
@@ -42,6 +42,7 @@ class TensorForms:
         self._integers: dict[FileTensor, _Integers] = {}
         """The tensors that are made as integers."""
         self._other_forms: dict[Hashable, int] = {}
+        self._integer_outputs: set[int] = set()
         graph.table.inputs = [self._input(tensor) for tensor in self._source.inputs]
 
     def finish(self) -> None:
@@ -66,15 +67,12 @@ class TensorForms:
             return self.own(tensor)
         steps = port.steps if port.is_fixed else self.steps(tensor) or port.steps
         integers = self.integers(tensor, steps)
-        if port.dtype == self.dtype and not self._is_a_port(integers):
+        # An output that only repeats another port needs a tensor of its own.
+        is_a_port = integers in self._graph.table.inputs or integers in self._integer_outputs
+        if port.dtype == self.dtype and not is_a_port:
+            self._integer_outputs.add(integers)
             return integers
         return self._graph.add("QUANTIZE", [integers], self._retyped(tensor, port.dtype, steps))
-
-    def _is_a_port(self, index: int) -> bool:
-        """An output that only repeats another port needs a tensor of its own."""
-        is_taken = index in self._graph.table.inputs or (index, "output") in self._other_forms
-        self._other_forms[index, "output"] = index
-        return is_taken
 
     # Activations
 
@@ -146,6 +144,10 @@ class TensorForms:
 
     # Operators that take several forms at once
 
+    def write_unquantized(self, operator: Operator, inputs: Sequence[int]) -> SchemaObject:
+        """The operator on these inputs, with its results in their own types. Returns its table."""
+        return self._graph.repeat(operator, inputs, [*map(self.own, operator.outputs)])
+
     def write_integer(
         self, operator: Operator, inputs: Mapping[FileTensor, Quantization], result: Quantization | None
     ) -> None:
@@ -165,9 +167,8 @@ class TensorForms:
         self, operator: Operator, kernel: Rounded, data: Quantization, result: Quantization
     ) -> None:
         """A convolution or dense layer in integers. Its bias gets the steps of its sums."""
-        source, weight, *biases = sorted(
-            floats(operator.inputs), key=lambda tensor: tensor.content is not None
-        )
+        [source], weight = activations(operator), operator.inputs[1]
+        assert weight
         sums = data.for_bias(kernel.steps)
         if self.dtype == INT8:
             forms = {weight: self.weight(weight, kernel)}
@@ -175,7 +176,7 @@ class TensorForms:
             unsigned = as_unsigned(kernel.integers)
             forms = {weight: self.constant(weight, kernel.steps.stored_as(np.uint8), unsigned)}
         forms[source] = self.integers(source, data)
-        for bias in biases:
+        for bias in biases(operator):
             forms[bias] = self.constant(bias, sums, sums.quantize(bias.stored(), INT32))
         inputs = [
             forms[tensor] if tensor and tensor in forms else self.own(tensor) for tensor in operator.inputs
@@ -184,10 +185,10 @@ class TensorForms:
 
     def write_dynamic(self, operator: Operator, kernel: Rounded) -> None:
         """A convolution or dense layer that quantizes its float input as it runs."""
-        data, weight, *biases = operator.inputs
+        data, weight, *others = operator.inputs
         assert weight
-        inputs = [self.own(data), self.weight(weight, kernel), *map(self.own, biases)]
-        table = self._graph.repeat(operator, inputs, [self.own(operator.outputs[0])])
+        inputs = [self.own(data), self.weight(weight, kernel), *map(self.own, others)]
+        table = self.write_unquantized(operator, inputs)
         if operator.op == "FULLY_CONNECTED":
             table.builtinOptions = copy.copy(table.builtinOptions)
             table.builtinOptions.asymmetricQuantizeInputs = True

@@ -55,7 +55,6 @@ class Restatement:
         self.with_free_channels: list[FileTensor] = []
         """The convolutions' inputs that `channels` lacked."""
         self.taken = {tensor.name for graph in subgraphs for tensor in graph.tensors}
-        self.notes: dict[str, None] = {}
         self.aliases: dict[str, str] = {}
         """The file's name for tensors that had to get another."""
         numbers = reached(subgraphs, [main])
@@ -87,8 +86,8 @@ class Body:
 
     operator: Operator
 
-    def __init__(self, file: Restatement, source: Subgraph) -> None:
-        self.file = file
+    def __init__(self, restatement: Restatement, source: Subgraph) -> None:
+        self.restatement = restatement
         self._source = source
         self._ops: dict[str, Op] = {}
         self._real_values: dict[FileTensor, str] = {}
@@ -108,11 +107,12 @@ class Body:
             self._stem = tensor.name
             self._real_values[tensor] = self.real(tensor.name, tensor)
         for name, spec in state.items():
-            self.state[name] = unused_name(name, self.file.taken)
+            self.state[name] = unused_name(name, self.restatement.taken)
             self._ops[self.state[name]] = placeholder(self.state[name], spec.dtype, spec.shape)
         params = (*(tensor.name for tensor in self._source.inputs), *self.state.values())
         for operator in self._source.operators:
-            if operator.outputs or operator.op == "ASSIGN_VARIABLE" or self.file.carries_state(operator):
+            sets_state = operator.op == "ASSIGN_VARIABLE" or self.restatement.carries_state(operator)
+            if operator.outputs or sets_state:
                 self._restate(operator)
         results = list(map(self.stored, self._source.outputs))
         if gives_state:
@@ -126,9 +126,9 @@ class Body:
 
     def variable(self, tensor: FileTensor | None) -> str:
         """The name of the variable that this handle or variable tensor stands for."""
-        if tensor is None or tensor not in self.file.variables.names:
+        if tensor is None or tensor not in self.restatement.variables.names:
             raise UnsupportedError("of a variable that is chosen while the model runs")
-        return self.file.variables.names[tensor]
+        return self.restatement.variables.names[tensor]
 
     def _restate(self, operator: Operator) -> None:
         self.operator = operator
@@ -191,12 +191,12 @@ class Body:
             self._ops[tensor.name] = replace(self._ops.pop(result), name=tensor.name).with_attrs(**shapes)
         else:
             self._ops[tensor.name] = Op(tensor.name, "Identity", (result,), {"T": dtype, **shapes})
-            self.file.aliases.setdefault(result, tensor.name)
+            self.restatement.aliases.setdefault(result, tensor.name)
 
     def op(self, kind: str, *inputs: Operand | None, **attrs: object) -> str:
         """Its result has the type `T`, or else that of the operator's first output."""
         operands = tuple(self.operand(value) for value in inputs if value is not None)
-        name = self._latest = unused_name(f"{self._stem}/{kind}", self.file.taken)
+        name = self._latest = unused_name(f"{self._stem}/{kind}", self.restatement.taken)
         types = dict.fromkeys(_TYPE_ATTRIBUTES, attrs.get("T", self._dtype))
         self._ops[name] = Op(name, kind, operands, types | attrs)
         return name
@@ -212,7 +212,7 @@ class Body:
         if isinstance(value, str):
             return value
         if not isinstance(value, FileTensor):
-            name = unused_name(f"{self._stem}/constant", self.file.taken)
+            name = unused_name(f"{self._stem}/constant", self.restatement.taken)
             self._ops[name] = constant(name, self._array(value))
             return name
         if value not in self._real_values:
@@ -279,6 +279,6 @@ class Body:
         return x if bias is None else self.op("BiasAdd", x, bias)
 
     def callee(self, subgraph: int) -> Callee:
-        if not 0 <= subgraph < len(self.file.subgraphs) or subgraph == self.file.main:
+        if not 0 <= subgraph < len(self.restatement.subgraphs) or subgraph == self.restatement.main:
             raise UnsupportedError("that calls a missing subgraph")
         return Callee(str(subgraph))

@@ -135,7 +135,7 @@ def read_variable(body: Body, handle: FileTensor) -> Operand:
     name = body.variable(handle)
     if name in body.state:
         return body.state[name]
-    value = body.file.variables.constant(name)
+    value = body.restatement.variables.constant(name)
     if value is None:
         raise UnsupportedError("of a variable whose value is computed when the model is opened")
     return value
@@ -202,12 +202,12 @@ def convolution(
     order = (1, 2, 3, 0) if body.operator.op == "CONV_2D" else (1, 2, 0, 3)
     depth, outputs = (kernel.stored_shape[axis] for axis in order[2:])
     declared = x.spec.shape[-1] if x.spec.shape else None
-    channels = declared or body.file.channels.get(x)
+    channels = declared or body.restatement.channels.get(x)
     filters = body.weight(kernel, order)
     if isinstance(channels, int):
         group = channels // depth
     else:
-        body.file.with_free_channels.append(x)
+        body.restatement.with_free_channels.append(x)
         filters, group = _for_any_groups(body, x, filters, depth, outputs), 1
     return body.biased(body.op("Conv2D", x, filters, group=group, **_sliding(attrs)), bias)
 
@@ -298,7 +298,7 @@ def _calling(body: Body, /, kind: str, *inputs: Operand, **subgraphs: int) -> li
     """Subgraphs take and give tensors as they are stored."""
     operands = [body.stored(value) if isinstance(value, FileTensor) else value for value in inputs]
     outputs = body.operator.outputs
-    state = body.file.variables.state if body.file.carries_state(body.operator) else {}
+    state = body.restatement.variables.state if body.restatement.carries_state(body.operator) else {}
     operands += [body.state[name] for name in state]
     types = [spec.dtype for spec in (*(tensor.spec for tensor in outputs), *state.values())]
     callees: Options = {key: body.callee(number) for key, number in subgraphs.items()}

@@ -84,9 +84,8 @@ def lstm_kernel(
     is_short = isinstance(x.shape[0], int) and x.shape[0] <= cell.cell_clip
     never_clips = cell.cell_clip <= 0 or (starts_empty and is_short)
     if cell.projection is not None or not never_clips:
-        return _scanned(
-            builder, x, [builder.reshaped(hidden, [-1, width]), builder.reshaped(memory, [-1, units])], cell
-        )
+        initial = [builder.reshaped(hidden, [-1, width]), builder.reshaped(memory, [-1, units])]
+        return _scanned(builder, x, initial, cell)
     bias = np.concatenate([cell.bias, np.zeros_like(cell.bias)])
     weights = (cell.kernel[None], cell.recurrent[None], bias[None])
     peepholes = None if cell.peepholes is None else cell.peepholes[None]

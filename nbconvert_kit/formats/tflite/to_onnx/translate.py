@@ -10,8 +10,9 @@ from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Origin, Translation
 from nbconvert_kit.formats.tflite.findings import lost_in_translation
 from nbconvert_kit.formats.tflite.interface import unused_name
-from nbconvert_kit.formats.tflite.model import TfliteFile, reporting_damage
+from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.quantized.kernels import WEIGHTED
+from nbconvert_kit.formats.tflite.schema import reporting_damage
 from nbconvert_kit.formats.tflite.to_onnx.as_tensorflow import Restatement
 from nbconvert_kit.formats.tflite.to_onnx.shapes import restate
 from nbconvert_kit.hub.model import OnnxFile
@@ -47,17 +48,15 @@ def _translate(file: TfliteFile, *, exposes_state: bool) -> Translation[OnnxFile
             next_state = [replace(spec, name=f"{spec.name}_next") for spec in file.state]
             translation = tensorflow.translate(graph, [*file.inputs, *file.state], [*outputs, *next_state])
         else:
-            first = [
-                constant(restated.first_state[name], value) for name, value in file.initial_state.items()
-            ]
+            state = file.initial_state
+            first = [constant(tensor, state[name]) for name, tensor in restated.first_state.items()]
             translation = tensorflow.translate(graph.changed(first), file.inputs, outputs)
     origins = {}
     for name, origin in translation.origins.items():
         tensor = restated.aliases.get(origin.tensor, origin.tensor)
         if tensor in file.outline.tensors:
             origins[name] = replace(origin, tensor=tensor)
-    notes = [*translation.notes, *restated.notes]
-    notes += [finding.message for finding in lost_in_translation(file)]
+    notes = [*translation.notes, *(finding.message for finding in lost_in_translation(file))]
     pairs = zip(file.outputs, outputs, strict=True)
     renamed = {new.name: Origin(old.name) for old, new in pairs if new.name != old.name}
     if renamed:

@@ -1,0 +1,36 @@
+"""What to feed exposed state in the first call, kept as JSON in the file's metadata.
+
+It reads `{signature: {input: nested lists}}`, in real numbers even where the input is quantized.
+"""
+
+import json
+from collections.abc import Mapping
+
+import numpy as np
+
+from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
+from nbconvert_kit.core.specs import Feeds
+from nbconvert_kit.formats.tflite.ports import Interface
+from nbconvert_kit.formats.tflite.schema import SchemaObject, text_of
+
+ENTRY = "nbconvert_kit.initial_state"
+
+
+def written(by_signature: Mapping[str, Feeds]) -> bytes:
+    return json.dumps(by_signature, default=np.ndarray.tolist).encode()
+
+
+def read(root: SchemaObject, interface: Interface) -> Feeds:
+    """That of one signature. `root` is an `fb.Model`."""
+    for entry in map(root.Metadata, range(root.MetadataLength())):
+        if text_of(entry.Name()) == ENTRY:
+            by_signature = json.loads(bytes(root.Buffers(entry.Buffer()).DataAsNumpy()))
+            state = _checked(by_signature).get(interface.signature or DEFAULT_SIGNATURE, {})
+            return {name: np.array(values) for name, values in _checked(state).items()}
+    return {}
+
+
+def _checked(parsed: object) -> dict[str, object]:
+    if not isinstance(parsed, dict):
+        raise ValueError(f"its metadata {ENTRY} is not by signature and input")
+    return parsed
