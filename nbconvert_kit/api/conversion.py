@@ -87,7 +87,7 @@ class Conversion:
                 self._in_float32 = chained(hub, written.exact())
         self._finish = prepared.finish
         self._written = self._finish(self._written)
-        heap.release_after(self._written.file.size)  # lowered graphs are cycles, and hold their weights
+        heap.release_after(self._written.file.size, of_this_call=True)
         return self._written.file
 
     def checked(self, file: ModelFile) -> Model:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from nbconvert_kit.core import system
 
+_NEW_OBJECTS = 20_000
 _NEVER = 2**30
 _lock = threading.Lock()
 _usual_thresholds = gc.get_threshold()
@@ -14,14 +15,14 @@ _usual_thresholds = gc.get_threshold()
 
 @contextmanager
 def defer_full_gc() -> Iterator[None]:
-    """Put off full collections, each of which walks every node built so far and all of the user's objects."""
+    """Collect only the newest objects, and seldom. Older generations hold every node built so far."""
     global _usual_thresholds
     if not _lock.acquire(blocking=False):  # an enclosing call, or another thread's, has done it
         yield
         return
     try:
         _usual_thresholds = gc.get_threshold()
-        gc.set_threshold(*_usual_thresholds[:2], _NEVER)
+        gc.set_threshold(_NEW_OBJECTS if _usual_thresholds[0] else 0, _NEVER, _NEVER)
         yield
     finally:
         _resume()

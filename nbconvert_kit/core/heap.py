@@ -7,10 +7,13 @@ import sys
 LARGE_BYTES = 25_000_000
 
 
-def release_after(model_size: int) -> None:
-    """Modules and lowered graphs are cycles, which would hold their weights while the next step runs."""
+def release_after(model_size: int, *, of_this_call: bool = False) -> None:
+    """Modules and lowered graphs are cycles, which would hold their weights while the next step runs.
+
+    `of_this_call` skips older objects, of which importing a framework makes millions.
+    """
     if model_size > LARGE_BYTES:
-        gc.collect()
+        gc.collect(1 if of_this_call else 2)
         trim()
 
 
