@@ -1,7 +1,10 @@
 """`Model.save`: the whole model or nothing, and never in place of anything but an earlier model."""
 
 import os
-from collections.abc import Callable, Sequence
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +26,7 @@ else:
     [source_code] = lazy_modules(__package__, "source_code")
 
 _CODE_SUFFIX = ".py"
+_NOT_CONFIRMED = ".* is not confirmed"
 
 
 @public_call()
@@ -52,6 +56,17 @@ def save(
 
     staging.write_whole(given, write)
     return given
+
+
+@contextmanager
+def noting_doubts() -> Iterator[list[str]]:
+    """Collects, and doesn't show, the warnings of the check that `save` makes of Keras code."""
+    doubts: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _NOT_CONFIRMED)
+        yield doubts
+    texts = [str(warning.message) for warning in caught]
+    doubts += [text for text in texts if re.match(_NOT_CONFIRMED, text)]
 
 
 def check_destination(path: str | os.PathLike[str], format: str, sources: Sequence[Path]) -> Path:

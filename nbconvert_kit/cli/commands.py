@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -85,10 +84,11 @@ def convert(options: Namespace) -> Outcome:
         advice = _report(options, error.model) or "To look closer, pass --report FILE.html."
         raise ModelError(f"{error}\nThe model was not saved.".replace(error.LOOK_CLOSER, advice)) from None
 
-    text = _outcome(_save(converted, options.output), _report(options, converted)).text
+    saved = _save(converted, options.output)
+    text = _outcome(saved.text, _report(options, converted)).text
     assert converted.conversion_check
     statuses = {"agrees": 0, "differs": FAILED, "unchecked": UNCHECKED if options.check else 0}
-    return Outcome(text, statuses[converted.conversion_check.verdict])
+    return Outcome(text, statuses[converted.conversion_check.verdict] or saved.status)
 
 
 def compare(options: Namespace) -> Outcome:
@@ -152,7 +152,7 @@ def tradeoffs(options: Namespace) -> Outcome:
 
 def combine(options: Namespace) -> Outcome:
     """make one model with a signature for each of several"""
-    return Outcome(_save(reading.combined(options, {}), options.output))
+    return _save(reading.combined(options, {}), options.output)
 
 
 def _outcome(*results: object, has_failed: bool = False) -> Outcome:
@@ -160,11 +160,13 @@ def _outcome(*results: object, has_failed: bool = False) -> Outcome:
     return Outcome("\n".join(texts), FAILED if has_failed else 0)
 
 
-def _save(model: nk.Model, output: str) -> str:
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the model's text has its verdict
-        path = model.save(output)
+def _save(model: nk.Model, output: str) -> Outcome:
+    from nbconvert_kit.api.save import noting_doubts, save
+
+    with noting_doubts() as doubts:
+        path = save(model, output)  # `Model.save` would warn of the verdict, which the model's text has
     steps = [step.title for step in model.history[1:-1]]
-    return "\n".join([*steps, str(model), f"Saved {path}"])
+    return Outcome("\n".join([*steps, str(model), f"Saved {path}", *doubts]), UNCHECKED if doubts else 0)
 
 
 def _report(options: Namespace, model: nk.Model, comparison: nk.Comparison | None = None) -> str:

@@ -16,6 +16,7 @@ from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.display.plots_style import BLUE, GREY, VERMILION, Plot, fitted, label
 from nbconvert_kit.verify.result import Comparison
+from nbconvert_kit.verify.verdict import percent
 
 POINTS = 4000
 CHANNELS = 4
@@ -142,6 +143,7 @@ def _draw_layers(axes: Axes, comparison: Comparison) -> None:
             parse_math=False,
         )
     axes.set_ylim(EXACT / 2, top * 10)
+    _label_decades(axes, lambda error: percent(error) if error < 1e4 else f"{100 * error:.0e}%")
     name_inches = _room(axes) / len(errors)
     if name_inches >= NAME_INCHES:
         names = [fitted("", layer.name, 0.85 * name_inches, 8) for layer in comparison.layers]
@@ -151,6 +153,12 @@ def _draw_layers(axes: Axes, comparison: Comparison) -> None:
     axes.grid(axis="y", alpha=0.25)
     title = f"Error along depth, in {len(errors):,} of {counted(comparison.layer_count, 'layer')}"
     label(axes, title, "layers, from input to output", "largest difference / largest value")
+
+
+def _label_decades(axes: Axes, text: Callable[[float], str]) -> None:
+    """For a logarithmic vertical axis. Its default ticks, with their formulas, take half of a plot's time."""
+    axes.yaxis.set_major_formatter(lambda value, position: text(value))
+    axes.minorticks_off()
 
 
 def _finite(axes: Axes, pair: Pair) -> Pair:
@@ -183,8 +191,12 @@ def _draw_histogram(axes: Axes, name: str, pair: Pair) -> None:
     expected, actual = _finite(axes, pair)
     difference = actual.astype(np.float64) - expected
     reach = peak(difference) or EXACT
-    axes.hist(difference, bins=41, range=(-reach, reach), color=BLUE, log=difference.size > 200)
-    if difference.size <= 200:
+    axes.stairs(*np.histogram(difference, bins=41, range=(-reach, reach)), fill=True, color=BLUE)
+    if difference.size > 200:
+        axes.set_yscale("log")
+        axes.set_ylim(bottom=0.5)
+        _label_decades(axes, "{:,.0f}".format)
+    else:
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.ticklabel_format(axis="x", scilimits=(-2, 3))
     label(axes, fitted("Differences in ", name, _room(axes)), "candidate − reference", "values")

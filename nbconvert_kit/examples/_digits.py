@@ -44,13 +44,13 @@ def _train() -> list[Layer]:
         for rows, columns in shapes
     ]
     weights = [array for layer in layers for array in layer]
-    speeds = [np.zeros_like(array) for array in weights]
+    velocities = [np.zeros_like(array) for array in weights]
     for step in range(STEPS):
         chosen = random.integers(len(images), size=BATCH)
         gradients = _gradients(layers, images[chosen], chosen % 10)
-        for array, speed, gradient in zip(weights, speeds, gradients, strict=True):
-            speed[...] = MOMENTUM * speed + gradient
-            array -= RATE * (1 - step / STEPS) * speed
+        for array, velocity, gradient in zip(weights, velocities, gradients, strict=True):
+            velocity[...] = MOMENTUM * velocity + gradient
+            array -= RATE * (1 - step / STEPS) * velocity
     return layers
 
 
@@ -64,16 +64,15 @@ def _gradients(layers: list[Layer], x: Array, labels: Array) -> list[Array]:
         tape.append((kernel, patches, x))
     features = x.reshape(BATCH, -1)
     logits = features @ dense + dense_bias
-    odds = np.exp(logits - logits.max(1, keepdims=True))
-    error = (odds / odds.sum(1, keepdims=True) - np.eye(10, dtype="f4")[labels]) / BATCH
+    exponentials = np.exp(logits - logits.max(1, keepdims=True))
+    error = (exponentials / exponentials.sum(1, keepdims=True) - np.eye(10, dtype="f4")[labels]) / BATCH
     gradients = [features.T @ error, error.sum(0)]
     error = (error @ dense.T).reshape(x.shape)
     for kernel, patches, result in reversed(tape):
         error = (error * (result > 0)).transpose(0, 2, 3, 1)
         # Many small products: one large one would wake BLAS's threads, which crawl on a shared machine.
-        by_sample = patches.reshape(BATCH, -1, len(kernel)).swapaxes(1, 2) @ error.reshape(
-            BATCH, -1, kernel.shape[1]
-        )
+        columns = patches.reshape(BATCH, -1, len(kernel)).swapaxes(1, 2)
+        by_sample = columns @ error.reshape(BATCH, -1, kernel.shape[1])
         gradients[:0] = by_sample.sum(0), error.sum((0, 1, 2))
         error = _scatter(error @ kernel.T)
     return gradients

@@ -104,7 +104,7 @@ def of_target(target: str) -> tuple[Field, ...]:
     for parameter in inspect.signature(write).parameters.values():
         if parameter.kind is parameter.KEYWORD_ONLY:
             annotation = parameter.annotation
-            if isinstance(annotation, str):
+            if isinstance(annotation, str):  # one at a time, since others name types that aren't imported
                 annotation = eval(annotation, vars(sys.modules[write.__module__]))
             fields[parameter.name] = _field(parameter.name, annotation, parameter.default)
     if registry.FORMATS[target].describer:

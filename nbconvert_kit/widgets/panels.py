@@ -1,7 +1,10 @@
 """The panels: each shows a template of `page/`, filled from the session."""
 
+from __future__ import annotations
+
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import traitlets
 from anywidget import AnyWidget
@@ -16,6 +19,9 @@ from nbconvert_kit.widgets.details import details
 from nbconvert_kit.widgets.messages import Message
 from nbconvert_kit.widgets.preview import preview
 from nbconvert_kit.widgets.session import Session
+
+if TYPE_CHECKING:
+    from nbconvert_kit.verify.result import Comparison
 
 PAGE = Path(__file__).with_name("page")
 STYLES = (Path(html.__file__).with_name("templates") / "results.css", PAGE / "workbench.css")
@@ -41,18 +47,29 @@ class Panel(AnyWidget):
     def __init__(self, name: str, session: Session) -> None:
         super().__init__()
         self._name, self._session = name, session
-        self._kept = {
-            "plot": lru_cache(16)(plots.images),
+        self._images = lru_cache(16)(plots.images)
+        self._comparison: Comparison | None = None
+        self.lacks_plot = False
+        """Whether it shows a new verdict without its plot, which takes longer. A second refresh adds it."""
+        self._slow_helpers = {
+            "plot": self._plot,
             "preview": lru_cache(1)(preview),
             "source_code": lru_cache(1)(_source_code),
         }
 
     def refresh(self) -> None:
+        self.lacks_plot = False
         needs_model = self._name not in ("timeline", "status", "open")
         template = "empty" if needs_model and not self._session.stages.current else self._name
         self.html = html.fill(
-            f"widgets/page/{template}.html", session=self._session, **_HELPERS, **self._kept
+            f"widgets/page/{template}.html", session=self._session, **_HELPERS, **self._slow_helpers
         )
+
+    def _plot(self, comparison: Comparison, kind: str) -> tuple[list[str], str]:
+        if comparison is self._comparison:
+            return self._images(comparison, kind)
+        self._comparison, self.lacks_plot = comparison, True
+        return [], "Drawing the plot…"
 
 
 def _tabs(session: Session) -> dict[str, str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from nbconvert_kit.core.profiling import milliseconds
 from nbconvert_kit.core.text import byte_size
 from nbconvert_kit.formats import registry
 from nbconvert_kit.verify.verdict import percent
@@ -47,14 +48,10 @@ def chart(options: Sequence[Option], cost: str) -> Chart:
     """Of the options that have a model, an error and this cost."""
     costs, exponents = {}, {}
     for index, option in enumerate(options):
-        if (
-            option.model
-            and option.error is not None
-            and math.isfinite(option.error)
-            and getattr(option, cost)
-        ):
+        has_error = option.error is not None and math.isfinite(option.error)
+        if option.model and has_error and getattr(option, cost):
             costs[index] = getattr(option, cost)
-            exponents[index] = math.log10(max(option.error, SMALLEST_ERROR))
+            exponents[index] = math.log10(max(option.error or 0, SMALLEST_ERROR))
     if not costs:
         return Chart([], [], [])
 
@@ -71,7 +68,7 @@ def chart(options: Sequence[Option], cost: str) -> Chart:
         x = round(100 * amount / right, 1)
         points.append(Point(index, x, height(exponents[index]), label, option.verdict.split()[0]))
     errors = [Tick(height(exponent), percent(10.0**exponent)) for exponent in range(bottom, top + 1)]
-    return Chart(points, _cost_ticks(right, _milliseconds if cost == "latency" else byte_size), errors)
+    return Chart(points, _cost_ticks(right, milliseconds if cost == "latency" else byte_size), errors)
 
 
 def _cost_ticks(right: float, text: Callable[[float], str]) -> list[Tick]:
@@ -80,8 +77,4 @@ def _cost_ticks(right: float, text: Callable[[float], str]) -> list[Tick]:
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
     amounts = [step * count for count in range(int(right / step) + 1)]
-    return [Tick(round(100 * amount / right, 1), text(amount)) for amount in amounts]
-
-
-def _milliseconds(seconds: float) -> str:
-    return f"{1000 * seconds:.3g} ms"
+    return [Tick(round(100 * amount / right, 1), text(amount) if amount else "0") for amount in amounts]

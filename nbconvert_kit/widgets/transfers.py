@@ -14,7 +14,7 @@ from nbconvert_kit.widgets.messages import Message
 
 UPLOADS = Path("uploads")
 PIECE_BYTES = 1 << 20
-"""As in `panel.js`. Cancel waits behind at most one piece."""
+"""As in `transfers.js`. Cancel waits behind at most one piece."""
 
 
 class Upload:

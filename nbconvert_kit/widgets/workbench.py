@@ -106,6 +106,9 @@ class Workbench(ipywidgets.VBox):
                 self._recorded = self.model
                 for record in self._records:
                     record.update(self._record(), raw=True)
+            for panel in shown:
+                if panel.lacks_plot:
+                    session.attempt(panel.refresh)
 
     def _record(self) -> dict[str, str]:
         """What a saved notebook shows, where the widget is gone. It is hidden while the widget lives."""

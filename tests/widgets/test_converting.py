@@ -219,3 +219,11 @@ def test_a_later_comparison_that_differs_takes_agrees_away(monkeypatch):
     user.click("compare", "Compare")
     user.click("save", "Save the model")
     assert "agrees" not in user.reads("timeline") + user.reads("save") + user.reads("status")
+
+
+def test_a_verdict_is_shown_before_its_plot_is_drawn():
+    user, pages = User("dense.onnx"), []
+    user.bench._panels["compare"].observe(lambda change: pages.append(change.new), "html")
+    user.convert("onnx")
+    assert "agrees" in pages[0] and "<img" not in pages[0]
+    assert "<img" in pages[-1]

@@ -27,7 +27,7 @@ function host({ files, link }) {
   }, { get: (known, name) => (name in known ? known[name] : () => {}) });
 }
 
-function furnish(files) {
+function buildPage(files) {
   const page = new DOMParser().parseFromString(files['index.html'], 'text/html');
   document.head.insertAdjacentHTML('beforeend', `<style>${files['grapher.css']}</style>`);
   document.head.append(...page.querySelectorAll('style'));
@@ -64,7 +64,7 @@ class Viewer {
       event.stopPropagation();
       if (event.key === 'Enter') this.later(() => this.search(event.target.value));
     });
-    addEventListener('keydown', (event) => this.hearKey(event), true);
+    addEventListener('keydown', (event) => this.onKeyDown(event), true);
     element('sidebar-closebutton').addEventListener('click', () => this.focusPlace());
     element('nk-previous').onclick = () => this.later(() => this.visit(this.position - 1));
     element('nk-next').onclick = () => this.later(() => this.visit(this.position + 1));
@@ -75,7 +75,7 @@ class Viewer {
   }
 
   // The whole graph is one stop for Tab. The up and down arrows go from node to node.
-  hearKey(event) {
+  onKeyDown(event) {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (event.key === 'Escape') this.focusPlace();
     if (!step || !this.boxes || !event.target.matches('.graph-node')) return;
@@ -180,13 +180,13 @@ class Viewer {
     const { boxes, graph, model } = netronModel(this.scene, this.scopes, this.marks);
     await this.view._updateTarget(model, [{ target: graph, signature: null }]);
     this.boxes = boxes;
-    boxes.forEach((node, box) => this.equip(this.view.target.find(node).element, node, box));
+    boxes.forEach((node, box) => this.makeInteractive(this.view.target.find(node).element, node, box));
     this.moveTo(this.place);
     if (hadFocus) this.focusPlace();
     document.body.dataset.drawn = this.scene.title;
   }
 
-  equip(drawn, node, box) {
+  makeInteractive(drawn, node, box) {
     if (node.mark) {
       drawn.dataset.mark = node.mark.label;
       drawn.style.setProperty('--fill', node.mark.fill);
@@ -218,7 +218,7 @@ class Viewer {
 
 // A page with a scene stands alone. One without is live: its parent sends scenes and hears of clicks.
 export async function start(page) {
-  furnish(page.files);
+  buildPage(page.files);
   const view = new View(host(page));
   view.options.attributes = true;
   await view.start();

@@ -6,8 +6,8 @@ from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.formats.onnx import repairs
+from nbconvert_kit.formats.onnx.graph_scan import GraphScan
 from nbconvert_kit.formats.onnx.rewrites import ExpandOperator
-from nbconvert_kit.formats.onnx.survey import Survey
 from nbconvert_kit.hub import operators, opsets, training
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.opset_conversion import OpsetError, in_opset
@@ -28,30 +28,30 @@ def findings(file: OnnxFile, target: str | None = None) -> list[Finding]:
 @cached
 def _find(file: OnnxFile, rewritten: frozenset[tuple[str, str]]) -> list[Finding]:
     """`rewritten` is part of the cache's key: the findings depend on what `nk.rewrite` has defined so far."""
-    survey = Survey(file)
-    modal_nodes = [node for op in training.OPS for node in survey.by_op["", op]]
+    scan = GraphScan(file)
+    modal_nodes = [node for op in training.OPS for node in scan.by_op["", op]]
     return [
-        *_without_unused(file, _graph_findings(survey)),
+        *_without_unused(file, _graph_findings(scan)),
         *_ir_version(file),
         *_opset(file),
         *_listed_weights(file.proto.graph),
         *training.findings(file.proto, modal_nodes),
-        *_rewritable(survey),
+        *_rewritable(scan),
     ]
 
 
-def _graph_findings(survey: Survey) -> list[Finding]:
-    defined = {(function.domain, function.name) for function in survey.file.proto.functions}
+def _graph_findings(scan: GraphScan) -> list[Finding]:
+    defined = {(function.domain, function.name) for function in scan.file.proto.functions}
     variables = []
     unknown = {}
-    for (domain, op), nodes in survey.by_op.items():
+    for (domain, op), nodes in scan.by_op.items():
         if (domain, op) in defined or (domain, op) in operators.REWRITES or operators.is_known(domain, op):
             continue
         if op in _VARIABLE_OPS:
             variables += nodes
         else:
             unknown[f"{domain}::{op}" if domain else op] = list(map(title, nodes))
-    found = list(survey.findings())
+    found = list(scan.findings())
     if variables:
         found.append(_unfrozen(variables))
     if unknown:
@@ -87,7 +87,7 @@ def _without_unused(file: OnnxFile, found: list[Finding]) -> list[Finding]:
     if not unfixable or not file.proto.graph.output:
         return found
     fix = repairs.DropUnusedNodes()
-    left = _graph_findings(Survey(fix.repair(file)))
+    left = _graph_findings(GraphScan(fix.repair(file)))
     codes_left = {finding.code for finding in left}
     gone = [finding for finding in unfixable if finding.code not in codes_left]
     if not gone:
@@ -97,9 +97,9 @@ def _without_unused(file: OnnxFile, found: list[Finding]) -> list[Finding]:
     return [Finding("unused-broken-nodes", "error", message, nodes, (fix,)), *left]
 
 
-def _rewritable(survey: Survey) -> Iterator[Finding]:
+def _rewritable(scan: GraphScan) -> Iterator[Finding]:
     for domain, op in operators.REWRITES:
-        names = tuple(map(title, survey.by_op.get((domain, op), ())))
+        names = tuple(map(title, scan.by_op.get((domain, op), ())))
         if names:
             message = f"{op} has a definition from nk.rewrite, for {counted(len(names), 'node')}."
             yield Finding("rewritten-operator", "info", message, names, (ExpandOperator(op, domain),))

@@ -30,10 +30,10 @@ class Repair(Named):
 
     def repair(self, file: OnnxFile) -> OnnxFile:
         model = file.draft()
-        self.mend(model, file)
+        self.edit(model, file)
         return OnnxFile(model, file.blobs)
 
-    def mend(self, model: ModelProto, file: OnnxFile) -> None:
+    def edit(self, model: ModelProto, file: OnnxFile) -> None:
         """Edit the draft of `file`. A repair that needs new weights overrides `repair` instead."""
         raise NotImplementedError
 
@@ -41,7 +41,7 @@ class Repair(Named):
 class MergeDuplicates(Repair):
     description = "keep one of each set of identical definitions"
 
-    def mend(self, model: ModelProto, file: OnnxFile) -> None:
+    def edit(self, model: ModelProto, file: OnnxFile) -> None:
         for graph in reversed(list(all_graphs(model.graph))):
             refill(graph.initializer, _distinct(graph.initializer, lambda tensor: weight_key(tensor, file)))
             refill(graph.input, _distinct(graph.input, input_key))
@@ -51,14 +51,14 @@ class MergeDuplicates(Repair):
 class SortNodes(Repair):
     description = "sort the nodes into the order in which they run"
 
-    def mend(self, model: ModelProto, file: OnnxFile) -> None:
+    def edit(self, model: ModelProto, file: OnnxFile) -> None:
         topology.sort(model.graph)
 
 
 class NumberNodes(Repair):
     description = "number the nodes that share a name"
 
-    def mend(self, model: ModelProto, file: OnnxFile) -> None:
+    def edit(self, model: ModelProto, file: OnnxFile) -> None:
         nodes = [node for node in all_nodes(model.graph) if node.name]
         names = Names(reserved=(node.name for node in nodes))
         for node in nodes:
@@ -68,7 +68,7 @@ class NumberNodes(Repair):
 class UnlistWeights(Repair):
     description = "take the weights off the list of inputs"
 
-    def mend(self, model: ModelProto, file: OnnxFile) -> None:
+    def edit(self, model: ModelProto, file: OnnxFile) -> None:
         stored = {tensor.name for tensor in model.graph.initializer}
         refill(model.graph.input, [info for info in model.graph.input if info.name not in stored])
         opsets.allow_unlisted_weights(model)
@@ -77,14 +77,14 @@ class UnlistWeights(Repair):
 class DropUnusedNodes(Repair):
     description = "drop the nodes that no output depends on"
 
-    def mend(self, model: ModelProto, file: OnnxFile) -> None:
+    def edit(self, model: ModelProto, file: OnnxFile) -> None:
         topology.prune_all(model.graph)
 
 
 class LowerIrVersion(Repair):
     description = "mark the file with the lowest IR version for its opset"
 
-    def mend(self, model: ModelProto, file: OnnxFile) -> None:
+    def edit(self, model: ModelProto, file: OnnxFile) -> None:
         model.ir_version = min(model.ir_version, requirements.lowest_ir_version(model))
 
 
@@ -124,7 +124,7 @@ class AssumeOpset(Repair):
     def description(self) -> str:
         return f"read the operators as those of opset {self.opset}"
 
-    def mend(self, model: ModelProto, file: OnnxFile) -> None:
+    def edit(self, model: ModelProto, file: OnnxFile) -> None:
         _check_opset(self.opset, toolchain.newest_opset())
         opsets.stamp(model, self.opset)
 

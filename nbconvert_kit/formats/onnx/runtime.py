@@ -14,24 +14,24 @@ def start() -> None:
 
 
 def runtime_for(file: OnnxFile) -> OnnxRuntime:
-    return _MendingRuntime(file)
+    return _RepairingRuntime(file)
 
 
-class _MendingRuntime(OnnxRuntime):
+class _RepairingRuntime(OnnxRuntime):
     def loadable(self) -> OnnxFile:
-        return _mended(self.file) or self.file
+        return _repaired(self.file) or self.file
 
 
 @cached
-def _mended(file: OnnxFile) -> OnnxFile | None:
+def _repaired(file: OnnxFile) -> OnnxFile | None:
     """The file without the faults of form that onnxruntime would refuse; None if it has none."""
     errors = [finding for finding in findings(file) if finding.severity == "error"]
     fatal = [finding for finding in errors if not finding.fixes]
     if fatal:
         raise BlockedError(fatal, "Can't run this model")
-    mended = None
+    repaired = None
     for finding in errors:
         fix = finding.fixes[0]
         if isinstance(fix, Repair) and fix.keeps_results:
-            mended = fix.repair(mended or file)
-    return mended
+            repaired = fix.repair(repaired or file)
+    return repaired

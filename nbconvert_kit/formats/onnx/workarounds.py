@@ -24,41 +24,41 @@ _MOVING = ("Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "U
 """The optimizer carries quantization through these."""
 
 
-class _Graph:
+class _Original:
     """What the workarounds ask of the model as it was before any of them."""
 
     def __init__(self, file: OnnxFile) -> None:
         self.file = file
         self.nodes = list(all_nodes(file.proto.graph))
         # A name that two branches each define is left unknown.
-        makers = {node.output[0]: node for node in self.nodes if node.output}
-        self._makers = {name: node for name, node in makers.items() if file.definitions[name] == 1}
+        producers = {node.output[0]: node for node in self.nodes if node.output}
+        self._producers = {name: node for name, node in producers.items() if file.definitions[name] == 1}
 
-    def maker(self, name: str, op: str, *, through: tuple[str, ...] = ("Identity",)) -> NodeProto | None:
+    def producer(self, name: str, op: str, *, through: tuple[str, ...] = ("Identity",)) -> NodeProto | None:
         """The node that makes this tensor, looking back past the operators in `through`, if it is an `op`."""
-        node = self._makers.get(name)
+        node = self._producers.get(name)
         while node is not None and node.op_type in through:
-            node = self._makers.get(node.input[0])
+            node = self._producers.get(node.input[0])
         return node if node is not None and node.op_type == op and not node.domain else None
 
     def constant(self, name: str) -> Array | None:
-        while name in self._makers and self._makers[name].op_type == "Identity":
-            name = self._makers[name].input[0]
+        while name in self._producers and self._producers[name].op_type == "Identity":
+            name = self._producers[name].input[0]
         return self.file.constant(name)
 
     def is_dequantized(self, name: str) -> bool:
-        return self.maker(name, "DequantizeLinear", through=_MOVING) is not None
+        return self.producer(name, "DequantizeLinear", through=_MOVING) is not None
 
 
 Edit = Callable[[Draft, GraphProto, NodeProto], None]
-Workaround = Callable[[_Graph, NodeProto], Edit | None]
+Workaround = Callable[[_Original, NodeProto], Edit | None]
 """Gives the edit that this node needs, if it needs one."""
 
 
 def with_workarounds(file: OnnxFile) -> tuple[OnnxFile, list[str]]:
     """The model, and a note for each kind of change."""
     file = with_stored_integers(file)
-    graph = _Graph(file)
+    graph = _Original(file)
     needed = list(_needed_edits(graph))
     if not needed:
         return file, []
@@ -75,7 +75,7 @@ def with_workarounds(file: OnnxFile) -> tuple[OnnxFile, list[str]]:
     return draft.finish(), notes
 
 
-def _needed_edits(graph: _Graph) -> Iterator[tuple[int, Edit, str]]:
+def _needed_edits(graph: _Original) -> Iterator[tuple[int, Edit, str]]:
     for index, node in enumerate(graph.nodes):
         for ops, workaround, purpose in _WORKAROUNDS:
             edit = workaround(graph, node) if node.op_type in ops and not node.domain else None
@@ -83,7 +83,7 @@ def _needed_edits(graph: _Graph) -> Iterator[tuple[int, Edit, str]]:
                 yield index, edit, purpose
 
 
-def _shield(position: int) -> Edit:
+def _barrier(position: int) -> Edit:
     """The maximum of one tensor is a copy that the optimizer neither removes nor fuses across."""
 
     def edit(draft: Draft, graph: GraphProto, node: NodeProto) -> None:
@@ -92,9 +92,9 @@ def _shield(position: int) -> Edit:
     return edit
 
 
-def _signed_weights(graph: _Graph, node: NodeProto) -> Edit | None:
+def _signed_weights(graph: _Original, node: NodeProto) -> Edit | None:
     """int8 weights become uint8, with a zero point 128 higher."""
-    dequantize = graph.maker(node.input[1], "DequantizeLinear", through=())
+    dequantize = graph.producer(node.input[1], "DequantizeLinear", through=())
     if dequantize is None or not graph.is_dequantized(node.input[0]):
         return None
     stored = _stored_integers(graph, dequantize)
@@ -109,9 +109,9 @@ def _signed_weights(graph: _Graph, node: NodeProto) -> Edit | None:
     return edit
 
 
-def _stored_integers(graph: _Graph, dequantize: NodeProto) -> Array | None:
+def _stored_integers(graph: _Original, dequantize: NodeProto) -> Array | None:
     """In a branch, training with quantization leaves float weights behind a QuantizeLinear."""
-    quantize = graph.maker(dequantize.input[0], "QuantizeLinear")
+    quantize = graph.producer(dequantize.input[0], "QuantizeLinear")
     if quantize is None:
         return graph.constant(dequantize.input[0])
     real, scale = map(graph.constant, quantize.input[:2])
@@ -123,7 +123,7 @@ def _stored_integers(graph: _Graph, dequantize: NodeProto) -> Array | None:
     return steps.clip(-128, 127).astype(np.int8)
 
 
-def _zero_point(graph: _Graph, dequantize: NodeProto) -> Array | None:
+def _zero_point(graph: _Original, dequantize: NodeProto) -> Array | None:
     if any(dequantize.input[2:]):
         return graph.constant(dequantize.input[2])
     scale = graph.constant(dequantize.input[1])
@@ -138,10 +138,10 @@ def _along_axis(values: Array, node: NodeProto, rank: int) -> Array:
     return values.reshape(-1, *[1] * (rank - axis - 1))
 
 
-def _weights_alone_quantized(graph: _Graph, node: NodeProto) -> Edit | None:
+def _weights_alone_quantized(graph: _Original, node: NodeProto) -> Edit | None:
     """Plain arithmetic, which is folded on loading, expands the weights in place of DequantizeLinear."""
     position = 0 if node.op_type == "Gather" else 1
-    dequantize = graph.maker(node.input[position], "DequantizeLinear", through=())
+    dequantize = graph.producer(node.input[position], "DequantizeLinear", through=())
     if dequantize is None or graph.is_dequantized(node.input[1 - position]):
         return None
     stored, scale = map(graph.constant, dequantize.input[:2])
@@ -161,9 +161,9 @@ def _weights_alone_quantized(graph: _Graph, node: NodeProto) -> Edit | None:
     return edit
 
 
-def _table_in_blocks(graph: _Graph, node: NodeProto) -> Edit | None:
+def _table_in_blocks(graph: _Original, node: NodeProto) -> Edit | None:
     """onnxruntime's own operator expands only the rows that it looks up."""
-    dequantize = graph.maker(node.input[0], "DequantizeLinear", through=())
+    dequantize = graph.producer(node.input[0], "DequantizeLinear", through=())
     if dequantize is None or attributes_of(node).get("axis") or dequantize.input[0] not in graph.file.stored:
         return None
     table, settings = graph.file.stored[dequantize.input[0]], attributes_of(dequantize)
@@ -180,38 +180,38 @@ def _table_in_blocks(graph: _Graph, node: NodeProto) -> Edit | None:
     return edit
 
 
-def _float_layer_among_integers(graph: _Graph, node: NodeProto) -> Edit | None:
+def _float_layer_among_integers(graph: _Original, node: NodeProto) -> Edit | None:
     is_between = graph.is_dequantized(node.input[0]) and not graph.is_dequantized(node.input[1])
-    return _shield(0) if is_between else None
+    return _barrier(0) if is_between else None
 
 
-def _requantization(graph: _Graph, node: NodeProto) -> Edit | None:
+def _requantization(graph: _Original, node: NodeProto) -> Edit | None:
     """Two pairs of QuantizeLinear and DequantizeLinear in a row are merged into one with other steps."""
-    dequantize = graph.maker(node.input[0], "DequantizeLinear")
-    if dequantize is None or graph.maker(dequantize.input[0], "QuantizeLinear") is None:
+    dequantize = graph.producer(node.input[0], "DequantizeLinear")
+    if dequantize is None or graph.producer(dequantize.input[0], "QuantizeLinear") is None:
         return None
     earlier, later = (graph.constant(pair.input[1]) for pair in (dequantize, node))
     has_same_scale = earlier is not None and later is not None and np.array_equal(earlier, later)
-    return None if has_same_scale else _shield(0)
+    return None if has_same_scale else _barrier(0)
 
 
-def _padded_pool(graph: _Graph, node: NodeProto) -> Edit | None:
+def _padded_pool(graph: _Original, node: NodeProto) -> Edit | None:
     """Some releases merge zeros from a Pad into the pool's own padding, which a maximum ignores."""
-    pad = graph.maker(node.input[0], "Pad", through=("Identity", "Cast", "Transpose"))
+    pad = graph.producer(node.input[0], "Pad", through=("Identity", "Cast", "Transpose"))
     if pad is None or attributes_of(pad).get("mode", "constant") != "constant":
         return None
     filling = graph.constant(pad.input[2]) if any(pad.input[2:]) else None
     if filling is not None and filling.any():
         return None
-    is_harmless = node.op_type == "AveragePool" or graph.maker(pad.input[0], "Relu", through=_MOVING)
+    is_harmless = node.op_type == "AveragePool" or graph.producer(pad.input[0], "Relu", through=_MOVING)
     if is_harmless and not attributes_of(node).get("ceil_mode"):
         return None
     spec = graph.file.tensor_specs.get(node.input[0])
     has_max_kernel = spec is None or spec.dtype not in (np.int8, np.uint8)
-    return _shield(0) if has_max_kernel else None
+    return _barrier(0) if has_max_kernel else None
 
 
-def _overhanging_average(graph: _Graph, node: NodeProto) -> Edit | None:
+def _overhanging_average(graph: _Original, node: NodeProto) -> Edit | None:
     """Older releases count as padding the part of a window that `ceil_mode` lets hang over the end."""
     attributes = attributes_of(node)
     if not attributes.get("ceil_mode") or not attributes.get("count_include_pad"):
@@ -234,28 +234,28 @@ def _overhanging_average(graph: _Graph, node: NodeProto) -> Edit | None:
             node.input[0] = draft.add(
                 owner, "Pad", node.input[0], np.array([0, 0, *before, 0, 0, *after], np.int64)
             )
-            _shield(0)(draft, owner, node)
+            _barrier(0)(draft, owner, node)
 
     return edit
 
 
-def _integer_reciprocal(graph: _Graph, node: NodeProto) -> Edit | None:
+def _integer_reciprocal(graph: _Original, node: NodeProto) -> Edit | None:
     """`1 / a * b` becomes `b / a`, also for integers."""
     for position, name in enumerate(node.input):
-        divide = graph.maker(name, "Div")
+        divide = graph.producer(name, "Div")
         dividend = graph.constant(divide.input[0]) if divide else None
         if dividend is None or dividend.dtype not in (np.int32, np.int64):
             continue
         if (dividend == 1).all() and opset_of(graph.file.proto) >= 12:  # when Max came to take integers
-            return _shield(position)
+            return _barrier(position)
     return None
 
 
-def _other_power(graph: _Graph, node: NodeProto) -> Edit | None:
+def _other_power(graph: _Original, node: NodeProto) -> Edit | None:
     """The mean of any power is taken for the variance in a layer normalization."""
-    power = graph.maker(node.input[0], "Pow")
+    power = graph.producer(node.input[0], "Pow")
     exponent = graph.constant(power.input[1]) if power else None
-    return _shield(0) if exponent is not None and (exponent != 2).any() else None
+    return _barrier(0) if exponent is not None and (exponent != 2).any() else None
 
 
 _WORKAROUNDS: tuple[tuple[tuple[str, ...], Workaround, str], ...] = (

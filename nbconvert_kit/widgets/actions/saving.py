@@ -1,8 +1,6 @@
 """Actions that write a model or a report: to the server's disk, or to the browser's."""
 
 import os
-import re
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
@@ -10,7 +8,7 @@ from typing import Literal
 import nbconvert_kit as nk
 from nbconvert_kit.api import staging
 from nbconvert_kit.api.model import Model
-from nbconvert_kit.api.save import check_is_no_source
+from nbconvert_kit.api.save import check_is_no_source, noting_doubts
 from nbconvert_kit.api.save import save as save_quietly
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.widgets.actions.transferring import Reply
@@ -19,7 +17,6 @@ from nbconvert_kit.widgets.session import Session
 from nbconvert_kit.widgets.transfers import Download
 
 Product = Literal["model", "report"]
-NOT_CONFIRMED = ".* is not confirmed"
 
 
 class _ExistsError(ModelError):
@@ -81,14 +78,12 @@ def _write(
     check_place: Callable[[Path], None] = lambda place: None,
 ) -> str:
     """Returns the warning of a check that saving itself makes, which no one would see in this thread."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", NOT_CONFIRMED)
+    with noting_doubts() as doubts:
         if product == "model":
             save_quietly(model, path, check_place)
         else:
             nk.report(model, path, session.comparisons.get(model))
-    texts = [str(warning.message) for warning in caught]
-    return " ".join(text for text in texts if re.match(NOT_CONFIRMED, text))
+    return " ".join(doubts)
 
 
 def _outcome(session: Session, model: Model, text: str, doubt: str) -> Message:

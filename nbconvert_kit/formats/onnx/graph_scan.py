@@ -12,11 +12,11 @@ from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.proto import GraphProto, NodeProto, TensorProto, ValueInfoProto
 from nbconvert_kit.hub.topology import title
 
-Named = TypeVar("Named", TensorProto, ValueInfoProto)
+Entry = TypeVar("Entry", TensorProto, ValueInfoProto)
 _HOLDING_GRAPHS = ("If", "Loop", "Scan", "SequenceMap")
 
 
-class Survey:
+class GraphScan:
     def __init__(self, file: OnnxFile) -> None:
         self.file = file
         self.by_op: dict[tuple[str, str], list[NodeProto]] = defaultdict(list)
@@ -72,16 +72,16 @@ class Survey:
             self._unsorted += dict.fromkeys(too_early)
             return
         # Walking back from any stuck node must end up going round a cycle.
-        makers = {name: index for index in stuck for name in graph.node[index].output}
+        producers = {name: index for index in stuck for name in graph.node[index].output}
         steps: dict[int, int] = {}
         index = min(stuck)
         while index not in steps:
             steps[index] = len(steps)
-            index = next(makers[name] for name in topology.reads(graph.node[index]) if name in makers)
+            index = next(producers[name] for name in topology.reads(graph.node[index]) if name in producers)
         cycle = list(steps)[steps[index] :]
         self._on_cycles += [title(graph.node[index]) for index in reversed(cycle)]
 
-    def _note_repeats(self, kind: str, values: Sequence[Named], key: Callable[[Named], Hashable]) -> None:
+    def _note_repeats(self, kind: str, values: Sequence[Entry], key: Callable[[Entry], Hashable]) -> None:
         forms: dict[str, set[Hashable]] = {name: set() for name in _repeated(value.name for value in values)}
         if not forms:
             return
@@ -92,11 +92,11 @@ class Survey:
             self._note_repeat(kind, name, is_identical=len(keys) == 1)
 
     def _note_tensors_made_twice(self, nodes: list[NodeProto], given: set[str]) -> None:
-        makers = defaultdict(list)
+        producers = defaultdict(list)
         for node in nodes:
             for name in filter(None, node.output):
-                makers[name].append(node)
-        for name, found in makers.items():
+                producers[name].append(node)
+        for name, found in producers.items():
             if name in given or len(found) > 1:
                 is_identical = name not in given and len(set(map(repairs.node_key, found))) == 1
                 self._note_repeat("tensor", name, is_identical=is_identical)
