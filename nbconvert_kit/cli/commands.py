@@ -114,23 +114,25 @@ def check(options: Namespace) -> Outcome:
 
 def generate(options: Namespace) -> Outcome:
     """continue prompts with a language or speech model, greedily"""
-    from nbconvert_kit.cli.prompts import feeds_for, load_tokenizer
+    from nbconvert_kit.cli.tokenizer import Tokenizer
 
     if bool(options.prompts) == bool(options.samples):
         raise ModelError("Give either --prompt TEXT, or --samples with a file of arrays.")
-    source = options.tokenizer or (options.model if options.cache_length else None)
-    if options.prompts and not source:
+    has_own_tokenizer = options.prompts and options.cache_length
+    source = options.tokenizer or (options.model if has_own_tokenizer else None)
+    tokenizer = Tokenizer(source, trust=options.trust) if source else None
+    if options.samples:
+        feeds = reading.arrays(options.samples)
+    elif tokenizer:
+        feeds = tokenizer.feeds(options.prompts)
+    else:
         raise ModelError(
             "A prompt needs a tokenizer. For a converted file, pass --tokenizer FOLDER or hf://org/name. "
             "For a transformers model, which has its own, pass --cache-length 256."
         )
-    # A model of speech or images may come without a tokenizer, and then its ids are printed.
-    tokenizer = load_tokenizer(source, trust=options.trust) if options.prompts or options.tokenizer else None
-    feeds = feeds_for(options.prompts, tokenizer) if options.prompts else reading.arrays(options.samples)
     rows = nk.generate(reading.model(options), feeds, max_new_tokens=options.max_new_tokens).tolist()
-    if tokenizer is None:
-        return Outcome("\n".join(" ".join(map(str, row)) for row in rows))
-    return Outcome("\n".join(tokenizer.decode(row, skip_special_tokens=True) for row in rows))
+    lines = tokenizer.texts(rows) if tokenizer else [" ".join(map(str, row)) for row in rows]
+    return Outcome("\n".join(lines))
 
 
 def profile(options: Namespace) -> Outcome:

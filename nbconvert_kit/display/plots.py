@@ -23,7 +23,7 @@ CHANNELS = 4
 CELL_INCHES = 9.0
 """The width that a notebook's cell has room for."""
 MAP_INCHES = 2.1
-MARGIN_INCHES = 0.9
+MARGIN_INCHES = 1.2
 """What the ticks and the label of the vertical axis take."""
 NAME_INCHES = 0.7
 """With less room than this, layers are numbered and not named."""
