@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import nbconvert_kit as nk
 from nbconvert_kit.cli import reading
 from nbconvert_kit.core.errors import MismatchError, ModelError
-from nbconvert_kit.core.text import listed, table
+from nbconvert_kit.core.text import listed, printable, table
 from nbconvert_kit.formats import registry
 
 if TYPE_CHECKING:
@@ -132,6 +132,8 @@ def generate(options: Namespace) -> Outcome:
         )
     rows = nk.generate(reading.model(options), feeds, max_new_tokens=options.max_new_tokens).tolist()
     lines = tokenizer.texts(rows) if tokenizer else [" ".join(map(str, row)) for row in rows]
+    if len(lines) > 1:  # one line for each prompt, whatever breaks the texts have
+        lines = list(map(printable, lines))
     return Outcome("\n".join(lines))
 
 

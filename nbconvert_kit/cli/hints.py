@@ -14,6 +14,7 @@ _OPTIONS = {
     "nk.combine(": "--with NAME=FILE",
     "trust=True": "--trust",
     "cache_length=": "--cache-length TOKENS",
+    "max_new_tokens=": "--max-new-tokens COUNT",
     "model.patch()": "--patch",
     "nk.fixes.": '--fix "NAME(ARGUMENTS)"',
     "samples=": "--samples PATH",
