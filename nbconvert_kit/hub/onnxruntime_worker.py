@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import onnxruntime
@@ -12,12 +13,14 @@ from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Feeds, Results, Size
 from nbconvert_kit.core.timing import median_seconds
-from nbconvert_kit.hub.stages import Session, Stages
 
 onnxruntime.disable_telemetry_events()
 
-_kept: dict[tuple[Path, str], Session] = {}
-"""The session of the last call, if it was asked to be kept, by its file and the function that opened it."""
+Opened = Callable[[Sequence[Feeds], Sequence[str]], list[Results]]
+"""A model that is ready to run. It takes calls, and the names of the wanted outputs, or none for all."""
+
+_kept: dict[tuple[Path, str], Opened] = {}
+"""The model of the last call, if it was asked to be kept, by its file and the function that opened it."""
 
 
 def run(
@@ -25,13 +28,22 @@ def run(
 ) -> list[Results]:
     """`keep` holds the session for the next call, which suits a small model that is run in a loop."""
     key = path, "run"
+
+    def results_of(opened: Opened) -> list[Results]:
+        results = opened(calls, names)
+        if keep:
+            _kept[key] = opened
+        return results
+
     kept = _take_kept(key)
     if in_stages:
+        from nbconvert_kit.hub.stages import Stages  # protobuf is a tenth of this worker's start-up
+
         with attempt(), _explained():  # else the whole graph runs, or gives the error that is its own
-            return _results(kept or Stages(path, _reference_session), calls, names, key if keep else None)
+            return results_of(kept or Stages(path, _reference_session).run)
         kept = None
     with _explained():
-        return _results(kept or _reference_session(path), calls, names, key if keep else None)
+        return results_of(kept or partial(_results, _reference_session(path)))
 
 
 def run_saved(path: Path, calls: Sequence[Feeds], *, keep: bool, integer_kernels: bool) -> list[Results]:
@@ -39,27 +51,27 @@ def run_saved(path: Path, calls: Sequence[Feeds], *, keep: bool, integer_kernels
 
 
 def drive(path: Path, driver: Callable[[Call], Result], *, keep: bool, integer_kernels: bool) -> Result:
-    result = driver(_opened(path, keep=keep, integer_kernels=integer_kernels))
+    result = driver(_as_users_open_it(path, keep=keep, integer_kernels=integer_kernels))
     if not keep:
         heap.trim()
     return result
 
 
-def _opened(path: Path, *, keep: bool, integer_kernels: bool) -> Call:
-    key = path, "run_saved"
-    kept = _take_kept(key)
+def _as_users_open_it(path: Path, *, keep: bool, integer_kernels: bool) -> Call:
+    key = path, "drive"
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not integer_kernels:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     with _explained():
-        session = kept or _session(path, options)
-    assert isinstance(session, onnxruntime.InferenceSession)
-    names = [output.name for output in session.get_outputs()]
+        opened = _take_kept(key) or partial(_results, _session(path, options))
 
     def call(feeds: Feeds) -> Results:
         with _explained():
-            return _results(session, [feeds], names, key if keep else None)[0]
+            [results] = opened([feeds], ())
+        if keep:
+            _kept[key] = opened
+        return results
 
     return call
 
@@ -69,22 +81,17 @@ def open_only(path: Path) -> None:
         _reference_session(path)
 
 
-def _take_kept(key: tuple[Path, str]) -> Session | None:
-    session = _kept.get(key)
+def _take_kept(key: tuple[Path, str]) -> Opened | None:
+    opened = _kept.get(key)
     _kept.clear()
-    return session
+    return opened
 
 
 def _results(
-    session: Session, calls: Sequence[Feeds], names: Sequence[str], keep_as: tuple[Path, str] | None
+    session: onnxruntime.InferenceSession, calls: Sequence[Feeds], names: Sequence[str]
 ) -> list[Results]:
-    results = []
-    for feeds in progress.each(calls):
-        values = session.run(list(names), dict(feeds))
-        results.append(dict(zip(names, values, strict=True)))
-    if keep_as:
-        _kept[keep_as] = session
-    return results
+    names = list(names) or [output.name for output in session.get_outputs()]
+    return [dict(zip(names, session.run(names, dict(feeds)), strict=True)) for feeds in progress.each(calls)]
 
 
 def latency(path: Path, sample: Feeds) -> float:

@@ -10,6 +10,7 @@ from nbconvert_kit.core.runtime import Call, Result, Runtime
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.hub import requirements
 from nbconvert_kit.hub.model import OnnxFile
+from nbconvert_kit.hub.stages import CALLS_AT_ONCE
 from nbconvert_kit.hub.workers import WORKER
 from nbconvert_kit.hub.workers import onnxruntime_worker as worker
 
@@ -55,7 +56,7 @@ class OnnxRuntime(Runtime):
         graph = _exposing(file, inner) if inner else _graph_blob(file)
         weight_bytes = sum(blob.size for blob in file.blobs)
         is_long = len(file.proto.graph.node) > LONG_GRAPH_NODES
-        is_heavy = weight_bytes > HEAVY_BYTES and len(calls) <= 2  # each call opens the parts anew
+        is_heavy = weight_bytes > HEAVY_BYTES and len(calls) <= CALLS_AT_ONCE  # more would reopen its parts
         return worker.run(
             graph.path,
             calls,

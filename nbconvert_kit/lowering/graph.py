@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,6 +38,7 @@ Number: TypeAlias = Any
 
 FLOAT, DOUBLE, INT, BOOL = (np.dtype(name) for name in ("float32", "float64", "int64", "bool"))
 INT32_MAX = 2**31 - 1
+_ONLY_INT = frozenset({int})
 
 BUILDERS = Table()
 """The builder of each core operator: inputs are positional, and attributes are keywords."""
@@ -62,6 +64,10 @@ class ShapeError(UnsupportedError):
     code = "shape-mismatch"
 
 
+def are_fixed(*sizes: Dim | None) -> bool:
+    return _ONLY_INT.issuperset(map(type, sizes))
+
+
 def _operator(op: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
     if swapped:
         return lambda self, other: BUILDERS[op](other, self)
@@ -71,7 +77,9 @@ def _operator(op: str, *, swapped: bool = False) -> Callable[[Value, Operand], V
 class Value:
     """A tensor of known rank: a constant (`data`), a result (`node`), or else an input of its graph."""
 
-    __slots__ = ("data", "dtype", "node", "origin", "quantization", "serial", "shape", "weight")
+    __slots__ = (
+        "data", "dtype", "is_static", "node", "origin", "quantization", "rank", "serial", "shape", "weight",
+    )  # fmt: skip
     __array_ufunc__ = None  # makes `array * value` come to us
 
     def __init__(self, dtype: Dtype, shape: Iterable[Dim | None], node: Node | None = None) -> None:
@@ -84,14 +92,14 @@ class Value:
         """For a constant, the stored ONNX weight that it comes from."""
         self.quantization: Quantization | None = None
         """For a constant, the steps of the quantized weight that it comes from. See `quantized_weights`."""
-        self.shape: Shape = tuple(
-            make("Size", [self], INT, (), axis=axis) if size is None else size
-            for axis, size in enumerate(shape)
-        )
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
+        self.shape: Shape = tuple(shape)
+        self.rank = len(self.shape)
+        self.is_static = are_fixed(*self.shape)
+        if not self.is_static:
+            self.shape = tuple(
+                make("Size", [self], INT, (), axis=axis) if size is None else size
+                for axis, size in enumerate(self.shape)
+            )
 
     @property
     def op(self) -> str | None:
@@ -106,11 +114,9 @@ class Value:
         return self.node.inputs if self.node and self.node.op == op else ()
 
     @property
-    def is_static(self) -> bool:
-        return all(type(size) is int for size in self.shape)
-
-    @property
     def known_shape(self) -> tuple[int | None, ...]:
+        if self.is_static:
+            return self.shape
         return tuple(size if type(size) is int else None for size in self.shape)
 
     __add__, __radd__ = _operator("Add"), _operator("Add", swapped=True)
@@ -148,14 +154,27 @@ class Value:
 class Node:
     """One core operator. An omitted optional input is None, and attributes may hold free sizes."""
 
-    __slots__ = ("attributes", "inputs", "name", "op", "outputs", "serial")
+    __slots__ = ("_reads", "attributes", "bodies", "inputs", "name", "op", "outputs", "serial")
 
     def __init__(self, op: str, inputs: Sequence[NodeInput], attributes: dict[str, Attribute]) -> None:
-        self.op, self.attributes, self.serial = op, attributes, next(serials)
-        self.inputs: tuple[NodeInput, ...] = tuple(inputs)
+        self.serial = next(serials)
         self.outputs: tuple[Value, ...] = ()
         self.name = current_layer.get()
         """The source layer that it stands for; several nodes may share one."""
+        self.become(op, inputs, attributes)
+
+    def become(self, op: str, inputs: Sequence[NodeInput], attributes: dict[str, Attribute]) -> None:
+        """Only for a writer's last step, to put in an operator of its own that has no builder."""
+        self.op, self.attributes = op, attributes
+        self.inputs: tuple[NodeInput, ...] = tuple(inputs)
+        self.bodies: dict[str, Graph] = {}
+        """Its branches or its loop body, by attribute."""
+        self._reads = tuple([value for value in inputs if value is not None])
+        for key, attribute in attributes.items():
+            if type(attribute) is Graph:
+                self.bodies[key] = attribute
+            elif type(attribute) is tuple and Value in map(type, attribute):
+                self._reads += tuple(item for item in attribute if type(item) is Value)
 
     @property
     def output(self) -> Value:
@@ -164,18 +183,9 @@ class Node:
     def __getitem__(self, attribute: str) -> Attribute:
         return self.attributes[attribute]
 
-    @property
-    def bodies(self) -> dict[str, Graph]:
-        """Its branches or its loop body, by attribute."""
-        return {key: body for key, body in self.attributes.items() if type(body) is Graph}
-
-    def reads(self) -> list[Value]:
+    def reads(self) -> tuple[Value, ...]:
         """Its inputs, and the free sizes in its attributes."""
-        found = [value for value in self.inputs if value is not None]
-        for attribute in self.attributes.values():
-            if type(attribute) is tuple:
-                found += [item for item in attribute if type(item) is Value]
-        return found
+        return self._reads
 
     def __repr__(self) -> str:
         return f"{list(self.outputs)} = {self.op}({list(self.inputs)}, {self.attributes})"
@@ -237,7 +247,7 @@ def reachable(outputs: Iterable[Value], since: int = 0) -> list[Node]:
         if node is not None and node.serial >= since and node not in found:
             found.add(node)
             pending += node.reads()
-    return sorted(found, key=lambda node: node.serial)
+    return sorted(found, key=attrgetter("serial"))
 
 
 def substituted(
@@ -246,7 +256,7 @@ def substituted(
     """The attributes, with each free size in them passed through `replace`. `kind` is a free size's type."""
     changed = dict(attributes)
     for key, items in attributes.items():
-        if type(items) is tuple:
+        if type(items) is tuple and kind in map(type, items):
             changed[key] = tuple(replace(item) if type(item) is kind else item for item in items)
     return changed
 

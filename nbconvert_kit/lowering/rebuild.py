@@ -36,7 +36,7 @@ class RewriteError(UnsupportedError):
 
 
 def as_list(result: Built) -> list[Built]:
-    return list(result) if isinstance(result, list | tuple) else [result]
+    return list(result) if isinstance(result, (list, tuple)) else [result]
 
 
 def build(node: Node, inputs: Sequence[NodeInput], **changes: Attribute) -> Built:
@@ -85,48 +85,52 @@ class Rewriter:
     def __call__(self, graph: Graph) -> Graph:
         readers = graph.readers()
         self._readers.update({value: nodes for value, nodes in readers.items() if value.node is None})
-        return Graph(graph.inputs, self.replay(graph.nodes, graph.outputs, {}, readers))
+        replaced: dict[Value, Value] = {}
+        outputs = self.replay(graph.nodes, graph.outputs, replaced, readers)
+        return Graph(graph.inputs, outputs) if replaced else graph
 
     def replay(
         self, nodes: Iterable[Node], outputs: Sequence[Value], replaced: dict[Value, Value], readers: Readers
     ) -> list[Value]:
         """Build `nodes` again, reading `replaced[value]` in place of each value that is in it."""
-        for node in nodes:
-            progress.checkpoint()
-            for old, new in zip(node.outputs, self._rewritten(node, replaced), strict=True):
-                self._readers[new] += readers.get(old, ())
-                if new is old:
-                    continue
-                replaced[old] = new
-                if new.origin is None and not new.is_constant:
-                    new.origin = old.origin
+        with assigned(current_layer, ""):
+            for node in nodes:
+                progress.checkpoint()
+                current_layer.set(node.name)
+                for old, new in zip(node.outputs, self._rewritten(node, replaced), strict=True):
+                    self._readers[new] += readers.get(old, ())
+                    if new is old:
+                        continue
+                    replaced[old] = new
+                    if new.origin is None and not new.is_constant:
+                        new.origin = old.origin
         return [replaced.get(value, value) for value in outputs]
 
     def _rewritten(self, node: Node, replaced: dict[Value, Value]) -> Sequence[Value]:
         try:
-            with assigned(current_layer, node.name):
-                return self._with_rule_applied(node, self._rebuilt(node, replaced))
+            if not node.bodies and replaced.keys().isdisjoint(node.reads()):
+                return self._with_rule_applied(node)
+            results = self._rebuilt(node, replaced)
+            rebuilt = results[0].node
+            if rebuilt is None or rebuilt.op != node.op or rebuilt.outputs != tuple(results):
+                return results  # its builder folded it away
+            return self._with_rule_applied(rebuilt)
         except RewriteError:
             raise
         except UnsupportedError as reason:
             raise RewriteError(node, reason) from reason
 
     def _rebuilt(self, node: Node, replaced: dict[Value, Value]) -> Sequence[Value]:
-        bodies = {key: self(body) for key, body in node.bodies.items()} if self.rule else {}
-        if not bodies and not any(value in replaced for value in node.reads()):
-            return node.outputs
         inputs = [replaced.get(value, value) for value in node.inputs]
-        attributes = substituted(node.attributes, lambda size: replaced.get(size, size)) | bodies
+        attributes = substituted(node.attributes, lambda size: replaced.get(size, size))
+        if self.rule:
+            for key, body in node.bodies.items():
+                attributes[key] = self(body)
         return as_list(BUILDERS[node.op](*inputs, **attributes))
 
-    def _with_rule_applied(self, node: Node, results: Sequence[Value]) -> Sequence[Value]:
-        rebuilt = results[0].node
-        if self.rule is None or rebuilt is None:
-            return results
-        if rebuilt.op != node.op or rebuilt.outputs != tuple(results):  # its builder folded it away
-            return results
-        replacement = self.rule(rebuilt)
-        return results if replacement is None else as_list(replacement)
+    def _with_rule_applied(self, node: Node) -> Sequence[Value]:
+        replacement = self.rule(node) if self.rule else None
+        return node.outputs if replacement is None else as_list(replacement)
 
 
 def rewritten(graph: Graph, rule: Callable[[Node, Rewriter], Built | None]) -> Graph:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from nbconvert_kit.lowering.graph import BUILDERS, INT, INT32_MAX, Dim, FreeSizeError, Operand, Shape, Value
+from nbconvert_kit.lowering.graph import are_fixed as are_fixed
 
 _KEEPING_SIGN = {"Add", "Mul", "FloorDiv", "Mod", "Min", "Max", "Cast"}
 _PROOF_DEPTH = 8
@@ -21,11 +22,7 @@ def dim(size: Operand) -> Dim:
 
 
 def dims(sizes: Iterable[Operand]) -> Shape:
-    return tuple(size if type(size) is int else dim(size) for size in sizes)
-
-
-def are_fixed(*sizes: Dim | None) -> bool:
-    return all(type(size) is int for size in sizes)
+    return tuple([size if type(size) is int else dim(size) for size in sizes])
 
 
 def fixed(size: Dim) -> int:
@@ -64,9 +61,11 @@ def factors(sizes: Iterable[Dim]) -> tuple[int, Counter[Value]]:
 
 def same(left: Dim, right: Dim) -> bool:
     """True only if they are equal on every run."""
+    if type(left) is int:
+        return type(right) is int and left == right
     if type(left) is Value and type(right) is Value:
         return left is right or factors([left]) == factors([right])
-    return type(left) is int and type(right) is int and left == right
+    return False
 
 
 def same_shape(left: Sequence[Dim], right: Sequence[Dim]) -> bool:
@@ -84,6 +83,8 @@ def whole_factor(old: Dim, new: Dim) -> int | None:
 
 def quotient(whole: Sequence[Dim], part: Sequence[Dim]) -> Dim:
     """The size that is left when the product of `part` is taken out of the product of `whole`."""
+    if are_fixed(*whole, *part):
+        return math.prod(whole) // math.prod(part) if all(part) else 0
     whole_number, whole_unknowns = factors(whole)
     part_number, part_unknowns = factors(part)
     if not part_number:
@@ -103,10 +104,11 @@ def reshape_groups(before: Shape, after: Shape) -> list[tuple[list[int], list[in
     new_axes = [axis for axis, size in enumerate(after) if size != 1]
     groups = []
     old_start = new_start = 0
+    product = math.prod if are_fixed(*before, *after) else factors
     for old_end in range(1, len(old_axes)):
-        elements = factors(before[axis] for axis in old_axes[:old_end])
+        elements = product([before[axis] for axis in old_axes[:old_end]])
         for new_end in range(new_start + 1, len(new_axes)):
-            if factors(after[axis] for axis in new_axes[:new_end]) == elements:
+            if product([after[axis] for axis in new_axes[:new_end]]) == elements:
                 groups.append((old_axes[old_start:old_end], new_axes[new_start:new_end]))
                 old_start, new_start = old_end, new_end
                 break

@@ -1,5 +1,6 @@
 """The program that a Worker runs."""
 
+import gc
 import os
 import pickle
 import queue
@@ -57,6 +58,15 @@ def _as_model_error(error: Exception, title: str) -> ModelError:
     return errors.machine_error(error) or ModelError(f"{title} failed on this model: {message}")
 
 
+def _preload(module: str) -> None:
+    """What imports make lives as long as the process, so the garbage collector need never look at it."""
+    gc.disable()
+    with suppress(ImportError):  # the first call reports it
+        import_module(f"nbconvert_kit.{module}")
+    gc.freeze()
+    gc.enable()
+
+
 def main(title: str, preload: str) -> None:
     pipe, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # On Windows, a library that touches standard input would wait for the thread that reads the pipe.
@@ -67,8 +77,7 @@ def main(title: str, preload: str) -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
-    with suppress(ImportError):  # the first call reports it
-        import_module(f"nbconvert_kit.{preload}")
+    _preload(preload)
     progress.current.set(progress.Listener(cancelled=_Heartbeat()))
     while True:
         pickle.dump(_answer(requests.get(), title), replies, pickle.HIGHEST_PROTOCOL)

@@ -21,6 +21,9 @@ ALIGNMENT = 16
 LARGEST_FILE = 2**31 - 2**24
 """A flatbuffer's offsets are signed 32-bit numbers; the margin is for the graph."""
 _LENGTH_BYTES = 4
+_CACHED_ELEMENTS = 2**16
+_FAR_STRIDE_BYTES = 256
+_COLUMNS = 16
 
 
 class _StreamedBuffer:
@@ -79,9 +82,19 @@ def pack(model: SchemaObject) -> Blob:
         for array in arrays:
             progress.checkpoint()
             file.write(bytes(_gap(file.tell())) + array.nbytes.to_bytes(_LENGTH_BYTES, "little"))
-            file.write(np.ascontiguousarray(array).data)
+            file.write(_contiguous(array).data)
             release(array)
     return blob
+
+
+def _contiguous(array: Array) -> Array:
+    """A large transposed matrix is copied a few columns at a time, so that its rows stay in the cache."""
+    if array.size < _CACHED_ELEMENTS or array.strides[-1] < _FAR_STRIDE_BYTES:
+        return np.ascontiguousarray(array)
+    result = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[-1], _COLUMNS):
+        result[..., start : start + _COLUMNS] = array[..., start : start + _COLUMNS]
+    return result
 
 
 def _gap(position: int) -> int:

@@ -1,4 +1,4 @@
-"""Runs TFLite models as users do: in LiteRT, with its default settings. Imported in a worker only."""
+"""Runs TFLite models as users do: in LiteRT, with its default kernels. Imported in a worker only."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from nbconvert_kit.quantize.statistics import Statistics
 
 MOST_THREADS = 4
+THREADED_BYTES = 10**6
+"""A smaller file is not worth waking threads for."""
 
 
 def run(
@@ -43,8 +45,7 @@ def gather(
     statistics: "Statistics",
 ) -> "Statistics":
     """For a float32 file of ours, whose main graph is the first. Tensors are read where they lie."""
-    threads = min(os.cpu_count() or 1, MOST_THREADS)
-    for interpreter, _ in _invocations(path, interface, calls, resets, threads):
+    for interpreter, _ in _invocations(path, interface, calls, resets):
         for port in tensors:
             statistics.add(port.spec.name, _view(interpreter, port.index))
     return statistics
@@ -75,8 +76,9 @@ def latency(path: Path, interface: Interface, feeds: Feeds) -> float:
 
 
 def _invocations(
-    path: Path, interface: Interface, calls: Sequence[Feeds], resets: bool, threads: int = 1
+    path: Path, interface: Interface, calls: Sequence[Feeds], resets: bool
 ) -> Iterator[tuple[Interpreter, Results]]:
+    threads = min(os.cpu_count() or 1, MOST_THREADS) if path.stat().st_size > THREADED_BYTES else 1
     interpreter = Interpreter(str(path), num_threads=threads)
     for number, feeds in enumerate(progress.each(calls)):
         if resets and number:  # LiteRT has no way to reset resource variables

@@ -4,6 +4,7 @@ In a node, operands share one dtype, and each has the result's rank or is a scal
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -51,41 +52,54 @@ def number(value: Operand) -> Number:
 
 def broadcast_shape(*shapes: Sequence[Dim]) -> tuple[Dim | None, ...]:
     """None where free sizes meet, since either may turn out to be 1."""
-    rank = max(map(len, shapes))
-    aligned = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
-    return tuple(map(_broadcast_size, zip(*aligned, strict=True)))
+    sizes_from_last = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(map(_broadcast_size, sizes_from_last))[::-1]
 
 
 def _broadcast_size(sizes: Sequence[Dim]) -> Dim | None:
-    longer = [size for size in sizes if size != 1]
-    known = {size for size in longer if type(size) is int}
-    if len(known) > 1:
-        raise ShapeError(f"can't broadcast sizes {sorted(known)} together")
-    if known:
-        return known.pop()
-    if not longer:
-        return 1
-    return longer[0] if all(same(longer[0], size) for size in longer[1:]) else None
+    known = 1
+    free: list[Dim] = []
+    for size in sizes:
+        if type(size) is not int:
+            free.append(size)
+        elif known == 1:
+            known = size
+        elif size not in (1, known):
+            raise ShapeError(f"can't broadcast sizes {sorted([known, size])} together")
+    if known != 1 or not free:
+        return known
+    return free[0] if all(same(free[0], size) for size in free[1:]) else None
 
 
-def _as_values(*operands: Operand) -> list[Value]:
-    dtype = next((operand.dtype for operand in operands if type(operand) is Value), None)
-    return [operand if type(operand) is Value else constant(operand, dtype) for operand in operands]
+def _as_values(left: Operand, right: Operand) -> tuple[Value, Value]:
+    """A Python number takes the type of the Value beside it."""
+    if type(left) is Value:
+        return left, (right if type(right) is Value else constant(right, left.dtype))
+    if type(right) is Value:
+        return constant(left, right.dtype), right
+    return constant(left), constant(right)
 
 
 def _apply(
     op: str, function: OnArrays, inputs: Sequence[Value], dtype: Dtype, **attributes: Attribute
 ) -> Value:
-    shape = inputs[0].shape if len(inputs) == 1 else broadcast_shape(*(value.shape for value in inputs))
+    shape = inputs[0].shape if len(inputs) == 1 else broadcast_shape(*[value.shape for value in inputs])
     known = fold(functools.partial(function, **attributes), inputs, dtype, shape)
     if known is None:
         known = per_element(op, inputs, shape, **attributes)
     if known is not None:
         return known
-    aligned = [with_rank(value, len(shape)) if value.rank else value for value in inputs]
-    if any(value.rank and not value.is_constant for value in aligned):  # which then gives the result its rank
-        aligned = [value if number(value) is None else reshape(value, ()) for value in aligned]
-    return make(op, aligned, dtype, shape, **attributes)
+    return make(op, _aligned(inputs, len(shape)), dtype, shape, **attributes)
+
+
+def _aligned(inputs: Sequence[Value], rank: int) -> list[Value]:
+    """Each with the result's rank, or as a scalar. One number is a scalar if another input gives the rank."""
+    aligned = [with_rank(value, rank) if value.rank else value for value in inputs]
+    for position, value in enumerate(aligned):
+        is_one_number = value.rank and number(value) is not None
+        if is_one_number and any(other.rank and not other.is_constant for other in aligned):
+            aligned[position] = reshape(value, ())
+    return aligned
 
 
 def _unary(op: str, function: OnArrays) -> Callable[..., Value]:

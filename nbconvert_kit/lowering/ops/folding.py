@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -24,10 +25,12 @@ OnArrays: TypeAlias = Callable[..., Any]
 
 def fold(function: OnArrays, inputs: Sequence[Value], dtype: Dtype, shape: Shape) -> Value | None:
     """The result as a constant, if all inputs are constants and it is not too large."""
-    arrays = [value.data for value in inputs if value.data is not None]
-    if len(arrays) < len(inputs) or not are_fixed(*shape):
-        return None
-    if math.prod(shape) > max(FOLDED_ELEMENTS, sum(array.size for array in arrays)):
+    arrays = []
+    for value in inputs:
+        if value.data is None:
+            return None
+        arrays.append(value.data)
+    if not are_fixed(*shape) or math.prod(shape) > max(FOLDED_ELEMENTS, sum(array.size for array in arrays)):
         return None
     with np.errstate(all="ignore"):
         result = np.asarray(function(*arrays), dtype)
@@ -53,7 +56,10 @@ def fold_or_make(
 
 def _on_own_pages(array: Array) -> Array:
     """On the heap, the memory of a new weight would stay with the user's kernel once it is freed."""
-    pages = mmap.mmap(-1, array.nbytes, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":  # all pages at once, which is quicker than a fault for each
+        pages = mmap.mmap(-1, array.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    else:
+        pages = mmap.mmap(-1, array.nbytes, access=mmap.ACCESS_COPY)
     moved = np.ndarray(array.shape, array.dtype, pages, strides=array.strides)
     moved[...] = array
     return moved
@@ -77,7 +83,7 @@ def move_or_make(
 
 
 def _can_be_packed(inputs: Sequence[Value], shape: Shape) -> bool:
-    return are_fixed(*shape) and 0 < math.prod(shape) <= PACKED_ELEMENTS and all(map(_has_elements, inputs))
+    return all(map(_has_elements, inputs)) and are_fixed(*shape) and 0 < math.prod(shape) <= PACKED_ELEMENTS
 
 
 def _has_elements(value: Value) -> bool:
@@ -107,7 +113,7 @@ def pack(*scalars: Value, shape: Shape) -> Value:
 
 def per_element(op: str, inputs: Sequence[Value], shape: Shape, **attributes: Attribute) -> Value | None:
     """Apply an elementwise operator to each size in a vector, so that the known ones stay known."""
-    if not any(value.op == "Pack" for value in inputs) or not _can_be_packed(inputs, shape):
+    if not _can_be_packed(inputs, shape) or not any(value.op == "Pack" for value in inputs):
         return None
     columns = [np.broadcast_to(elements(value), shape).flat for value in inputs]
     scalars = [BUILDERS[op](*row, **attributes) for row in zip(*columns, strict=True)]

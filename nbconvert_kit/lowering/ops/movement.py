@@ -44,7 +44,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     if -1 in sizes:
         rest = quotient(x.shape, [size for size in sizes if size != -1])
         sizes = tuple(rest if size == -1 else size for size in sizes)
-    free_count = sum(type(size) is not int for size in sizes)
+    free_count = list(map(type, sizes)).count(Value)
     stated = sizes
     if free_count == 1 and 0 not in sizes:
         stated = tuple(size if type(size) is int else -1 for size in sizes)
@@ -223,7 +223,7 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 def with_rank(x: Value, rank: int) -> Value:
     """With axes of size 1 in front, as broadcasting adds them."""
-    return reshape(x, (1,) * (rank - x.rank) + x.shape)
+    return x if x.rank >= rank else reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
 def unsqueeze(x: Value, *axes: int) -> Value:

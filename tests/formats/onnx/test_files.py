@@ -186,8 +186,9 @@ def test_a_heavy_graph_gives_the_same_results_in_stages():
     steps = " ".join(f"m{n} = MatMul (a{n}, w{n}) a{n + 1} = Add (m{n}, a0)" for n in range(5))
     random = np.random.default_rng(0)
     weights = {f"w{n}": random.random((2100, 2100), np.float32) / 2100 for n in range(5)}
-    x = expected = random.random((1, 2100), np.float32)
+    x = expected = random.random((3, 1, 2100), np.float32)
     for weight in weights.values():
         expected = expected @ weight + x
     model = nk.load(parsed(f"g (float[1, 2100] a0) => (a5) {{ {steps} }}", **weights))
-    np.testing.assert_allclose(model.run(x)["a5"], expected, rtol=1e-5)
+    results = registry.runtime(model.file).run([{"a0": row} for row in x])
+    np.testing.assert_allclose([result["a5"] for result in results], expected, rtol=1e-5)

@@ -18,12 +18,13 @@ def without_computed_shapes(graph: Graph) -> Graph:
         if node.op == "Reshape" and _has_free_size(node):
             plain = _plain_reshape(node)
             assert plain, "the others have become gathers"
-            node.op, node.attributes = plain
+            op, attributes = plain
+            node.become(op, node.inputs, attributes)
         elif node.op == "Range" and node.inputs[0].op == "Size":
             size = node.inputs[0].node
-            node.op, node.inputs, node.attributes = "Positions", size.inputs, size.attributes
+            node.become("Positions", size.inputs, size.attributes)
         elif node.op == "Resize" and whole_factors(node):
-            node.op, node.attributes = "UpSample", {"factors": whole_factors(node), "mode": node["mode"]}
+            node.become("UpSample", node.inputs, {"factors": whole_factors(node), "mode": node["mode"]})
     return Graph(graph.inputs, graph.outputs)
 
 
