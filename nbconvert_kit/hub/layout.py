@@ -11,7 +11,8 @@ from dataclasses import replace
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.names import resolve
 from nbconvert_kit.core.outline import Node, Outline
-from nbconvert_kit.core.specs import TensorSpec, inverse
+from nbconvert_kit.core.specs import Size, TensorSpec, inverse
+from nbconvert_kit.core.state import fed_back
 from nbconvert_kit.core.translation import Origin, Translation
 from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.hub.model import OnnxFile
@@ -38,23 +39,49 @@ Permutation = tuple[int, ...]
 
 def with_layout(hub: OnnxFile, layout: str | Mapping[str, str]) -> Translation[OnnxFile]:
     specs = {spec.name: spec for spec in hub.inputs + hub.outputs}
+    choices = _choices(layout, specs)
     moves = {}
     notes = []
-    for name, choice in _choices(layout, specs).items():
-        spec = specs[name]
-        permutation = _permutation(hub.detailed_outline, spec, choice, forwards=spec in hub.inputs)
-        if permutation is None and isinstance(layout, Mapping):
-            raise ModelError(
-                f"No convolution, pool or norm shows which axis of {spec} holds the channels, "
-                "so its layout can't be chosen. Leave it out of `layout=`."
-            )
-        if permutation is None and len(spec.shape or ()) > 2:
-            notes.append(f"{name} keeps its layout: no convolution, pool or norm shows a channel axis in it.")
-        elif permutation and permutation != tuple(sorted(permutation)):
-            moves[name] = permutation
-            notes.append(f"{name} is now {choice}: {_permuted(spec, permutation).type_text}.")
+    for group in _moving_together(hub):
+        choice = _common_choice(group, choices)
+        if choice is None:
+            continue
+        found = [
+            _permutation(hub.detailed_outline, spec, choice, forwards=spec in hub.inputs) for spec in group
+        ]
+        permutation = next(filter(None, found), None)
+        for spec in group:
+            if permutation is None and isinstance(layout, Mapping):
+                raise ModelError(
+                    f"No convolution, pool or norm shows which axis of {spec} holds the channels, "
+                    "so its layout can't be chosen. Leave it out of `layout=`."
+                )
+            if permutation is None and len(spec.shape or ()) > 2:
+                reason = "no convolution, pool or norm shows a channel axis in it"
+                notes.append(f"{spec.name} keeps its layout: {reason}.")
+            elif permutation and permutation != tuple(sorted(permutation)):
+                moves[spec.name] = permutation
+                notes.append(f"{spec.name} is now {choice}: {_permuted(spec, permutation).type_text}.")
     origins = {name: Origin(name, permutation) for name, permutation in moves.items()}
     return Translation(transposed(hub, moves) if moves else hub, origins, tuple(notes))
+
+
+def _moving_together(hub: OnnxFile) -> list[list[TensorSpec]]:
+    """Each input or output alone, but exposed state with its next value, which is fed back into it."""
+    groups = {spec.name: [spec] for spec in hub.inputs + hub.outputs}
+    ranks = {spec.name: len(spec.shape or ()) for spec in hub.inputs + hub.outputs}
+    for state, next_value in fed_back(hub).items():
+        if ranks[state] == ranks[next_value] and groups.keys() >= {state, next_value}:
+            groups[state] += groups.pop(next_value)
+    return list(groups.values())
+
+
+def _common_choice(group: Sequence[TensorSpec], choices: Mapping[str, str]) -> str | None:
+    chosen = {choices[spec.name] for spec in group if spec.name in choices}
+    if len(chosen) > 1:
+        state, next_value = group[:2]
+        raise ModelError(f"{next_value.name} is fed back as {state.name}, so give both the same layout.")
+    return next(iter(chosen), None)
 
 
 def _choices(layout: str | Mapping[str, str], names: Collection[str]) -> dict[str, str]:
@@ -122,7 +149,7 @@ def _across(
         return
     sources = node.inputs[:1] if moves_first_only else node.inputs
     for other in node.outputs if forwards else sources:
-        here, there = (getattr(outline.tensors.get(tensor), "shape", None) for tensor in (name, other))
+        here, there = _shape_of(outline, name), _shape_of(outline, other)
         if node.op == "Transpose":
             order = node.attributes.get("perm") or range(len(axes))[::-1]
             yield other, tuple(axes[axis] for axis in (order if forwards else inverse(order)))
@@ -135,6 +162,10 @@ def _across(
         elif node.op == "Gather" and len(there) == len(axes) - 1 and forwards:
             gone = node.attributes.get("axis", 0) % len(axes)
             yield other, axes[:gone] + axes[gone + 1 :]
+
+
+def _shape_of(outline: Outline, name: str) -> Sequence[Size] | None:
+    return outline.tensors[name].shape if name in outline.tensors else None
 
 
 def _sizes_over_one(shape: Sequence[object]) -> list[object]:

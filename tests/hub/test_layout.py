@@ -41,6 +41,20 @@ def test_moves_only_tensors_that_have_channels():
     assert nk.compare(source, moved, {"x": X, "t": X[0, :1]}).verdict == "agrees"
 
 
+@pytest.mark.parametrize("layout", ["channels_last", {"x": "channels_last", "h_next": "channels_last"}])
+def test_state_moves_with_its_next_value(layout):
+    def body(graph, x, h):
+        h_next = graph.add("Add", x, h, output="h_next")
+        return [conv(graph, h_next), h_next]
+
+    source = model_of(body, [spec("x", CUBE), spec("h", CUBE)], [spec("y", CUBE), spec("h_next", CUBE)])
+    moved = source.convert("onnx", layout=layout)
+    x = X.transpose(0, 2, 3, 1)
+    np.testing.assert_array_equal(moved.run({"x": x, "h": x})["h_next"], 2 * x)
+    with pytest.raises(nk.ModelError, match="give both the same layout"):
+        source.convert("onnx", layout={"h": "channels_last", "h_next": "channels_first"})
+
+
 def test_by_name():
     source = channels_first()
     moved = source.convert("onnx", layout={"x": "channels_last"})
