@@ -145,3 +145,20 @@ def test_float64_that_is_computed_in_float32_shows_in_the_interface():
 def test_a_float64_input_that_the_source_itself_rounds_keeps_its_type():
     model = parsed("g (double[4] x) => (float[4] y) { rounded = Cast <to = 1> (x)  y = Sin(rounded) }")
     assert converted(model, {"x": np.arange(4.0)}).inputs[0].dtype == np.float64
+
+
+@pytest.mark.parametrize(
+    ("op", "x_shape", "w_shape"),
+    [("MatMulInteger", (2, 9001), (9001, 3)), ("ConvInteger", (1, 1001, 4, 4), (3, 1001, 3, 3))],
+)
+@pytest.mark.parametrize("is_weight_fed", [False, True])
+def test_integer_sums_beyond_the_digits_of_float32_are_exact(op, x_shape, w_shape, is_weight_fed):
+    random = np.random.default_rng(0)
+    x, w = (random.integers(200, 256, shape, np.uint8) for shape in (x_shape, w_shape))
+    x[0, :500] = 0  # below the zero point
+    feeds = {"x": x, "w": w} if is_weight_fed else {"x": x}
+    inputs = ", ".join(f"uint8{list(array.shape)} {name}" for name, array in feeds.items())
+    stored = {"zero": np.uint8(3)} | ({} if is_weight_fed else {"w": w})
+    model = parsed(f"g ({inputs}) => (y) {{ y = {op}(x, w, zero) }}", **stored)
+    result = nk.load(model).convert("tflite", check=False)
+    np.testing.assert_array_equal(result.run(feeds)["y"], run_onnx(model, feeds)[0])

@@ -5,6 +5,7 @@ becomes one Rounded node, which `passes/rounding.py` fits to the target.
 """
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -28,22 +29,15 @@ from nbconvert_kit.lowering.graph import (
 )
 from nbconvert_kit.lowering.quantized_weights import real_weight
 from nbconvert_kit.lowering.rebuild import build
+from nbconvert_kit.lowering.sizes import are_fixed
 
-_MOVING = frozenset(
-    {
-        "Cast",
-        "Concat",
-        "Expand",
-        "Gather",
-        "MaxPool",
-        "Pad",
-        "Reshape",
-        "Reverse",
-        "Slice",
-        "Tile",
-        "Transpose",
-    }
-)
+_LARGEST_CENTRED = 255
+"""The largest magnitude of a byte less its zero point."""
+_EXACT_IN_FLOAT32 = 2**24
+_MOVING = {
+    *("Cast", "Concat", "Expand", "Gather", "MaxPool", "Pad"),
+    *("Reshape", "Reverse", "Slice", "Tile", "Transpose"),
+}
 """They do the same to integers as to the real numbers that those stand for."""
 
 
@@ -175,14 +169,42 @@ def _is_same(first: Value | None, second: Value | None) -> bool:
 
 @rule("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    return ops.cast(matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1)), np.int32)
+    weight = _centred(b, b_zero, -1)
+    gain = _largest_gain(weight, [max(weight.rank - 2, 0)])
+    return _exact_sums(lambda digits: matmul(digits, weight), _centred(a, a_zero, -2), gain)
 
 
 @rule("ConvInteger")
 def conv_integer(
     x: Value, weight: Value, zero: Value | None = None, weight_zero: Value | None = None, **geometry: Setting
 ) -> Value:
-    return ops.cast(conv(_centred(x, zero, 1), _centred(weight, weight_zero, 0), **geometry), np.int32)
+    kernel = _centred(weight, weight_zero, 0)
+    gain = _largest_gain(kernel, range(1, kernel.rank))
+    return _exact_sums(lambda digits: conv(digits, kernel, **geometry), _centred(x, zero, 1), gain)
+
+
+def _largest_gain(weight: Value, summed_axes: Sequence[int]) -> float:
+    """The most that a sum can reach on inputs of magnitude 1."""
+    if weight.data is not None:
+        return float(np.abs(weight.data).sum(tuple(summed_axes), np.float64).max(initial=0))
+    sizes = [weight.shape[axis] for axis in summed_axes]
+    return _LARGEST_CENTRED * math.prod(sizes) if are_fixed(*sizes) else math.inf
+
+
+def _exact_sums(
+    layer: Callable[[Value], Value], x: Value, gain: float, largest: int = _LARGEST_CENTRED
+) -> Value:
+    """A linear layer's int32 results, for whole numbers `x` up to `largest` in magnitude.
+
+    Where its float32 sums could be rounded, it is applied to each digit of `x` in a smaller base.
+    """
+    if largest * gain <= _EXACT_IN_FLOAT32 or largest == 1:
+        return ops.cast(layer(x), np.int32)
+    base = 2 ** int(math.log2(max(_EXACT_IN_FLOAT32 / gain, 2)))
+    higher_digits = ops.floor(x / base)
+    last_digit = x - higher_digits * base
+    higher_sums = _exact_sums(layer, higher_digits, gain, math.ceil(largest / base))
+    return higher_sums * base + ops.cast(layer(last_digit), np.int32)
 
 
 @rule("QLinearMatMul")
