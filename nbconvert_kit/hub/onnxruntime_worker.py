@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from nbconvert_kit.core import heap, progress
+from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Feeds, Results, Size
@@ -51,10 +51,7 @@ def run_saved(path: Path, calls: Sequence[Feeds], *, keep: bool, integer_kernels
 
 
 def drive(path: Path, driver: Callable[[Call], Result], *, keep: bool, integer_kernels: bool) -> Result:
-    result = driver(_as_users_open_it(path, keep=keep, integer_kernels=integer_kernels))
-    if not keep:
-        heap.trim()
-    return result
+    return driver(_as_users_open_it(path, keep=keep, integer_kernels=integer_kernels))
 
 
 def _as_users_open_it(path: Path, *, keep: bool, integer_kernels: bool) -> Call:

@@ -13,13 +13,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import BinaryIO
 
-from nbconvert_kit.core import errors, progress
+from nbconvert_kit.core import errors, heap, progress
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.garbage_collection import defer_full_gc
 from nbconvert_kit.core.spool import PARENT_VARIABLE
 
 Reply = tuple[object, ModelError | None, str | None]
 """A call's result, or its error with the traceback of an unforeseen one."""
 
+_IDLE_SECONDS = 0.02
 _COLOR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -39,6 +41,15 @@ def _listen(pipe: BinaryIO, requests: queue.SimpleQueue[bytes]) -> None:
     os._exit(0)  # the pipe closes only when the user's process is gone
 
 
+def _next_request(requests: queue.SimpleQueue[bytes]) -> bytes:
+    """A worker that is left idle gives back the memory that its last call freed."""
+    with suppress(queue.Empty):
+        return requests.get(timeout=_IDLE_SECONDS)
+    heap.trim()
+    return requests.get()
+
+
+@defer_full_gc()
 def _answer(request: bytes, title: str) -> Reply:
     try:
         function, args, kwargs = pickle.loads(request)
@@ -80,7 +91,7 @@ def main(title: str, preload: str) -> None:
     _preload(preload)
     progress.current.set(progress.Listener(cancelled=_Heartbeat()))
     while True:
-        pickle.dump(_answer(requests.get(), title), replies, pickle.HIGHEST_PROTOCOL)
+        pickle.dump(_answer(_next_request(requests), title), replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 
 

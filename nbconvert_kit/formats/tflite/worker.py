@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
-from nbconvert_kit.core import heap, progress
+from nbconvert_kit.core import progress
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.core.timing import median_seconds
@@ -58,17 +58,13 @@ def drive(path: Path, interface: Interface, driver: Callable[[Call], Result]) ->
 def drive_signatures(
     path: Path, interfaces: Mapping[str, Interface], driver: Callable[[Mapping[str, Call]], Result]
 ) -> Result:
-    result = driver(_calls(Interpreter(str(path)), interfaces))
-    heap.trim()
-    return result
+    interpreter = Interpreter(str(path))
 
-
-def _calls(interpreter: Interpreter, interfaces: Mapping[str, Interface]) -> dict[str, Call]:
     def call(interface: Interface, feeds: Feeds) -> Results:
         progress.checkpoint()
         return _prepared_call(interpreter, interface, feeds)()
 
-    return {name: partial(call, interface) for name, interface in interfaces.items()}
+    return driver({name: partial(call, interface) for name, interface in interfaces.items()})
 
 
 def latency(path: Path, interface: Interface, feeds: Feeds) -> float:
