@@ -1,9 +1,12 @@
-"""Paths that a model file names."""
+"""The paths that a model file names, and the bytes by which a file is recognised."""
 
 import os
 from pathlib import Path
 
 from nbconvert_kit.core.errors import ModelError
+
+LFS_POINTER = b"version https://git-lfs"
+"""How the text starts that Git LFS leaves in place of a file that it has not fetched."""
 
 
 def inside(folder: Path, relative: str, *, also: Path | None = None) -> Path:
@@ -22,3 +25,11 @@ def inside(folder: Path, relative: str, *, also: Path | None = None) -> Path:
         f"The model refers to {relative!r}, which lies outside its own folder and so is not read. "
         "Copy that file next to the model, and save the model with a path relative to it."
     )
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    """The start of a file, by which to recognise it. Empty for a folder, or a file that can't be read."""
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return b""
+    with path.open("rb") as file:
+        return file.read(count)
