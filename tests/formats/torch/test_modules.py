@@ -150,7 +150,7 @@ def test_refusals(source, inputs, words):
         nk.load(source, inputs=inputs)
 
 
-def test_state_starts_at_the_modules_own_values_also_without_an_example():
+def test_state_starts_at_the_modules_own_values_also_without_an_example(tmp_path):
     class Leaky(nn.Module):
         def __init__(self):
             super().__init__()
@@ -162,3 +162,5 @@ def test_state_starts_at_the_modules_own_values_also_without_an_example():
     model = nk.load(Leaky(), inputs={"x": [2]})
     results = model.run({"x": np.ones(2, np.float32), **model.initial_state})
     np.testing.assert_array_equal(results["memory_next"], [1.5, 2.0])
+    saved = model.convert("tflite").save(tmp_path / "m.tflite")
+    assert nk.load(saved).initial_state["memory"].tolist() == [1, 2]
