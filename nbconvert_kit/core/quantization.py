@@ -15,8 +15,6 @@ Range = tuple[float, float]
 """The least and the greatest value of a tensor, widened to hold zero."""
 
 SMALLEST_SCALE = 1e-9
-BLOCK_VALUES = 1 << 17
-"""Weights are rounded in blocks that stay in the processor's cache."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,22 +96,6 @@ class Quantization:
     def is_same(self, other: Quantization) -> bool:
         return np.array_equal(self.scale, other.scale) and np.array_equal(self.zero_point, other.zero_point)
 
-    def balanced(self, values: Array) -> Array:
-        """Symmetric int8 in which each channel's errors add up to about zero.
-
-        A layer's inputs are mostly positive, so errors that lean one way would shift all of its results.
-        """
-        channels = np.moveaxis(values, self.axis, 0)
-        scales = np.broadcast_to(self.scale, len(channels))
-        stored = np.empty(values.shape, np.int8)
-        step = BLOCK_VALUES // channels[0].size + 1
-        for start in range(0, len(channels), step):
-            part = slice(start, start + step)
-            block = np.ascontiguousarray(channels[part])
-            rounded = _rounded_without_bias(block.reshape(len(block), -1) / scales[part, None])
-            np.moveaxis(stored, self.axis, 0)[part] = rounded.reshape(block.shape)
-        return stored
-
 
 class Rounded(NamedTuple):
     """A weight as integers. Layers that get the same `integers` object share one stored copy."""
@@ -121,18 +103,6 @@ class Rounded(NamedTuple):
     steps: Quantization
     integers: Array
     """int8, in the weight's own shape; from -8 to 7 for four bits."""
-
-
-def _rounded_without_bias(exact: Array) -> Array:
-    """If a row's rounding errors add up to n steps, its n values nearest to a tie go the other way."""
-    rounded = np.rint(exact)
-    errors = np.subtract(rounded, exact, out=exact)
-    excess = np.rint(errors.sum(1, keepdims=True))
-    errors *= np.sign(excess)  # positive where a value adds to the excess
-    last_kept = np.maximum(errors.shape[1] - 1 - abs(excess).astype(np.intp), 0)
-    threshold = np.take_along_axis(np.sort(errors, 1), last_kept, 1)
-    rounded -= np.sign(excess) * (errors > threshold)
-    return np.asarray(rounded.clip(-127, 127, out=rounded), np.int8)
 
 
 def packed_int4(integers: Array) -> Array:
