@@ -16,6 +16,7 @@ from nbconvert_kit.core.specs import Array, Feeds, Size, TensorSpec
 
 InputChoice = Mapping[str, tuple[Size, ...] | None]
 """Tensors to use as inputs, each with the shape to pin or None to leave it."""
+_CACHE = "_cached"
 
 
 class ModelFile(ABC):
@@ -125,6 +126,10 @@ class ModelFile(ABC):
         """Whether `save` writes new bytes, which the stock loader may run differently from the graph."""
         return False
 
+    def __getstate__(self) -> dict[str, object]:
+        """Without what is `cached`, which can be several models' worth of files."""
+        return {name: value for name, value in vars(self).items() if name != _CACHE}
+
 
 File = TypeVar("File", bound=ModelFile)
 Derived = TypeVar("Derived")
@@ -133,13 +138,13 @@ Arguments = TypeVarTuple("Arguments")
 
 def cached(function: Callable[[File, *Arguments], Derived]) -> Callable[[File, *Arguments], Derived]:
     """Work something out once for each file and other arguments, and keep it while the file lives."""
-    name = f"{function.__module__}.{function.__qualname__}"
 
     @functools.wraps(function)
     def recall(file: File, *arguments: *Arguments) -> Derived:
-        known: dict[object, Derived] = vars(file).setdefault(name, {})
-        if arguments not in known:
-            known[arguments] = function(file, *arguments)
-        return known[arguments]
+        known: dict[object, Derived] = vars(file).setdefault(_CACHE, {})
+        key = function.__module__, function.__qualname__, arguments
+        if key not in known:
+            known[key] = function(file, *arguments)
+        return known[key]
 
     return recall

@@ -122,7 +122,7 @@ def readers(
         for node in outline.consumers.get(name, ()):
             yield node, name
             if through(node):
-                fresh = [output for output in node.outputs if output not in seen]
+                fresh = [output for output in node.outputs if output and output not in seen]
                 pending.extend(fresh)
                 seen.update(fresh)
 
