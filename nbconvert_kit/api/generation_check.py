@@ -1,13 +1,13 @@
 """The check of a generating model: both models continue the same prompts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from nbconvert_kit.api.convert_options import Options
 from nbconvert_kit.api.generation_reference import Reference
 from nbconvert_kit.api.model import Change, Model
-from nbconvert_kit.api.signatures import saving_notes
+from nbconvert_kit.api.signatures import is_by_signature, saving_notes
 from nbconvert_kit.core import generation, heap, progress
 from nbconvert_kit.core.combined import CombinedFile
 from nbconvert_kit.core.errors import MismatchError
@@ -41,7 +41,7 @@ def loaded(module: GeneratingModule, change: Change) -> Model:
 def converted(model: Model, options: Options, convert: Convert) -> Model:
     """`convert` writes the signatures, and puts them together."""
     checks_calls = options.check and _needs_single_calls(options)
-    calls = options.samples if _is_by_signature(model, options.samples) else None
+    calls = options.samples if is_by_signature(model, options.samples) else None
     reference = Reference(model, None if calls else options.samples)
     if calls is None and (checks_calls or _is_calibrated(options)):
         calls = checking.calls_by_signature(model.file, reference.prompts)
@@ -102,7 +102,7 @@ def _compare_shrunk(reference: Reference, result: Model, options: Options, conve
 def compare_generating(reference: Model, candidate: Model, samples: object, terms: Terms) -> Comparison:
     """Each model's own rounding says how close they must be."""
     precisions = [_precision(model.file, count_storage=True) for model in (reference, candidate)]
-    prompts = None if _is_by_signature(reference, samples) else samples
+    prompts = None if is_by_signature(reference, samples) else samples
     terms = replace(terms, precision=coarsest(terms.precision, *precisions))
     return Reference(reference, prompts).compare(candidate, terms)
 
@@ -135,7 +135,3 @@ def _confirmed(model: Model, comparison: Comparison, heading: str, *advice: str)
         return result
     lines = [f"{heading}: {comparison.reason}", *comparison.notes, *advice, MismatchError.LOOK_CLOSER]
     raise MismatchError("\n".join(lines), result, comparison)
-
-
-def _is_by_signature(model: Model, samples: object) -> bool:
-    return isinstance(samples, Mapping) and bool(samples.keys() & model.file.signatures.keys())

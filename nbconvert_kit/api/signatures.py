@@ -51,13 +51,17 @@ def left_out(name: str, blockers: Sequence[Finding], target: str) -> Finding:
     return Finding("signature-left-out", "warning", message)
 
 
+def is_by_signature(model: Model, samples: object) -> bool:
+    """Whether `samples` are `{signature: samples}`. An input may have a signature's name."""
+    if not isinstance(samples, Mapping) or samples.keys().isdisjoint(model.file.signatures):
+        return False
+    return not samples.keys() <= {spec.name for spec in model.inputs}
+
+
 def samples_by_signature(model: Model, samples: object) -> dict[str, object]:
     """`samples` are the default signature's, unless they are `{signature: samples}`."""
     names = list(model.file.signatures)
-    if not isinstance(samples, Mapping) or not samples or not set(samples) & set(names):
-        return {names[0]: samples}
-    inputs = {spec.name for spec in model.inputs}
-    if set(samples) <= inputs:  # an input may have a signature's name
+    if not isinstance(samples, Mapping) or not is_by_signature(model, samples):
         return {names[0]: samples}
     unknown = [name for name in samples if name not in names]
     if unknown:
