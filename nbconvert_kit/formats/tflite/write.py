@@ -43,7 +43,7 @@ def write(source: OnnxFile, request: Request, *, tune: bool = True) -> Translati
     """
     if request.precision == "float32" and is_quantized(source):
         exact = partial(_in_float32, with_real_ports(source), request, tune=False)
-        return replace(_in_integers(source, request)[0], exact=exact)
+        return replace(_in_integers(source, request)[0], exact=exact, can_be_shrunk=False)
     return _in_float32(source, request, tune=tune)
 
 
