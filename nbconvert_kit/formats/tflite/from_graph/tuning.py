@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from nbconvert_kit.core.text import counted
-from nbconvert_kit.formats.tflite.from_graph.winograd import by_pairs_of_rows, worthwhile_weights
+from nbconvert_kit.formats.tflite.from_graph.winograd import by_tiles, tile_heights
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
 from nbconvert_kit.lowering.rebuild import Rewriter, build
@@ -27,21 +27,21 @@ class Tuning:
 
     def __init__(self, *, winograd: bool) -> None:
         self._winograd = winograd
-        self._transformed: set[Value] = set()
+        self._tile_heights: dict[Value, int] = {}
         self._rewriter = Rewriter(self._rule)
 
     def __call__(self, graph: Graph, target: Target) -> Graph:
         if self._winograd:
-            self._transformed = worthwhile_weights(graph)
+            self._tile_heights = tile_heights(graph)
         return self._rewriter(graph)
 
     @property
     def notes(self) -> list[str]:
         note = (
-            f"Sped up {counted(len(self._transformed), 'convolution')} for the CPU by Winograd's method. "
+            f"Sped up {counted(len(self._tile_heights), 'convolution')} for the CPU by Winograd's method. "
             "For a GPU, convert with device='gpu', and to quantize this file later, with tune=False."
         )
-        return [note] if self._transformed else []
+        return [note] if self._tile_heights else []
 
     def _rule(self, node: Node) -> Value | None:
         match node.op:
@@ -49,8 +49,8 @@ class Tuning:
                 return _attention_by_heads(node, self._rewriter)
             case "Concat" if len(node.inputs) > _JOINED_PARTS and node.output.dtype == FLOAT:
                 return _joined(node.inputs, node["axis"])
-            case "Conv" if node.inputs[1] in self._transformed:
-                return by_pairs_of_rows(node)
+            case "Conv" if node.inputs[1] in self._tile_heights:
+                return by_tiles(node, self._tile_heights[node.inputs[1]])
             case "Conv" | "ConvTranspose" if node.output.rank == 4 and node.inputs[1].data is not None:
                 return _depthwise_by_rows(node) if node.op == "Conv" else _upsampling_as_product(node)
         return None
