@@ -151,7 +151,7 @@ class TunableNetwork(Network):
 def eager_tuning():
     """Tunes layers of any size."""
     with (
-        mock.patch.multiple(winograd, _PASS_COST=0, MOST_GROWTH=1.0),
+        mock.patch.multiple(winograd, ELEMENT_COST=0, _PRODUCT_COST=0, MOST_GROWTH=1.0),
         mock.patch.object(tuning, "_CACHED_SCORES", 64 * 64),
     ):
         yield

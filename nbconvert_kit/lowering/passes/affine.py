@@ -6,8 +6,11 @@ import numpy as np
 
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import FLOAT, Node, Value
+from nbconvert_kit.lowering.rebuild import Rewriter
 
 AFFINE = ("Add", "Sub", "Mul", "Div")
+_LARGEST_SHIFT = 32
+"""A larger shift may be centring the data, and moving it past a sum would cost precision."""
 
 
 class Affine(NamedTuple):
@@ -19,6 +22,16 @@ class Affine(NamedTuple):
 
 def channel_axis(layer: Node) -> int:
     return layer.output.rank - 1 if layer.op == "Dense" else layer.attributes.get("axis", 1)
+
+
+def owns_its_weights(layer: Node, rewriter: Rewriter) -> bool:
+    """Folding into a weight that layers share would store it once for each."""
+    are_constant = all(value is None or value.is_constant for value in layer.inputs[1:])
+    return are_constant and rewriter.is_private(layer.inputs[1])
+
+
+def is_moderate(shift: Value) -> bool:
+    return shift.data is not None and bool((np.abs(shift.data) <= _LARGEST_SHIFT).all())
 
 
 def per_channel(parameter: Value, x: Value, axis: int) -> Value | None:

@@ -6,14 +6,19 @@ from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.formulas.arithmetic import batch_norm_terms
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
 from nbconvert_kit.lowering.learned_weights import WITH_KERNELS
-from nbconvert_kit.lowering.passes.affine import AFFINE, Affine, affine_of, channel_axis
+from nbconvert_kit.lowering.passes.affine import (
+    AFFINE,
+    Affine,
+    affine_of,
+    channel_axis,
+    is_moderate,
+    owns_its_weights,
+)
+from nbconvert_kit.lowering.passes.axes import axis_after
 from nbconvert_kit.lowering.quantized_weights import steps_times
 from nbconvert_kit.lowering.rebuild import Rewriter, build, rewritten
-from nbconvert_kit.lowering.sizes import reshape_groups
 from nbconvert_kit.lowering.target import Target
 
-_LARGEST_INPUT_SHIFT = 32
-"""A larger shift may be centring the data, and moving it past a sum would cost precision."""
 _FARTHEST = 6
 """How many nodes may lie between a scale and the weights that take it."""
 
@@ -26,17 +31,11 @@ def _rule(node: Node, rewriter: Rewriter) -> Value | None:
     if node.op in (*AFFINE, "BatchNorm"):
         folded = _into_layer_before(node, rewriter)
         return _into_distant_weights(node, rewriter) if folded is None else folded
-    if node.op in ("Conv", "Dense") and _owns_its_weights(node, rewriter):
+    if node.op in ("Conv", "Dense") and owns_its_weights(node, rewriter):
         if node.inputs[1].quantization:  # a scale of its inputs would take it off its steps
             return None
         return _into_layer_after(node, rewriter)
     return None
-
-
-def _owns_its_weights(layer: Node, rewriter: Rewriter) -> bool:
-    """Folding into a weight that layers share would store it once for each."""
-    are_constant = all(value is None or value.is_constant for value in layer.inputs[1:])
-    return are_constant and rewriter.is_private(layer.inputs[1])
 
 
 def _foldable_layer(x: Value, rewriter: Rewriter) -> Node | None:
@@ -47,7 +46,7 @@ def _foldable_layer(x: Value, rewriter: Rewriter) -> Node | None:
     steps = layer.inputs[1].quantization
     if steps and steps.block:
         return None
-    return layer if _owns_its_weights(layer, rewriter) and rewriter.is_private(x) else None
+    return layer if owns_its_weights(layer, rewriter) and rewriter.is_private(x) else None
 
 
 def _with_output(layer: Node, affine: Affine) -> Value:
@@ -77,8 +76,13 @@ def _into_layer_before(node: Node, rewriter: Rewriter) -> Value | None:
     if layer is None:
         return None
 
-    axis = _followed(channel_axis(layer), moves)
-    affine = Affine() if axis is None else _applied_by(node, axis)
+    axis = channel_axis(layer)
+    for move in moves:
+        moved_axis = axis_after(move, axis)
+        if moved_axis is None:
+            return None
+        axis = moved_axis
+    affine = _applied_by(node, axis)
     if affine == Affine():
         return None
 
@@ -93,20 +97,6 @@ def _applied_by(node: Node, axis: int) -> Affine:
         return affine_of(node, axis)
     scale, bias, mean, variance = node.inputs[1:]
     return Affine(*batch_norm_terms(scale, bias, mean, variance, node["epsilon"]))
-
-
-def _followed(axis: int, moves: list[Node]) -> int | None:
-    """Where an axis ends up, unless it is merged or split."""
-    for move in moves:
-        if move.op == "Transpose":
-            axis = move["perm"].index(axis)
-            continue
-        groups = reshape_groups(move.inputs[0].shape, move.output.shape)
-        after = next((after for before, after in groups if before == [axis]), [])
-        if len(after) != 1:
-            return None
-        axis = after[0]
-    return axis
 
 
 def _into_distant_weights(node: Node, rewriter: Rewriter) -> Value | None:
@@ -165,7 +155,7 @@ def _into_layer_after(layer: Node, rewriter: Rewriter) -> Value | None:
     elif scale is None:
         return None
     elif shift is not None:
-        if not _is_moderate(shift / scale):
+        if not is_moderate(shift / scale):
             return None
         x = x + ops.along(shift / scale, axis, x.rank)
     return build(layer, [x, weight if scale is None else weight * _by_input(layer, scale), bias])
@@ -174,11 +164,7 @@ def _into_layer_after(layer: Node, rewriter: Rewriter) -> Value | None:
 def _can_take_shift(layer: Node, shift: Value) -> bool:
     """Not if it pads, since the padding must stay zero."""
     is_padded = layer.op == "Conv" and (layer["same"] or any(layer["before"] + layer["after"]))
-    return not is_padded and _is_moderate(shift)
-
-
-def _is_moderate(shift: Value) -> bool:
-    return shift.data is not None and bool((np.abs(shift.data) <= _LARGEST_INPUT_SHIFT).all())
+    return not is_padded and is_moderate(shift)
 
 
 def _by_input(layer: Node, vector: Value) -> Value:

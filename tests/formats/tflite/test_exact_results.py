@@ -112,6 +112,16 @@ def test_roots_and_logarithms_at_zero_and_infinity(written):
     np.testing.assert_allclose(found["log"], [-np.inf, np.log(4), np.inf], 1e-6)
 
 
+def test_powers_of_negative_and_infinite_numbers(written):
+    model = parsed(
+        "g (float[6] x, float[6] n) => (y, z) { y = Pow(x, n)  z = Pow(x, four) }", four=np.float32(4)
+    )
+    x, n = np.float32([-0.5, -2, -np.inf, -np.inf, -2, -2]), np.float32([np.inf, np.inf, 0.5, 3, 3, 0.5])
+    found = in_litert(written(model), x=x, n=n)
+    np.testing.assert_allclose(found["y"], [0, np.inf, np.inf, -np.inf, -8, np.nan], 1e-6)
+    np.testing.assert_allclose(found["z"], x**4, 1e-6)
+
+
 def test_a_norm_keeps_its_one_operator_for_the_root(written):
     model = parsed("g (float[2,8] x) => (y) { y = LayerNormalization(x, scale) }", scale=normal(8))
     assert operators(written(model))["RSQRT"] == 1

@@ -29,13 +29,39 @@ def test_large_depthwise_kernels_are_split_without_changing_results(height, widt
     assert written(converted(model))["DEPTHWISE_CONV_2D"] == (height // 2 if height * width > 25 else 1)
 
 
-def test_upsampling_without_overlap_is_a_product():
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 5), min_size=4, max_size=4), st.integers(0, 1), st.booleans())
+def test_a_transposed_convolution_becomes_plain_ones(sizes, margin, bias):
     model = parsed(
-        "g (float[2,3,3,3] x) => (float[2,3,6,9] y) { y = ConvTranspose <strides = [2,3]> (x, w, b) }",
-        w=normal(3, 3, 2, 3),
-        b=normal(3),
+        f"""g (float[2,3,3,4] x) => (y) {{
+            y = ConvTranspose <strides = {sizes[2:]}, pads = [{margin},0,0,{margin}]> (x, w{", b" * bias})
+        }}""",
+        w=normal(3, 2, *sizes[:2]),
+        b=normal(2),
     )
     assert "TRANSPOSE_CONV" not in written(converted(model))
+
+
+@settings(max_examples=15)
+@given(st.lists(st.integers(0, 4), min_size=4, max_size=4))
+def test_mirrored_edges_are_slices(amounts):
+    model = parsed(
+        'g (float[1,2,5,6] x) => (y) { y = Pad <mode = "reflect"> (x, pads) }',
+        pads=[0, 0, *amounts[:2], 0, 0, *amounts[2:]],
+    )
+    assert "MIRROR_PAD" not in written(converted(model))
+
+
+def test_windows_are_gathered_with_their_channels_last():
+    model = parsed(
+        """g (float[1,6,8] x) => (y) {
+            t = Transpose <perm = [0,2,1]> (x)
+            windows = Gather <axis = 2> (t, positions)
+            y = Transpose <perm = [0,2,3,1]> (windows)
+        }""",
+        positions=[[0, 1, 2], [1, 2, 3], [3, 4, 5]],
+    )
+    assert "TRANSPOSE" not in written(converted(model))
 
 
 @pytest.mark.parametrize("mask", [(1, 1, 1, 1100), (1, 3, 1100, 1)])
@@ -60,7 +86,7 @@ def test_a_wide_concatenation_stays_in_one_partition(count):
     assert list(partition["outputs"]) == [interpreter.get_output_details()[0]["index"]]
 
 
-def convolution(sizes, kernel, padding="", *, batch=1, channels=96, bias=True, head=True):
+def convolution(sizes, kernel, padding="", *, batch=1, channels=96, bias=True, head=4096):
     """The dense head is there for its weights, of which the convolution's growth must be a small share."""
     last = "g = GlobalAveragePool(y)  f = Flatten(g)  z = MatMul(f, head)" if head else "z = Neg(y)"
     return parsed(
@@ -69,7 +95,7 @@ def convolution(sizes, kernel, padding="", *, batch=1, channels=96, bias=True, h
         }}""",
         w=normal(channels, channels, *kernel),
         b=normal(channels),
-        head=normal(channels, 4096),
+        head=normal(channels, head),
     )
 
 
@@ -81,17 +107,20 @@ def convolution(sizes, kernel, padding="", *, batch=1, channels=96, bias=True, h
     st.lists(st.integers(0, 2), min_size=4, max_size=4),
     st.sampled_from([1, "n"]),
     st.booleans(),
+    st.booleans(),
 )
-def test_winograd_gives_the_same_rows(taps, width, rows, pads, batch, bias):
-    model = convolution((rows, 8), (taps, width), f", pads = {pads}", batch=batch, bias=bias)
+def test_winograd_gives_the_same_rows(taps, width, rows, pads, batch, bias, room):
+    """It takes four rows at a time where the weights have room to grow, and two where they haven't."""
+    head = 8192 if room else 1024
+    model = convolution((rows, 8), (taps, width), f", pads = {pads}", batch=batch, bias=bias, head=head)
     result = converted(model, {"x": normal(1 if batch == 1 else 2, 96, rows, 8)})
-    assert written(result)["CONV_2D"] == taps + 1
+    assert written(result)["CONV_2D"] == taps + (3 if room and taps <= 5 else 1)
 
 
 @pytest.mark.parametrize("taps", [5, 6, 7])
 def test_winograd_runs_along_a_sequence(taps):
     result = converted(convolution((201,), (taps,), ', auto_pad = "SAME_UPPER"', channels=256))
-    assert written(result)["CONV_2D"] == taps + 1
+    assert written(result)["CONV_2D"] == taps + (3 if taps == 5 else 1)
     assert written(result)["TRANSPOSE"] == 2  # those of the input and the output
 
 
@@ -119,7 +148,7 @@ def test_winograd_is_left_out_on_request_and_at_lower_precisions(options):
 @pytest.mark.parametrize(
     "model",
     [
-        convolution((20, 20), (3, 3), head=False),
+        convolution((20, 20), (3, 3), head=0),
         convolution((20, 20), (3, 3), channels=8),
         convolution((8, 8), (3, 3)),
         convolution((40, 40), (3, 3), ", strides = [2,2]"),

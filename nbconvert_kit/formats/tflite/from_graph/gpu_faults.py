@@ -22,6 +22,7 @@ from nbconvert_kit.lowering.target import Target
 GPU_RANK = 4
 CHANNELS_AT_ONCE = 4
 _EXACT_IN_FLOAT32 = 2**24
+_LARGEST_SQUARED_POWER = 64
 _BINARY = frozenset(
     {
         *("Add", "Div", "FloorDiv", "Max", "Min", "Mod", "Mul", "Pow", "Sub"),
@@ -51,19 +52,27 @@ def keep_signs_of_powers(graph: Graph, target: Target) -> Graph:
 
 
 def _signed_power(base: Value, exponent: Value) -> Value | None:
-    if base.dtype != FLOAT or is_non_negative(base):
-        return None
-    if exponent.data is not None and not (exponent.data % 2 == 1).any():
+    if base.dtype != FLOAT:
         return None
     number = ops.number(exponent)
-    if number is not None:
-        size = abs(number)
-        product = base if size == 1 else base ** (size - 1) * base
+    if number and number % 1 == 0 and abs(number) <= _LARGEST_SQUARED_POWER:
+        product = _whole_power(ops.with_rank(base, max(base.rank, exponent.rank)), int(abs(number)))
         return product if number > 0 else 1 / product
-    parity = exponent - ops.floor(exponent * 0.5) * 2
-    is_whole = ops.equal(ops.floor(exponent), exponent)
-    sign = ops.where(is_whole, 1 - parity * 2, np.nan)
+    is_never_odd = exponent.data is not None and not (exponent.data % 2 == 1).any()
+    if is_never_odd or is_non_negative(base):
+        return None
+    is_odd = ops.equal(exponent - ops.floor(exponent * 0.5) * 2, 1)
+    is_undefined = (ops.floor(exponent) < exponent) & (base > -np.inf)
+    sign = ops.where(is_undefined, np.nan, 1 - ops.cast(is_odd, FLOAT) * 2)
     return ops.absolute(base) ** exponent * ops.where(base < 0, sign, 1)
+
+
+def _whole_power(base: Value, exponent: int) -> Value:
+    """By repeated squaring, as POW does it. But POW's products stop at the largest finite float."""
+    if exponent == 1:
+        return base
+    root = _whole_power(base, exponent // 2)
+    return root * root * base if exponent % 2 else root * root
 
 
 def avoid_gpu_faults(graph: Graph, target: Target) -> Graph:

@@ -30,8 +30,7 @@ def _at_no_cost(node: Node) -> Value | None:
         return None
     match node.op:
         case "Gather" if node.inputs[1].rank != 1:
-            x, indices = node.inputs
-            return ops.reshape(ops.gather(x, ops.flatten(indices), axis=node["axis"]), node.output.shape)
+            return with_flat_positions(node)
         case "Equal" if node.inputs[0] is node.inputs[1] and node.inputs[0].dtype == FLOAT:
             return node.inputs[0] <= math.inf  # a test for NaN, without one tensor as both operands
         case "Max" | "Min" if node.inputs[0] is node.inputs[1]:
@@ -41,6 +40,11 @@ def _at_no_cost(node: Node) -> Value | None:
         case "Expand" if node.output.dtype == FLOAT and node.inputs[0].is_static:
             return _broadcast_by_product(node)
     return None
+
+
+def with_flat_positions(gather: Node) -> Value:
+    x, indices = gather.inputs
+    return ops.reshape(ops.gather(x, ops.flatten(indices), axis=gather["axis"]), gather.output.shape)
 
 
 def _without_prelu(x: Value, slope: Value) -> Value | None:

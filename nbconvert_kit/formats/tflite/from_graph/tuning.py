@@ -4,10 +4,17 @@ import functools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from nbconvert_kit.core.text import counted
+from nbconvert_kit.formats.tflite.from_graph.gpu_forms import with_flat_positions
+from nbconvert_kit.formats.tflite.from_graph.subpixel import by_phases
 from nbconvert_kit.formats.tflite.from_graph.winograd import by_tiles, tile_heights
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
+from nbconvert_kit.lowering.passes.cropping import crop_early
+from nbconvert_kit.lowering.passes.linear_layers import move_linear_layers
+from nbconvert_kit.lowering.passes.scales import merge_scales
 from nbconvert_kit.lowering.rebuild import Rewriter, build
 from nbconvert_kit.lowering.target import Target
 
@@ -17,6 +24,8 @@ _CACHED_SCORES = 2**21
 """Attention scores up to this many stay in the cache between the two products."""
 _JOINED_PARTS = 5
 """XNNPACK leaves a concatenation of more to LiteRT's own kernel, which splits its partition."""
+_MOST_MIRRORED_ROWS = 4
+"""Each takes an operator of its own."""
 _SCORING = ("MatMul", "Mul", "Add")
 _ATTENTION_DEPTH = 4
 """The softmax, the mask, the scale and the product of queries and keys."""
@@ -31,6 +40,8 @@ class Tuning:
         self._rewriter = Rewriter(self._rule)
 
     def __call__(self, graph: Graph, target: Target) -> Graph:
+        for save_work in (merge_scales, move_linear_layers, crop_early):
+            graph = save_work(graph, target)
         if self._winograd:
             self._tile_heights = tile_heights(graph)
         return self._rewriter(graph)
@@ -51,8 +62,14 @@ class Tuning:
                 return _joined(node.inputs, node["axis"])
             case "Conv" if node.inputs[1] in self._tile_heights:
                 return by_tiles(node, self._tile_heights[node.inputs[1]])
-            case "Conv" | "ConvTranspose" if node.output.rank == 4 and node.inputs[1].data is not None:
-                return _depthwise_by_rows(node) if node.op == "Conv" else _upsampling_as_product(node)
+            case "Conv" if node.output.rank == 4 and node.inputs[1].is_constant:
+                return _depthwise_by_rows(node)
+            case "ConvTranspose" if node.output.is_static and node.inputs[1].is_constant:
+                return by_phases(node)
+            case "Pad" if node["mode"] == "reflect" and node.output.dtype == FLOAT:
+                return _mirrored_by_slices(node)
+            case "Gather" if node.inputs[1].is_constant and node.inputs[1].rank > 1 and node.output.is_static:
+                return with_flat_positions(node)  # which works in any layout, so its channels can stay last
         return None
 
 
@@ -77,17 +94,18 @@ def _depthwise_by_rows(node: Node) -> Value | None:
     return functools.reduce(ops.add, parts)
 
 
-def _upsampling_as_product(node: Node) -> Value | None:
-    """Where windows don't overlap, each pixel makes its own block of the result."""
-    x, weight, bias = node.inputs
-    channels, down, across = weight.shape[1:]
-    if (down, across) != node["strides"] or not x.is_static:
+def _mirrored_by_slices(pad: Node) -> Value | None:
+    """LiteRT's own kernel works out the place of each element, which takes twenty times as long."""
+    (x,) = pad.inputs
+    if not pad.output.is_static or max(pad["before"] + pad["after"]) > _MOST_MIRRORED_ROWS:
         return None
-    filters = ops.reshape(ops.transpose(weight, (2, 3, 1, 0)), (-1, weight.shape[0]))
-    biases = None if bias is None else ops.tile(bias, repeats=[down * across])
-    blocks = ops.dense(ops.move_axis(x, 1, -1), filters, biases)
-    rows = ops.transpose(ops.reshape(blocks, (-1, x.shape[3], down, across * channels)), (0, 2, 1, 3))
-    return ops.move_axis(ops.reshape(rows, (x.shape[0], *node.output.shape[2:], channels)), -1, 1)
+    for axis, (before, size, after) in enumerate(zip(pad["before"], x.shape, pad["after"], strict=True)):
+        positions = np.pad(np.arange(size), (before, after), "reflect").tolist()
+        rows = [
+            ops.slice_axis(x, axis, row, row + 1) for row in positions[:before] + positions[before + size :]
+        ]
+        x = _joined([*rows[:before], x, *rows[before:]], axis)
+    return x
 
 
 def _joined(parts: Sequence[Value], axis: int) -> Value:

@@ -16,6 +16,7 @@ from nbconvert_kit.core.specs import Array
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.formulas.windows import padding_of
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Shape, Value, constant
+from nbconvert_kit.lowering.passes.linear_layers import ELEMENT_COST
 
 MOST_GROWTH = 0.2
 """The share by which a model's weights may grow."""
@@ -25,8 +26,6 @@ _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 """Infinity is one more. Further points would cost float32 its precision."""
 _FEWEST_TILES = 40
 """With fewer uses of each weight, reading the weights is what takes the time."""
-_ELEMENT_COST = 15
-"""Multiply-adds that take as long as writing one more element to memory."""
 _PRODUCT_COST = 250_000
 """Multiply-adds that take as long as starting the operators that one product needs."""
 
@@ -89,7 +88,7 @@ def _option(layer: Node, tile_height: int) -> _Option | None:
     sums = tiles * tile_height * (products - 2)
     copies = rows * columns * (2 if rows % tile_height else 1)
     elements_written = tiles * products * inputs + (sums + copies) * outputs
-    saving = multiply_adds_saved - _ELEMENT_COST * elements_written - _PRODUCT_COST * products
+    saving = multiply_adds_saved - ELEMENT_COST * elements_written - _PRODUCT_COST * products
     return _Option(weight, tile_height, saving, growth=(tile_height - 1) * weights_in_row)
 
 
@@ -138,11 +137,13 @@ def _mixed_rows(x: Value, mixture: Array, stride: int, top: int, bottom: int) ->
     channels = x.shape[1]
     mixer = constant(np.tile(mixture[cut_top : len(mixture) - cut_bottom, None], (channels, 1, 1, 1)))
     before, after = (top - cut_top, 0), (bottom - cut_bottom, 0)
-    return ops.conv(x, mixer, strides=(stride, 1), dilations=(1, 1), before=before, after=after, group=channels)
+    return ops.conv(
+        x, mixer, strides=(stride, 1), dilations=(1, 1), before=before, after=after, group=channels
+    )
 
 
 def _tile_rows(products: Mapping[float, Value], tile_height: int) -> list[Value]:
-    """Row n is the sum of `product * point ** n`. The rows share the sum and difference of opposite points."""
+    """Row n is the sum of `product * point ** n`. Opposite points share a sum and a difference."""
     terms: list[list[Value]] = [[] for _ in range(tile_height)]
     terms[0].append(products[0])
     terms[-1].append(products[math.inf])

@@ -27,12 +27,13 @@ _REWRITES: dict[str, Sequence[Callable[[Node, Rewriter], Value | None]]] = {
 
 
 def fuse_patterns(graph: Graph, target: Target) -> Graph:
-    return rewritten(graph, _rule)
+    rewrites = _REWRITES if "Softplus" in target.operators else _REWRITES | {"Tanh": [activations.mish_gate]}
 
+    def rule(node: Node, rewriter: Rewriter) -> Value | None:
+        for rewrite in rewrites.get(node.op, ()):
+            replacement = rewrite(node, rewriter)
+            if replacement is not None:
+                return replacement
+        return None
 
-def _rule(node: Node, rewriter: Rewriter) -> Value | None:
-    for rewrite in _REWRITES.get(node.op, ()):
-        replacement = rewrite(node, rewriter)
-        if replacement is not None:
-            return replacement
-    return None
+    return rewritten(graph, rule)

@@ -1,4 +1,4 @@
-"""GELU, hard swish and clips."""
+"""GELU, hard swish, Mish and clips."""
 
 import math
 from typing import NamedTuple
@@ -91,6 +91,20 @@ def _hard_swish(x: Value, gate: Value) -> _Activation | None:
     if is_multiple(found["scaled"], x, height / 6) and is_about(ops.number(found["offset"]), height / 2):
         return _Activation(ops.hard_swish(x), height)
     return None
+
+
+def mish_gate(node: Node, rewriter: Rewriter) -> Value | None:
+    """For a target without Softplus, whose own formula takes twenty operators.
+
+    Before:  tanh(softplus(x))
+    After:   n / (2 - n)          where n = p (2 - p) and p = sigmoid(x)
+    """
+    (softplus,) = node.inputs
+    if softplus.op != "Softplus":
+        return None
+    probability = ops.sigmoid(*softplus.operands("Softplus"))
+    numerator = probability * (2 - probability)
+    return numerator / (2 - numerator)
 
 
 def bound_as_clip(node: Node, rewriter: Rewriter) -> Value | None:
