@@ -81,8 +81,8 @@ def judge(case: Case, device: str | None) -> tuple[str, str]:
         file = case.source.convert("tflite", check=False, device=device).file
     except nk.ModelError:
         return "not converted", ""
-    misfits = list(gpu.RULES.misfits(file))
-    if any(misfit.is_fatal for misfit in misfits):
+    violations = list(gpu.RULES.violations(file))
+    if any(violation.is_fatal for violation in violations):
         return "refused", ""
     runtime = gpu.accelerator(file)
     if runtime is None:
@@ -96,8 +96,8 @@ def judge(case: Case, device: str | None) -> tuple[str, str]:
     for spec, expected in zip(file.outputs, case.expected, strict=True):
         if not is_close(results[spec.name], np.asarray(expected)):
             return "wrong", spec.name
-    if device and bool(placement.on_cpu) != bool(misfits):
-        return "not as the rules say", f"{placement.reasons[:1]} {misfits[:1]}"
+    if device and bool(placement.on_cpu) != bool(violations):
+        return "not as the rules say", f"{placement.reasons[:1]} {violations[:1]}"
     return (
         ("split", f"{placement.on_cpu} of {len(file.main.operators)}") if placement.on_cpu else ("whole", "")
     )

@@ -101,29 +101,29 @@ def _lowered(
     graph, warnings = trace(source, inputs, target, refusals)
     graph, lost = fit_rounding(graph, target)
     warnings += lost + unstated_scales(source, target)
-    misfits: list[tuple[Node, UnsupportedError]] = []
+    unsupported: list[tuple[Node, UnsupportedError]] = []
     if target.integer_types is not None and INT not in target.integer_types:
         graph = multiply_in_float(graph)
         found = int32_limit(graph)
         if found.is_too_low:
             reason = f"can overflow {target.title}'s 32-bit integers on inputs under {ORDINARY:,}"
-            misfits += [(node, _OverflowError(reason)) for node in found.overflowing]
+            unsupported += [(node, _OverflowError(reason)) for node in found.overflowing]
         elif found.limit is not None:
             warnings.append(found.warning(target.title))
     try:
         for apply_pass in target.passes:
             graph = apply_pass(graph, target)
-        misfits += _misfits(graph, target.fallback or target)
-    except RewriteError as error:
-        misfits.append((error.node, error.reason))
-    if misfits:  # users know a layer by the source's operator
+        unsupported += _unsupported_nodes(graph, target.fallback or target)
+    except RewriteError as failure:
+        unsupported.append((failure.node, failure.reason))
+    if unsupported:  # users know a layer by the source's operator
         op_types = {layer_of(node): node.op_type for node in nested_nodes(source.proto.graph.node)}
-        for node, misfit in misfits:
-            refusals.add(op_types.get(node.name, node.op), node.name, misfit)
+        for node, error in unsupported:
+            refusals.add(op_types.get(node.name, node.op), node.name, error)
     return LoweredGraph(graph, warnings)
 
 
-def _misfits(graph: Graph, target: Target) -> Iterator[tuple[Node, UnsupportedError]]:
+def _unsupported_nodes(graph: Graph, target: Target) -> Iterator[tuple[Node, UnsupportedError]]:
     """The nodes that the passes have left and the writer can't take."""
     for node in graph.walk():
         reason = target.objection_to(node)

@@ -44,7 +44,7 @@ FORMAT: "Format[TfliteFile]" = Format(
     quantizer=quantizer,
     profiler=profiler,
     combiner=combine,
-    pins=lambda inputs, options: fixed_sizes.pins(inputs, options),
+    pins=lambda inputs, options: fixed_sizes.pins(inputs, options),  # imported only when it is called
     devices={
         "gpu": Device("GPU"),
         "npu": Device("NPU", is_integer_only=True),

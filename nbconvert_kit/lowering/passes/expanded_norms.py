@@ -8,14 +8,11 @@ from collections import Counter
 
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import Graph, Node, Value
-from nbconvert_kit.lowering.matching import as_product, match, op
+from nbconvert_kit.lowering.matching import as_product, match
 from nbconvert_kit.lowering.passes.affine import per_channel
+from nbconvert_kit.lowering.passes.patterns.norms import INVERSE_DEVIATION, normalised_axis
 from nbconvert_kit.lowering.rebuild import Rewriter
 from nbconvert_kit.lowering.target import Target
-
-_CENTRED = op("Sub", "x", op("ReduceMean", "x", name="mean"))
-_VARIANCE = op("ReduceMean", op("Mul", _CENTRED, _CENTRED), name="variance")
-_INVERSE_DEVIATION = op("Rsqrt", op("Add", _VARIANCE, "epsilon"), name="root")
 
 
 def fuse_expanded_norms(graph: Graph, target: Target) -> Graph:
@@ -31,15 +28,12 @@ def _rule(node: Node) -> Value | None:
 
 
 def _layer_norm(scaled: Value, shift: Value) -> Value | None:
-    matches = (match(_INVERSE_DEVIATION, factor) for factor in as_product(scaled)[1])
+    matches = (match(INVERSE_DEVIATION, factor) for factor in as_product(scaled)[1])
     found = next(filter(None, matches), None)
-    if found is None:
+    axis = normalised_axis(found) if found else None
+    if not found or axis is None:
         return None
     x, mean, root = found["x"], found["mean"], found["root"]
-    axes, variance_axes = _axes(mean), _axes(found["variance"])
-    epsilon = ops.number(found["epsilon"])
-    if epsilon is None or axes != variance_axes or len(axes) != 1:
-        return None
 
     number, factors = as_product(scaled, x)
     scales = [factor for factor in factors if factor.is_constant]
@@ -47,19 +41,15 @@ def _layer_norm(scaled: Value, shift: Value) -> Value | None:
     offset_number, offset_factors = as_product(offset)
     if (number, sign * offset_number) != (1, -1) or len(scales) > 1:
         return None
-    if Counter(factors) != Counter([x, root, *scales]) or Counter(offset_factors) != Counter(
-        [mean, root, *scales]
-    ):
+    shared = Counter([root, *scales])
+    if Counter(factors) != shared + Counter([x]) or Counter(offset_factors) != shared + Counter([mean]):
         return None
-    vectors = [per_channel(constant, x, axes[0]) for constant in (*scales, *biases)]
-    if None in vectors or type(x.shape[axes[0]]) is not int:
+    vectors = [per_channel(constant, x, axis) for constant in (*scales, *biases)]
+    if None in vectors:
         return None
-    scale, bias = vectors[0] if scales else None, vectors[-1] if biases else None
-    return ops.layer_norm(x, scale, bias, axis=axes[0], epsilon=epsilon)
-
-
-def _axes(mean: Value) -> tuple[int, ...]:
-    return mean.node["axes"] if mean.node else ()
+    scale = vectors[0] if scales else None
+    bias = vectors[-1] if biases else None
+    return ops.layer_norm(x, scale, bias, axis=axis, epsilon=found["epsilon"].item())
 
 
 def _without_bias(shift: Value) -> tuple[list[Value], int, Value]:

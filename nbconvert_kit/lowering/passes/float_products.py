@@ -13,6 +13,7 @@ from nbconvert_kit.lowering.rebuild import Rewriter, build
 _SMALL = 2**10
 """Adding a number up to this, or comparing with it, can't bring out a rounded digit of the product."""
 _FARTHEST = 8
+"""How many nodes may lie between the product and its use."""
 _MOVES = ("Expand", "Reshape", "Slice", "Tile", "Transpose")
 
 

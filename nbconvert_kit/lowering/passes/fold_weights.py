@@ -177,5 +177,6 @@ def _by_input(layer: Node, vector: Value) -> Value:
 
 def _response_to(layer: Node, vector: Value) -> Value:
     """What the layer gives, without its bias, for an input that is `vector` everywhere."""
-    weight = layer.inputs[1]
-    return ops.flatten(ops.reduce_sum(weight * _by_input(layer, vector), range(1, weight.rank)))
+    weight, group = layer.inputs[1], layer.attributes.get("group", 1)
+    matrices = ops.reshape(ops.reduce_sum(weight, range(2, weight.rank)), (group, -1, weight.shape[1]))
+    return ops.flatten(matrices @ ops.reshape(vector, (group, -1, 1)))

@@ -116,7 +116,7 @@ class _Solver:
             self.assign(node, best)
 
     def sweep(self) -> bool:
-        """Try to push each transpose away, the dearest first. Returns whether any got cheaper."""
+        """Try to push each transpose away, the most costly first. Returns whether any got cheaper."""
         improved = False
         for value in sorted(filter(self.cost, self.wanted), key=self.cost, reverse=True):
             progress.checkpoint()
@@ -131,7 +131,7 @@ class _Solver:
         return readers if maker is None else [(maker, OUTPUT), *readers]
 
     def push(self, start: Value, layout: Layout) -> bool:
-        """Spread a layout outwards from one tensor, then undo all that came after the cheapest moment."""
+        """Spread a layout outwards from one tensor, then undo the steps that followed the lowest cost."""
         pending = deque([(start, layout)])
         old_plans: dict[Node, Plan] = {}
         change = best_change = best_count = 0

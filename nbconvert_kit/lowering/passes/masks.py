@@ -19,13 +19,15 @@ from nbconvert_kit.lowering.rebuild import Rewriter, build, rewritten
 from nbconvert_kit.lowering.target import Target
 
 _LOWEST = float(np.finfo(FLOAT).min)
-_SWALLOWING = -1e30
+_ABSORBING = -1e30
 """Adding a score to a number below this doesn't change it."""
 _HUGE = -1e9
+"""A mask with a number this low is taken to mean minus infinity."""
 _LOWEST_FOR_FLOAT16 = -2e4
 """Three of them add up without overflow."""
-_ORDINARY = 1e4
+_LARGEST_SCORE = 1e4
 _DEPTH = 12
+"""How many nodes back a mask is followed."""
 _MOVES = ("Concat", "Expand", "Reshape", "Slice", "Tile", "Transpose")
 _CARRYING = (*_MOVES, "Add", "Max", "Min", "Mul", "Sub", "Where")
 """The operators that a mask's numbers pass through."""
@@ -75,10 +77,10 @@ def _as_sum(term: Value) -> Value:
     condition, if_true, if_false = term.operands("Where")
     scores, filling = (if_false, if_true) if if_true.is_constant else (if_true, if_false)
     number = ops.number(filling)
-    if number is None or not number < 0 or scores.is_constant or _bounds(scores).magnitude > -_SWALLOWING:
+    if number is None or not number < 0 or scores.is_constant or _bounds(scores).magnitude > -_ABSORBING:
         return term
     is_kept = condition if scores is if_true else ~condition
-    if number > _SWALLOWING:
+    if number > _ABSORBING:
         scores = scores * ops.cast(is_kept, FLOAT)
     return scores + ops.where(is_kept, 0.0, filling)
 
@@ -94,15 +96,15 @@ def _without_guard(node: Node, rewriter: Rewriter) -> Value | None:
         return None
     softmax = found["weights"].node
     assert softmax
-    return _with_finite_mask(softmax, _split(softmax, _may_be_infinite), closed_row=0.0)
+    return _with_finite_mask(softmax, _split(softmax, _may_be_minus_infinity), closed_row=0.0)
 
 
 def _without_infinity(node: Node, rewriter: Rewriter) -> Value | None:
     """Where there is no guard, and a row that is masked altogether stays NaN."""
     if node.op != "Softmax" or node.output.dtype != FLOAT:
         return None
-    scores, masks = _split(node, lambda term: _may_be_infinite(term) and _is_mask(term))
-    if not masks or not scores or any(map(_may_be_infinite, scores)):
+    scores, masks = _split(node, lambda term: _may_be_minus_infinity(term) and _is_mask(term))
+    if not masks or not scores or any(map(_may_be_minus_infinity, scores)):
         return None
     return _with_finite_mask(node, _Logits(scores, masks), closed_row=math.nan)
 
@@ -115,6 +117,7 @@ def _split(softmax: Node, is_mask: Callable[[Value], bool]) -> _Logits:
 
 
 def _with_finite_mask(softmax: Node, logits: _Logits, closed_row: float) -> Value:
+    """`closed_row` is the result in a row that is masked altogether."""
     if not logits.masks:
         return softmax.output
     mask = ops.with_rank(_total(logits.masks), softmax.output.rank)
@@ -132,7 +135,7 @@ def _scale_after_product(node: Node, rewriter: Rewriter) -> Value | None:
 
 
 def _in_float16_range(node: Node) -> Value | None:
-    """In float32, a huge mask swallows the scores of a row that it wholly covers. Here they are cleared."""
+    """In float32, a huge mask absorbs the scores of a row that it wholly covers. Here they are cleared."""
     if node.op != "Softmax" or node.output.dtype != FLOAT:
         return None
     scores, masks = _split(node, _is_huge_mask)
@@ -217,16 +220,16 @@ class _Bounds(NamedTuple):
         return max(-self.low, self.high)
 
 
-def _may_be_infinite(value: Value) -> bool:
-    """Negatively."""
+def _may_be_minus_infinity(value: Value) -> bool:
     return _bounds(value).low < _LOWEST
 
 
 def _bounds(value: Value, depth: int = _DEPTH) -> _Bounds:
+    """Rough ones, which only tell scores from masks."""
     if value.data is not None:
         return _Bounds(float(value.data.min(initial=0)), float(value.data.max(initial=0)))
     if value.op in ("Conv", "Dense", "MatMul", "Tanh"):
-        return _Bounds(-_ORDINARY, _ORDINARY)
+        return _Bounds(-_LARGEST_SCORE, _LARGEST_SCORE)
     node = value.node
     if node and node.op == "Cast" and node.inputs[0].dtype == BOOL:
         return _Bounds(0, 1)

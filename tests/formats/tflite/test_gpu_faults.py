@@ -43,6 +43,16 @@ FORMS = {
         "y = Slice (x, last, past, one, last)",
         {"last": np.array([-1]), "past": np.array([-9]), "one": np.array([1])},
     ),
+    "a transposed convolution by phases": (
+        "float[1,3,4,5] x",
+        "c = ConvTranspose <strides = [2, 2], pads = [1, 1, 0, 0]> (x, w) y = Mish (c)",
+        {"w": normal(3, 5, 3, 3)},
+    ),
+    "mirrored edges": (
+        "float[1,3,4,5] x",
+        'p = Pad <mode = "reflect"> (x, c) y = Conv (p, w)',
+        {"c": np.array([0, 0, 1, 3, 0, 0, 2, 1]), "w": normal(2, 3, 3, 3)},
+    ),
     "the largest of five": ("float[3,5] x", "y, at = TopK (x, k)", {"k": np.array([2])}),
     "several 1 by 1 filters for a channel": (
         "float[1,4,3,3] x",

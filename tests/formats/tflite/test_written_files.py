@@ -125,7 +125,6 @@ def test_multiply_adds_count_a_free_batch_as_one_and_no_other_free_size(shape, r
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
-        ("c = ConvTranspose <strides = [2,2]> (x, w)  y = Relu(c)", ["TRANSPOSE_CONV", "RELU"]),
         ("c = Conv(x, w)  y = HardSigmoid(c)", ["CONV_2D", "MINIMUM"]),
         (
             "y = AveragePool <kernel_shape = [3,3], pads = [1,1,1,1], count_include_pad = 1> (x)",
@@ -146,6 +145,12 @@ def test_forms_that_the_gpu_delegate_misreads_are_avoided(body, expected):
     constants = {"w": normal(3, 3, 3, 3), "pads": np.int64([0, 0, 1, 1] * 2), "two": np.float32(2)}
     result = converted(parsed(f"g (float[1,3,6,6] x) => (y) {{ {body} }}", **constants))
     assert [node.op for node in result.file.outline.nodes if node.op != "TRANSPOSE"] == expected
+
+
+def test_a_transposed_convolution_gets_no_fused_activation():
+    text = "g (float[1,3,6,6] x) => (y) { c = ConvTranspose <strides = [2,2]> (x, w)  y = Relu(c) }"
+    result = nk.load(parsed(text, w=normal(3, 3, 3, 3))).convert("tflite", tune=False)
+    assert {"TRANSPOSE_CONV", "RELU"} <= {node.op for node in result.file.outline.nodes}
 
 
 def test_an_output_keeps_a_name_that_an_input_has_too(tmp_path):

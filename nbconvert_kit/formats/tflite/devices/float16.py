@@ -1,4 +1,4 @@
-"""Stands in for a phone's GPU, which computes in float16 unless the app asks for more.
+"""Simulates a phone's GPU, which computes in float16 unless the app asks for more.
 
 SwiftShader and most desktop drivers ignore that setting, so the rounding is written into a copy of the file.
 """

@@ -13,10 +13,10 @@ from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.formats.tflite.devices.float16 import with_float16_rounding
-from nbconvert_kit.formats.tflite.devices.misfits import (
+from nbconvert_kit.formats.tflite.devices.rules import (
     DeviceRules,
     as_findings,
-    data_of,
+    computed_tensors,
     next_step_after_converting,
 )
 from nbconvert_kit.formats.tflite.from_graph.gpu_faults import GPU_RANK
@@ -63,9 +63,11 @@ def _objection(operator: Operator) -> str | None:
     tensors = [tensor for tensor in operator.inputs + operator.outputs if tensor]
     if any(len(tensor.stored_shape) > GPU_RANK for tensor in tensors):
         return f"has a tensor with more than {GPU_RANK} axes"
-    if len(data_of(operator)) == len(operator.outputs) and operator.op not in _ON_CONSTANTS_TOO:
+    has_computed_input = len(computed_tensors(operator)) > len(operator.outputs)
+    if not has_computed_input and operator.op not in _ON_CONSTANTS_TOO:
         return "reads only constants"
-    if len(set(operator.inputs)) < len(operator.inputs) == 2 and operator.op not in _ON_ONE_TENSOR_TWICE:
+    repeats_operand = len(operator.inputs) == 2 and operator.inputs[0] is operator.inputs[1]
+    if repeats_operand and operator.op not in _ON_ONE_TENSOR_TWICE:
         return "has one tensor as both operands"
     is_on_integers = tensors[0].spec.dtype != FLOAT and not tensors[0].quantization
     if operator.op in _ON_FLOATS_ONLY and is_on_integers:
@@ -137,15 +139,15 @@ def _drivers() -> Iterator[Worker]:
 
 
 def survey(file: TfliteFile) -> Survey:
-    misfits = list(RULES.misfits(file))
-    by_rules = tuple(as_findings(misfits, RULES, next_step_after_converting("gpu")))
-    if any(misfit.is_fatal for misfit in misfits):
+    violations = list(RULES.violations(file))
+    by_rules = tuple(as_findings(violations, RULES, next_step_after_converting("gpu")))
+    if any(violation.is_fatal for violation in violations):
         return Survey(findings=by_rules)
     in_float16 = DeviceRun("simulated float16 arithmetic", LiteRT(with_float16_rounding(file)), "float16")
     runtime = accelerator(file)
     if runtime is None:
         remark = (
-            f"Only the GPU's rules were applied, and {counted(len(misfits), 'operator')} broke them. "
+            f"Only the GPU's rules were applied, and {counted(len(violations), 'operator')} broke them. "
             f"To run {TITLE} too, install a Vulkan driver or Chromium."
         )
         return Survey((in_float16,), remark, by_rules)
@@ -164,8 +166,10 @@ def survey(file: TfliteFile) -> Survey:
         return Survey(
             (in_float16,), f"{remark} Python can't feed it these types, so it was not run.", findings
         )
-    work = sum(
-        multiply_adds(operator, lambda tensor: tensor.stored_shape) or 0 for operator in file.main.operators
-    )
-    in_float32 = DeviceRun(TITLE, runtime, tolerance=_TOLERANCE, is_slow=work > _QUICK_MULTIPLY_ADDS)
+    in_float32 = DeviceRun(TITLE, runtime, tolerance=_TOLERANCE, is_slow=_is_slow(file))
     return Survey((in_float32, in_float16), remark, findings)
+
+
+def _is_slow(file: TfliteFile) -> bool:
+    counts = [multiply_adds(operator, lambda tensor: tensor.stored_shape) for operator in file.main.operators]
+    return sum(filter(None, counts)) > _QUICK_MULTIPLY_ADDS

@@ -10,10 +10,10 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.core.text import byte_size, listed
-from nbconvert_kit.formats.tflite.devices.misfits import (
+from nbconvert_kit.formats.tflite.devices.rules import (
     DeviceRules,
     as_findings,
-    float_misfits,
+    float_violations,
     next_step_after_converting,
 )
 from nbconvert_kit.formats.tflite.model import TfliteFile
@@ -61,12 +61,12 @@ class Micro(LiteRT):
 
 
 def survey(file: TfliteFile) -> Survey:
-    misfits = list(RULES.misfits(file))
-    findings = as_findings(misfits, RULES, next_step_after_converting("micro"))
-    if in_float := [misfit.layer for misfit in float_misfits(file, besides=misfits)]:
+    violations = list(RULES.violations(file))
+    findings = as_findings(violations, RULES, next_step_after_converting("micro"))
+    if in_float := [violation.layer for violation in float_violations(file, besides=violations)]:
         message = f"Float arithmetic is slow on a microcontroller, and is left in {listed(in_float, 3)}."
         findings.append(Finding("cpu-fallback", "warning", message, tuple(in_float)))
-    if misfits or not find_spec("tflite_micro"):
+    if violations or not find_spec("tflite_micro"):
         remark = (
             "Only a microcontroller's rules were applied. To run its kernels, install nbconvert-kit[micro]."
         )

@@ -9,12 +9,12 @@ from nbconvert_kit.core.devices import Survey
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.text import counted
-from nbconvert_kit.formats.tflite.devices.misfits import (
+from nbconvert_kit.formats.tflite.devices.rules import (
     DeviceRules,
-    Misfit,
+    Violation,
     as_findings,
-    data_of,
-    float_misfits,
+    computed_tensors,
+    float_violations,
     next_step_after_converting,
 )
 from nbconvert_kit.formats.tflite.graph import Operator
@@ -44,7 +44,7 @@ _RESIZE_FACTORS = (2, 4, 8)
 
 def _objection(operator: Operator) -> str | None:
     """The limits of `vela --supported-ops-report` that ordinary models meet."""
-    options, tensors = operator.options, data_of(operator)
+    options, tensors = operator.options, computed_tensors(operator)
     before, after = tensors[0].stored_shape, tensors[-1].stored_shape
     is_padded = options.get("padding") == "SAME"
     stride = max(options.get("stride_h", 1), options.get("stride_w", 1))
@@ -88,28 +88,28 @@ RULES = DeviceRules("the NPU", frozenset(_OPERATORS.split()), _objection)
 
 
 def survey(file: TfliteFile) -> Survey:
-    misfits = list(RULES.misfits(file))
-    misfits += float_misfits(file, besides=misfits)
-    if any(misfit.is_fatal for misfit in misfits) or not find_spec("ethosu"):
+    violations = list(RULES.violations(file))
+    violations += float_violations(file, besides=violations)
+    if any(violation.is_fatal for violation in violations) or not find_spec("ethosu"):
         remark = (
-            f"Only the NPU's rules were applied, and {counted(len(misfits), 'operator')} broke them. "
+            f"Only the NPU's rules were applied, and {counted(len(violations), 'operator')} broke them. "
             "To have Arm's compiler take the file, install nbconvert-kit[npu]."
         )
-        return Survey((), remark, _findings(misfits))
+        return Survey((), remark, _findings(violations))
     compiled = Blob(".tflite")
     try:
         title = npu_worker.compile_model(file.blob.path, compiled.path)
     except ModelError as error:
-        return Survey(findings=(*_findings(misfits), Finding("device-refusal", "error", str(error))))
-    reasons = {misfit.layer: misfit.reason for misfit in misfits}
-    left = [
-        Misfit(operator.op, operator.name, reasons.get(operator.name, "is beyond the NPU's limits"))
+        return Survey(findings=(*_findings(violations), Finding("device-refusal", "error", str(error))))
+    reasons = {violation.layer: violation.reason for violation in violations}
+    on_cpu = [
+        Violation(operator.op, operator.name, reasons.get(operator.name, "is beyond the NPU's limits"))
         for operator in TfliteFile(compiled).main.operators
         if not operator.is_custom  # each run of operators on the NPU has become one custom operator
     ]
-    share = f"leaves {counted(len(left), 'operator')} to the CPU" if left else "takes every operator"
-    return Survey((), f"{title} {share}. It can't run them, so the results are LiteRT's.", _findings(left))
+    share = f"leaves {counted(len(on_cpu), 'operator')} to the CPU" if on_cpu else "takes every operator"
+    return Survey((), f"{title} {share}. It can't run them, so the results are LiteRT's.", _findings(on_cpu))
 
 
-def _findings(misfits: list[Misfit]) -> tuple[Finding, ...]:
-    return tuple(as_findings(misfits, RULES, next_step_after_converting("npu")))
+def _findings(violations: list[Violation]) -> tuple[Finding, ...]:
+    return tuple(as_findings(violations, RULES, next_step_after_converting("npu")))

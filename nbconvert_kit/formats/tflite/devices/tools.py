@@ -10,7 +10,7 @@ from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.core.translation import Request
 from nbconvert_kit.formats.tflite import write
-from nbconvert_kit.formats.tflite.devices.misfits import DeviceRules, Misfit, as_findings
+from nbconvert_kit.formats.tflite.devices.rules import DeviceRules, Violation, as_findings
 from nbconvert_kit.formats.tflite.from_graph.targets import TARGET
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.pack import pack
@@ -41,21 +41,23 @@ def findings(source: OnnxFile, device: str | None) -> list[Finding]:
     inputs, outputs = ([spec.name for spec in specs] for specs in (source.inputs, source.outputs))
     built = write.build_file(graph, inputs, outputs, {}, device)
     file = TfliteFile(pack(built.model))
-    misfits = _in_terms_of(source, rules.misfits(file), built.layers)
+    violations = _in_terms_of(source, rules.violations(file), built.layers)
     found = [*graph.warnings, *_interface_changes(source, file)]
-    if not misfits:
+    if not violations:
         count = counted(len(file.main.operators), "operator")
         message = f"By its rules, {rules.title} takes all {count} of convert('tflite', device={device!r})."
         return [*found, Finding("no-blocker", "info", message)]
-    cut = cut_leaving_out(source, TARGET, {misfit.layer for misfit in misfits})
-    return [*found, *as_findings(misfits, rules, cut or "Replace it with nk.rewrite.")]
+    cut = cut_leaving_out(source, TARGET, {violation.layer for violation in violations})
+    return [*found, *as_findings(violations, rules, cut or "Replace it with nk.rewrite.")]
 
 
-def _in_terms_of(source: OnnxFile, misfits: Iterable[Misfit], layers: Mapping[str, str]) -> list[Misfit]:
+def _in_terms_of(
+    source: OnnxFile, violations: Iterable[Violation], layers: Mapping[str, str]
+) -> list[Violation]:
     """Users know a layer by the source's name and operator."""
     op_types = {layer_of(node): node.op_type for node in nested_nodes(source.proto.graph.node)}
-    renamed = [replace(misfit, layer=layers[misfit.layer]) for misfit in misfits]
-    return [replace(misfit, op=op_types.get(misfit.layer, misfit.op)) for misfit in renamed]
+    renamed = [replace(violation, layer=layers[violation.layer]) for violation in violations]
+    return [replace(violation, op=op_types.get(violation.layer, violation.op)) for violation in renamed]
 
 
 def _interface_changes(source: OnnxFile, file: TfliteFile) -> list[Finding]:

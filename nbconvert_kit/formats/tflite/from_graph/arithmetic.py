@@ -38,7 +38,7 @@ _FLOAT64_KERNELS = {
 
 
 def _elementwise(op: str, options: SchemaObject = None, *, int64: bool = True) -> Writer:
-    """`options` is their class."""
+    """`options` is the class of the operator's options, and `int64` whether its kernel has that type."""
 
     def write(builder: GraphBuilder, *operands: NewTensor) -> NewTensor:
         if operands[0].dtype == DOUBLE:

@@ -12,7 +12,7 @@ from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.table import Table
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.formats.tflite.from_graph.gpu_merging import merged_readers
-from nbconvert_kit.formats.tflite.from_graph.in_place import Step, overwritten_operands
+from nbconvert_kit.formats.tflite.from_graph.in_place import Wiring, overwritten_operands
 from nbconvert_kit.formats.tflite.schema import TENSOR_TYPES, OperatorCodes, SchemaObject, fb
 from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.lowering.graph import FLOAT, INT, INT32_MAX, Dtype, Graph, Node, Value
@@ -53,7 +53,7 @@ def declared_sizes(shape: Shape) -> list[int]:
 
 @dataclass(eq=False)
 class NewTensor:
-    """It gets its place in the file when an operator first uses it."""
+    """A tensor that is being written. It gets its place in the file when an operator first uses it."""
 
     dtype: Dtype
     shape: Shape
@@ -82,6 +82,8 @@ class FileBuilder:
         device: str | None = None,
     ) -> None:
         self.device = device
+        self.may_run_on_gpu = device in (None, "gpu")
+        """Such a file is opened by LiteRT itself, and not by an NPU's compiler or a microcontroller."""
         self.codes = OperatorCodes()
         self.model = fb.ModelT(
             version=3,
@@ -139,13 +141,13 @@ class GraphBuilder:
 
     def write(self, graph: Graph) -> list[NewTensor]:
         self._readers = graph.readers()
-        if self.file.device in (None, "gpu"):
+        if self.file.may_run_on_gpu:
             self._merged_readers = merged_readers(graph, self._readers)
         results = interpret(graph, self.inputs[: len(graph.inputs)], self._load, self._emit)
         return [self._as_read(*output, reader=None) for output in zip(results, graph.outputs, strict=True)]
 
     def _as_read(self, tensor: NewTensor, value: Value, reader: Node | None) -> NewTensor:
-        """A copy, where the GPU could lose the tensor itself."""
+        """The tensor, or a copy if the GPU could lose it by merging its maker with another reader."""
         if self._merged_readers.get(value, reader) is reader:
             return tensor
         if ("copy", tensor) not in self._shared:
@@ -307,7 +309,7 @@ class GraphBuilder:
             else:
                 results.append(self.copy(tensor) if needs_own_operator else tensor)
             used.add(tensor)
-        if self.file.device in (None, "gpu"):
+        if self.file.may_run_on_gpu:
             self._protect_shared_memory()
         self.table.outputs = [self._index(tensor) for tensor in (*results, *unchanged)]
         given = dict(zip(self.inputs + results, names, strict=False))
@@ -317,23 +319,24 @@ class GraphBuilder:
         """LiteRT folds a RESHAPE of a constant on loading, and its C API then can't fill that output."""
         is_constant = output.data is not None and output.data.size > 0
         has_kernel = output.dtype in (FLOAT, INT, INT32) and len(output.shape) <= 4
-        return is_constant and has_kernel and self.file.device in (None, "gpu")
+        return is_constant and has_kernel and self.file.may_run_on_gpu
 
     def _protect_shared_memory(self) -> None:
+        """Gives an operator a copy of each operand that it would overwrite while others still need it."""
         tensors, operators = list(self._indices), self.table.operators
         results = [tensors[operator.outputs[0]] for operator in operators]
-        steps = [
-            Step(result.producer or "", operator.inputs, operator.outputs[0], may_move=result.dtype != FLOAT)
+        wirings = [
+            Wiring(
+                result.producer or "", operator.inputs, operator.outputs[0], may_move=result.dtype != FLOAT
+            )
             for operator, result in zip(operators, results, strict=True)
         ]
-        for number, position in reversed(list(overwritten_operands(steps))):
-            inputs, self._layer = steps[number].inputs, results[number].layer or ""
+        for number, position in reversed(list(overwritten_operands(wirings))):
+            inputs, result = wirings[number].inputs, results[number]
             operand = tensors[inputs[position]]
-            is_broadcast = is_static(operand.shape) and tuple(operand.shape) != tuple(results[number].shape)
-            if is_broadcast and is_static(
-                results[number].shape
-            ):  # its memory is too small to take the result
-                continue
+            if is_static([*operand.shape, *result.shape]) and tuple(operand.shape) != tuple(result.shape):
+                continue  # it is broadcast, so its memory is too small to take the result
+            self._layer = result.layer or ""
             inputs[position] = self._index(self._computed_copy(operand))
             operators.insert(number, operators.pop())
 

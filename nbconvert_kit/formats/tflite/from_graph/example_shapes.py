@@ -18,15 +18,15 @@ _LONGEST_VECTOR_OF_SIZES = 64
 
 def example_shapes(graph: Graph, inputs: Sequence[Shape | None]) -> dict[Value, Shape]:
     """For each value with a free size, in branches and loops too. An input's shape is None if unknown."""
+    is_settled = all(shape or value.is_static for value, shape in zip(graph.inputs, inputs, strict=True))
     trials = []
     for size in _TRIAL_SIZES:
         shapes = [shape or _at_size(value, size) for value, shape in zip(graph.inputs, inputs, strict=True)]
         trial = _Trial(graph, shapes)
         trials.append(trial)
-        is_settled = all(shape or value.is_static for value, shape in zip(graph.inputs, inputs, strict=True))
-        if is_settled or not trial.misfits:
+        if is_settled or not trial.failures:
             break
-    return min(trials, key=lambda trial: trial.misfits).shapes
+    return min(trials, key=lambda trial: trial.failures).shapes
 
 
 def _at_size(value: Value, size: int) -> Shape:
@@ -40,7 +40,7 @@ class _Trial:
 
     def __init__(self, graph: Graph, inputs: Sequence[Shape]) -> None:
         self.shapes: dict[Value, Shape] = {}
-        self.misfits = 0
+        self.failures = 0
         """How many nodes can't run at these sizes."""
         pairs = zip(graph.inputs, inputs, strict=True)
         self._follow(graph, [Value(value.dtype, shape) for value, shape in pairs])
@@ -61,7 +61,8 @@ class _Trial:
                 pinned[value] = result
             elif not value.is_static:
                 # A size that depends on the data, such as the number of boxes found, is stored as 1.
-                pinned[value] = Value(value.dtype, [1 if n is None else n for n in result.known_shape])
+                sizes = [1 if size is None else size for size in result.known_shape]
+                pinned[value] = Value(value.dtype, sizes)
             if not value.is_static:
                 self.shapes[value] = pinned[value].shape
 
@@ -81,10 +82,10 @@ class _Trial:
         try:
             results = as_list(BUILDERS[node.op](*inputs, **attributes))
         except (UnsupportedError, ValueError):  # the second is NumPy's, from folding constants
-            self.misfits += 1
+            self.failures += 1
             return node.outputs
         if any(size is not None and size < 0 for value in results for size in value.known_shape):
-            self.misfits += 1
+            self.failures += 1
             return node.outputs
         return results
 

@@ -44,14 +44,14 @@ def objection(node: Node) -> str | None:
     return None
 
 
-def keep_signs_of_powers(graph: Graph, target: Target) -> Graph:
-    """The accelerator drops the sign of a negative base."""
+def correct_powers(graph: Graph, target: Target) -> Graph:
+    """The accelerator drops the sign of a negative base, so POW is given none where that matters."""
     if not any(node.op == "Pow" for node in graph.walk()):
         return graph
-    return Rewriter(lambda node: _signed_power(*node.inputs) if node.op == "Pow" else None)(graph)
+    return Rewriter(lambda node: _power(*node.inputs) if node.op == "Pow" else None)(graph)
 
 
-def _signed_power(base: Value, exponent: Value) -> Value | None:
+def _power(base: Value, exponent: Value) -> Value | None:
     if base.dtype != FLOAT:
         return None
     number = ops.number(exponent)
@@ -78,7 +78,11 @@ def _whole_power(base: Value, exponent: int) -> Value:
 def avoid_gpu_faults(graph: Graph, target: Target) -> Graph:
     """Runs last, since the faults depend on layouts and ranks."""
     in_pools = _padded_max_pools(graph)
-    return Rewriter(lambda node: None if node.op == "Pad" and node.name in in_pools else _rule(node))(graph)
+
+    def rule(node: Node) -> Built | None:
+        return None if node.op == "Pad" and node.name in in_pools else _rule(node)
+
+    return Rewriter(rule)(graph)
 
 
 def _padded_max_pools(graph: Graph) -> set[str]:
@@ -103,6 +107,7 @@ def _with_unit_batch(node: Node, inputs: list[Value], **changes: object) -> Valu
 
 
 def _is_misaligned(x: Value) -> bool:
+    """Whether the accelerator would take its first axis for a batch, as the top of this file explains."""
     return 0 < x.rank < GPU_RANK and x.shape[0] != 1
 
 

@@ -14,12 +14,12 @@ _MOST_ONES = 4096
 
 
 def prefer_gpu_forms(graph: Graph, target: Target) -> Graph:
-    """Those that cost a CPU nothing."""
+    """The forms that cost a CPU nothing, which every file gets."""
     return merge_axes_where_free(Rewriter(_at_no_cost)(graph), GPU_RANK)
 
 
 def require_gpu_forms(graph: Graph, target: Target) -> Graph:
-    """Those that take further operators."""
+    """The forms that take further operators, which only a file for the GPU gets."""
     return Rewriter(_at_a_cost)(graph)
 
 

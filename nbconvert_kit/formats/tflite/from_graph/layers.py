@@ -19,10 +19,8 @@ from nbconvert_kit.formats.tflite.from_graph.signs import is_non_negative
 from nbconvert_kit.formats.tflite.schema import fb
 from nbconvert_kit.lowering.graph import BOOL, FLOAT, INT, Graph, Value
 
-Ints = Sequence[int]
 
-
-def _window_options(same: bool, strides: Ints) -> dict[str, int]:
+def _window_options(same: bool, strides: Sequence[int]) -> dict[str, int]:
     return {
         "padding": fb.Padding.SAME if same else fb.Padding.VALID,
         "strideH": strides[-2],
@@ -43,8 +41,8 @@ def conv(
     weight: NewTensor,
     bias: NewTensor | None,
     *,
-    strides: Ints,
-    dilations: Ints,
+    strides: Sequence[int],
+    dilations: Sequence[int],
     same: bool,
     group: int,
     **_: object,
@@ -70,7 +68,7 @@ def conv_transpose(
     weight: NewTensor,
     bias: NewTensor | None,
     *,
-    strides: Ints,
+    strides: Sequence[int],
     **_: object,
 ) -> NewTensor:
     if is_static(builder.result_shape):
@@ -88,7 +86,13 @@ def conv_transpose(
 
 @writes("AveragePool", "MaxPool")
 def pool(
-    builder: GraphBuilder, x: NewTensor, *, kernel: Ints, strides: Ints, same: bool, **_: object
+    builder: GraphBuilder,
+    x: NewTensor,
+    *,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    same: bool,
+    **_: object,
 ) -> NewTensor:
     x = _apart_from_padding(builder, x)
     window = _window_options(same, strides)

@@ -50,6 +50,8 @@ def spelling_out_rounding(target: Target) -> Target:
 
 
 def keeping_rounding(target: Target) -> Target:
+    """The target for a file whose 8-bit roundings are to become integer tensors."""
+
     def objection(node: Node) -> str | None:
         is_too_wide = node.op == "Rounded" and int8_steps(node) is None
         return "has other than 8 bits" if is_too_wide else target.objection(node)
@@ -83,8 +85,7 @@ def centre_blocks(graph: Graph, target: Target) -> Graph:
         centred = real_weight(integers, steps.centred(), weight.weight)
         blocks = ops.reshape(x, (*x.shape[:-1], weight.shape[1] // steps.block, steps.block))
         sums = ops.squeeze(ops.reduce_sum(blocks, [x.rank]), -1)
-        return build(node, [x, centred, bias]) + build(
-            node, [sums, constant(-steps.zero_point * steps.scale), None]
-        )
+        shifts = constant(-steps.zero_point * steps.scale)
+        return build(node, [x, centred, bias]) + build(node, [sums, shifts, None])
 
     return Rewriter(rule)(graph)

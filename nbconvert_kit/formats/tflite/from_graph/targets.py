@@ -19,7 +19,7 @@ from nbconvert_kit.formats.tflite.from_graph.float16_norms import rescale_norms
 from nbconvert_kit.formats.tflite.from_graph.gpu_faults import (
     GPU_RANK,
     avoid_gpu_faults,
-    keep_signs_of_powers,
+    correct_powers,
 )
 from nbconvert_kit.formats.tflite.from_graph.gpu_forms import prefer_gpu_forms, require_gpu_forms
 from nbconvert_kit.formats.tflite.from_graph.gpu_lanes import clear_spare_lanes
@@ -61,7 +61,7 @@ def _objection(node: Node) -> str | None:
 
 
 def _default_passes(*tuning: Pass) -> tuple[Pass, ...]:
-    exact = (exact_integers, keep_signs_of_powers, correct_edge_values)
+    exact = (exact_integers, correct_powers, correct_edge_values)
     return (*_SIMPLIFYING, *exact, *tuning, *_FITTING, *_SAFE_FOR_GPU)
 
 
@@ -133,7 +133,7 @@ _GPU_PASSES = (
     *_SIMPLIFYING,
     soften_masks,
     rescale_norms,
-    keep_signs_of_powers,
+    correct_powers,
     correct_edge_values,
     *_FITTING,
     require_gpu_forms,

@@ -32,7 +32,10 @@ _ATTENTION_DEPTH = 4
 
 
 class Tuning:
-    """A lowering pass. Winograd's method is for files that stay in float32: its sums quantize badly."""
+    """A lowering pass that first saves work, and then picks the forms.
+
+    Winograd's method is only for files that stay in float32, since its sums quantize badly.
+    """
 
     def __init__(self, *, winograd: bool) -> None:
         self._winograd = winograd
@@ -109,6 +112,7 @@ def _mirrored_by_slices(pad: Node) -> Value | None:
 
 
 def _joined(parts: Sequence[Value], axis: int) -> Value:
+    """As a tree of concatenations that XNNPACK takes."""
     while len(parts) > _JOINED_PARTS:
         starts = range(0, len(parts), _JOINED_PARTS)
         parts = [ops.concat(*parts[start : start + _JOINED_PARTS], axis=axis) for start in starts]

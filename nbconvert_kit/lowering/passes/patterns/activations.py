@@ -22,7 +22,7 @@ class _Activation(NamedTuple):
     scale: float
 
 
-def gated(node: Node, rewriter: Rewriter) -> Value | None:
+def fuse_gate(node: Node, rewriter: Rewriter) -> Value | None:
     """`x * gate(x)` for the gates of GELU and hard swish, with constant factors anywhere.
 
     Before:  x * (erf(x / √2) + 1) * 0.5        x * clip(x + 3, 0, 6) / 6

@@ -65,7 +65,7 @@ def drop_expand(node: Node, rewriter: Rewriter) -> Value | None:
     return None
 
 
-def embedding(node: Node, rewriter: Rewriter) -> Value | None:
+def one_hot_as_gather(node: Node, rewriter: Rewriter) -> Value | None:
     """A one-hot vector times a matrix is a row of it, or zeros for an id out of range.
 
     Before:  Equal(ids, [0, 1, ...]) -> Cast -> Dense(w)

@@ -1,17 +1,20 @@
 """Layer norms that are spelled out."""
 
+from collections.abc import Mapping
+
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.graph import Node, Value
 from nbconvert_kit.lowering.matching import match, op
 from nbconvert_kit.lowering.rebuild import Rewriter
+from nbconvert_kit.lowering.sizes import are_fixed
 
 _OVER_ROOT = op("Div", "dividend", op("Sqrt", "radicand"))
 _MEAN_PLUS_EPSILON = op("Add", op("ReduceMean"))
 
 _CENTRED = op("Sub", "x", op("ReduceMean", "x", name="mean"))
 _VARIANCE = op("ReduceMean", op("Mul", _CENTRED, _CENTRED), name="variance")
-_INVERSE_DEVIATION = op("Rsqrt", op("Add", _VARIANCE, "epsilon"))
-_STANDARDISED = (op("Mul", _CENTRED, _INVERSE_DEVIATION), op("Mul", _INVERSE_DEVIATION, _CENTRED))
+INVERSE_DEVIATION = op("Rsqrt", op("Add", _VARIANCE, "epsilon"), name="root")
+_STANDARDISED = (op("Mul", _CENTRED, INVERSE_DEVIATION), op("Mul", INVERSE_DEVIATION, _CENTRED))
 
 
 def reciprocal_root(node: Node, rewriter: Rewriter) -> Value | None:
@@ -38,14 +41,17 @@ def layer_norm(node: Node, rewriter: Rewriter) -> Value | None:
     After:   LayerNorm(x)
     """
     found = match(_STANDARDISED[0], node.output) or match(_STANDARDISED[1], node.output)
-    if not found:
+    axis = normalised_axis(found) if found else None
+    if not found or axis is None:
         return None
-    x, epsilon = found["x"], ops.number(found["epsilon"])
-    axes, variance_axes = (_reduced_axes(found[name]) for name in ("mean", "variance"))
-    if epsilon is None or axes != variance_axes or len(axes) != 1 or type(x.shape[axes[0]]) is not int:
-        return None
-    return ops.layer_norm(x, axis=axes[0], epsilon=epsilon)
+    return ops.layer_norm(found["x"], axis=axis, epsilon=found["epsilon"].item())
 
 
-def _reduced_axes(mean: Value) -> tuple[int, ...]:
-    return mean.node["axes"] if mean.node else ()
+def normalised_axis(found: Mapping[str, Value]) -> int | None:
+    """For a match of `INVERSE_DEVIATION`, the axis of its layer norm; None if it is no layer norm's."""
+    mean, variance = found["mean"].node, found["variance"].node
+    assert mean and variance
+    axis, *other_axes = mean["axes"]
+    if other_axes or variance["axes"] != mean["axes"] or ops.number(found["epsilon"]) is None:
+        return None
+    return axis if are_fixed(found["x"].shape[axis]) else None
