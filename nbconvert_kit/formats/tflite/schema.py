@@ -1,16 +1,40 @@
 """TFLite's generated flatbuffer classes, as `fb`, and the names of their enumerations."""
 
+import struct
 from contextlib import AbstractContextManager
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
+import flatbuffers
 import numpy as np
+from flatbuffers.number_types import SOffsetTFlags, VOffsetTFlags
 
 from nbconvert_kit.core.errors import UnavailableError, reading
 
 SchemaObject: TypeAlias = Any
 """An object of a generated class: a view of the bytes, such as `fb.Model`, or a mutable `fb.ModelT`."""
+_LONGEST_VTABLE = 128
+"""In bytes, two for each field. Only a damaged file states more."""
+
+
+class _Table(flatbuffers.table.Table):
+    """Reads its vtable once, and not for every field. A file then unpacks in half the time."""
+
+    __slots__ = ("_vtable",)
+
+    def __init__(self, buffer: memoryview, position: int) -> None:
+        super().__init__(buffer, position)
+        start = position - self.Get(SOffsetTFlags, position)
+        size = min(super().Get(VOffsetTFlags, start), _LONGEST_VTABLE)  # raises if `start` is negative
+        self._vtable = struct.unpack_from(f"<{size // 2}H", buffer, start)
+
+    def Get(self, flags: SchemaObject, position: int) -> SchemaObject:
+        return flags.packer_type.unpack_from(self.Bytes, position)[0]
+
+    def Offset(self, place: int) -> int:
+        return self._vtable[place // 2] if place // 2 < len(self._vtable) else 0
 
 
 def _import_schema() -> SchemaObject:
@@ -22,6 +46,10 @@ def _import_schema() -> SchemaObject:
     assert spec and spec.loader
     module = module_from_spec(spec)
     spec.loader.exec_module(module)
+    # Only this copy of the module gets the faster table.
+    vars(module)["flatbuffers"] = SimpleNamespace(
+        **vars(flatbuffers) | {"table": SimpleNamespace(Table=_Table)}
+    )
     return module
 
 
