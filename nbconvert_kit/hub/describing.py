@@ -1,4 +1,4 @@
-"""Settles what a converted file will tell apps: what the user gives, or else what the source has said."""
+"""Chooses a converted file's images, labels and metadata: the user's, or else the source's own."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -36,7 +36,7 @@ class Prepared:
 
 
 def settled(source: OnnxFile, keywords: Mapping[str, object], stated: Description) -> Description:
-    """Of what was `stated`, only what still fits: the model may have been cut or changed since."""
+    """What `keywords` give, or else what the source `stated` and still fits: it may have been cut since."""
     labels = labels_of(keywords.get("labels"))
     if labels is None:
         labels = stated.labels if fits(stated.labels, source.outputs[0]) else []

@@ -43,7 +43,7 @@ class Draft:
         topology.prune_all(self.graph)
         topology.sort(self.graph)
         if reshaped:
-            shapes.refresh(self.model, still_true=False)
+            shapes.refresh(self.model, keep_sizes=False)
         return OnnxFile(self.model, [*self.file.blobs, *self.weights.blobs])
 
 

@@ -39,6 +39,7 @@ REWRITES: dict[tuple[str, str], Callable[..., object]] = {}
 
 
 def plain(domain: str) -> str:
+    """The standard domain has two spellings. This gives "" for both, and any other domain as it is."""
     return "" if domain in STANDARD_DOMAINS else domain
 
 

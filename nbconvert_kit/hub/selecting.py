@@ -91,7 +91,7 @@ def _resize(file: OnnxFile, model: ModelProto, new_shapes: Mapping[TensorSpec, t
             allow_unlisted_weights(model)
             _let_batch_through(file, graph, batch)
     only_pins = all(_only_pins(spec, shape) for spec, shape in new_shapes.items())
-    shapes.refresh(model, still_true=only_pins, resized=True)
+    shapes.refresh(model, keep_sizes=only_pins, find_computed=True)
     contradiction = None if only_pins else shapes.contradiction(model)
     if contradiction and not shapes.contradiction(file.proto):
         exported = ", ".join(map(str, new_shapes))

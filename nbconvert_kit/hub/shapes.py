@@ -92,7 +92,7 @@ def completed(model: ModelProto, specs: Mapping[str, TensorSpec]) -> Mapping[str
     for name, shape in folded.items():
         # onnxruntime gives no sizes both for a scalar and for an unknown rank.
         found = _without_made_up_names(TensorSpec(name, None, tuple(shape) or None), symbols)
-        result[name] = _merged(unclear[name], found, still_true=True)
+        result[name] = _merged(unclear[name], found, keep_sizes=True)
     return result
 
 
@@ -113,24 +113,25 @@ def _without_weights(original: ModelProto, outputs: Iterable[str]) -> bytes:
     return model.SerializeToString()
 
 
-def refresh(model: ModelProto, *, still_true: bool, resized: bool = False) -> None:
+def refresh(model: ModelProto, *, keep_sizes: bool, find_computed: bool = False) -> None:
     """Work the outputs' shapes out again after an edit.
 
-    `still_true` keeps the sizes that were declared. `resized` also looks for those that the graph computes.
+    `keep_sizes` trusts the declared sizes. `find_computed` also has onnxruntime fold the graph's
+    shape arithmetic, for the sizes that ONNX's inference misses.
     """
     before = [spec_of(info) for info in model.graph.output]
-    if resized and not all(spec.is_static for spec in before):
-        WORKER.start()  # while inference runs
-    if not still_true:
+    if find_computed and not all(spec.is_static for spec in before):
+        WORKER.start()  # onnxruntime starts up while inference runs
+    if not keep_sizes:
         _forget_declarations(model.graph)
     specs = inferred(model)
-    free = [spec.name for spec in before if not specs[spec.name].is_static] if resized else []
+    free = [spec.name for spec in before if not specs[spec.name].is_static] if find_computed else []
     if free:
         # A declared name would hide a size that the graph computes.
         found = completed(model, specs | {name: replace(specs[name], shape=None) for name in free})
-        specs |= {name: _merged(specs[name], found[name], still_true=True) for name in free}
+        specs |= {name: _merged(specs[name], found[name], keep_sizes=True) for name in free}
     for old, info in zip(before, model.graph.output, strict=True):
-        spec = _merged(old, specs[old.name], still_true=still_true)
+        spec = _merged(old, specs[old.name], keep_sizes=keep_sizes)
         if spec.dtype is not None:
             info.type.CopyFrom(info_of(spec).type)
 
@@ -147,12 +148,12 @@ def _forget_declarations(main: GraphProto) -> None:
                     dim.Clear()
 
 
-def _merged(old: TensorSpec, new: TensorSpec, *, still_true: bool) -> TensorSpec:
-    """`new`, with its gaps filled from `old`. Unless that is still true, only its names are used."""
+def _merged(old: TensorSpec, new: TensorSpec, *, keep_sizes: bool) -> TensorSpec:
+    """`new`, with its gaps filled from `old`. Without `keep_sizes`, only by its names for free sizes."""
     dtype = old.dtype if new.dtype is None else new.dtype
     if old.shape is None:
         return TensorSpec(old.name, dtype, new.shape)
-    kept = tuple(size if still_true or isinstance(size, str) else None for size in old.shape)
+    kept = tuple(size if keep_sizes or isinstance(size, str) else None for size in old.shape)
     if new.shape is None:
         return TensorSpec(old.name, dtype, kept)
     if len(kept) != len(new.shape):
@@ -176,6 +177,7 @@ def _symbols(graph: GraphProto) -> set[str]:
 
 
 def _without_made_up_names(spec: TensorSpec, symbols: set[str]) -> TensorSpec:
+    """Inference invents names, such as "unk__3", for the sizes that it can't work out."""
     if spec.shape is None or spec.is_static:
         return spec
     sizes = (size if isinstance(size, int) or size in symbols else None for size in spec.shape)

@@ -1,7 +1,7 @@
 """ONNX's own schemas, shape inference, inliner and opset converter. Imported in a worker only.
 
 They are C++ and can crash on a broken graph. The extension is loaded without the Python package around
-it, so that the worker starts in a few hundredths of a second. Models come and go serialized.
+it, which takes half a second to import. Models come and go serialized.
 """
 
 import sys

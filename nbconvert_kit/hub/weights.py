@@ -24,6 +24,7 @@ def point_at(tensor: TensorProto, blob: Blob, offset: int, length: int) -> None:
 
 
 def refer_to(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    """Make the tensor external data, in the file or blob of this name."""
     tensor.data_location = TensorProto.EXTERNAL
     del tensor.external_data[:]
     for key, value in (("location", location), ("offset", offset), ("length", length)):
@@ -39,6 +40,7 @@ class Span(NamedTuple):
 
 
 def place_of(tensor: TensorProto) -> dict[str, str]:
+    """Its external data entries as they stand. In a user's file, any of them may be missing."""
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
@@ -48,6 +50,7 @@ def span_of(tensor: TensorProto) -> Span:
 
 
 def detach(tensor: TensorProto) -> None:
+    """Drop its reference to external data."""
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
 

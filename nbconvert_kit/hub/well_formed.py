@@ -40,7 +40,7 @@ def with_true_shapes(file: OnnxFile) -> OnnxFile:
     if not is_stale and not any(map(is_undeclared, file.proto.graph.output)):
         return file
     model = file.draft()
-    shapes.refresh(model, still_true=not is_stale, resized=True)
+    shapes.refresh(model, keep_sizes=not is_stale, find_computed=True)
     return OnnxFile(model, file.blobs)
 
 

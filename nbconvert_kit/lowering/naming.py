@@ -1,4 +1,4 @@
-"""Names that every Keras back end accepts."""
+"""Names for layers, inputs and outputs that TensorFlow and every Keras back end accept."""
 
 import re
 from collections.abc import Sequence

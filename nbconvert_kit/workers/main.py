@@ -1,4 +1,4 @@
-"""The program that a Worker runs."""
+"""The program that a Worker runs: it answers pickled calls from its standard input, one at a time."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""Runs heavy runtimes outside the user's process.
+"""A process that holds a runtime, and the calls into it.
 
 A native crash or an interrupt then costs a message, log noise stays out of cells, and the source
 can run on one core while the other converts.
@@ -46,15 +46,15 @@ class Worker:
         self.title = title
         self._preload = preload
         self._environment = environment or {}
-        self._forget()
+        self._reset()
         atexit.register(self.stop)
-        system.after_fork(self._forget)
+        system.after_fork(self._reset)
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         """A forked child starts its own worker, and must not inherit locks that another thread held."""
         self._process: subprocess.Popen[bytes] | None = None
         self._starting = threading.Lock()
-        self._turn = threading.Lock()
+        self._calling = threading.Lock()
 
     def start(self) -> subprocess.Popen[bytes]:
         """Return at once; the process does its imports in the background."""
@@ -108,7 +108,7 @@ class Worker:
     def call(self, function: str, *args: Any, **kwargs: Any) -> Any:
         """Call "module:function" of this package in the worker. Pass blobs by `.path`, or they are copied."""
         request = pickle.dumps((function, args, kwargs), pickle.HIGHEST_PROTOCOL)
-        while not self._turn.acquire(timeout=POLL_SECONDS):
+        while not self._calling.acquire(timeout=POLL_SECONDS):
             progress.checkpoint()
         try:
             reply: Future[Reply] = Future()
@@ -118,7 +118,7 @@ class Worker:
             self.stop()
             raise
         finally:
-            self._turn.release()
+            self._calling.release()
         if error is None:
             return result
         raise error from (RuntimeError(trace) if trace else None)
@@ -143,11 +143,11 @@ class Worker:
             process.stdin.flush()
             reply.set_result(pickle.load(process.stdout))
         except (EOFError, OSError, pickle.UnpicklingError):
-            reply.set_exception(self._death(process.wait(), log))
+            reply.set_exception(self._crash_error(process.wait(), log))
         except Exception as error:
             reply.set_exception(error)
 
-    def _death(self, status: int, log: Blob) -> ModelError:
+    def _crash_error(self, status: int, log: Blob) -> ModelError:
         last_lines: list[str] = []
         with suppress(OSError):  # at exit, the log goes first
             last_lines = log.path.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]

@@ -13,7 +13,7 @@ from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.schema import TENSOR_TYPES, OperatorCodes, SchemaObject, fb
 
-_LEAST_HALF = np.finfo(np.float16).smallest_subnormal
+_SMALLEST_SCALE = np.finfo(np.float16).smallest_subnormal
 """XNNPACK refuses a scale of 0."""
 
 
@@ -41,7 +41,7 @@ class Draft:
         if id(integers) not in self._packed:
             self._packed[id(integers)] = (
                 packed_int4(integers),
-                np.maximum(steps.scale.astype(np.float16), _LEAST_HALF),
+                np.maximum(steps.scale.astype(np.float16), _SMALLEST_SCALE),
             )
         return self._packed[id(integers)]
 

@@ -132,7 +132,7 @@ class TfliteFile(ModelFile):
 
     @cached_property
     def state(self) -> tuple[TensorSpec, ...]:
-        return self._state_behind(self.interface)
+        return self._state_of(self.interface)
 
     @cached_property
     def signatures(self) -> Mapping[str, Signature]:
@@ -146,7 +146,7 @@ class TfliteFile(ModelFile):
             interface.signature or DEFAULT_SIGNATURE: Signature(
                 tuple(port.spec for port in interface.inputs),
                 tuple(port.spec for port in interface.outputs),
-                self._state_behind(interface),
+                self._state_of(interface),
             )
             for interface in interfaces.values()
         }
@@ -163,10 +163,10 @@ class TfliteFile(ModelFile):
         """A flatbuffer of just the default signature, and of what that runs."""
         return combine({self.interface.signature or DEFAULT_SIGNATURE: self})
 
-    def _state_behind(self, interface: Interface) -> tuple[TensorSpec, ...]:
+    def _state_of(self, interface: Interface) -> tuple[TensorSpec, ...]:
         if not self._may_keep_state:
             return ()
-        return tuple(self._variables_behind(interface, self._is_alone).state.values())
+        return tuple(self._variables_of(interface, self._is_alone).state.values())
 
     @property
     def _may_keep_state(self) -> bool:
@@ -180,9 +180,9 @@ class TfliteFile(ModelFile):
 
     @cached_property
     def variables(self) -> Variables:
-        return self._variables_behind(self.interface, self._is_alone)
+        return self._variables_of(self.interface, self._is_alone)
 
-    def _variables_behind(self, interface: Interface, is_alone: bool) -> Variables:
+    def _variables_of(self, interface: Interface, is_alone: bool) -> Variables:
         with _parsing():
             interfaces = [read_interface(self.root, key) for key in signature_defs(self.root)] or [interface]
             ports = {port.spec.name for one in interfaces for port in one.inputs + one.outputs}
@@ -194,7 +194,7 @@ class TfliteFile(ModelFile):
         """In a signature that the user has chosen, the variables that only the others change."""
         if not (self._is_alone and self._may_keep_state):
             return []
-        shared = self._variables_behind(self.interface, is_alone=False).state
+        shared = self._variables_of(self.interface, is_alone=False).state
         return [name for name in shared if name not in self.variables.state]
 
     @property
@@ -210,15 +210,19 @@ class TfliteFile(ModelFile):
 
     @cached_property
     def app_description(self) -> Description:
-        texts = {key: text for key, text in self._stated.metadata.items() if key != metadata.SCALING_KEY}
-        return replace(self._stated, metadata=texts)
+        texts = {
+            key: text
+            for key, text in self._stored_description.metadata.items()
+            if key != metadata.SCALING_KEY
+        }
+        return replace(self._stored_description, metadata=texts)
 
     @cached_property
     def pixel_scaling(self) -> dict[str, tuple[Array, Array]]:
-        return metadata.pixel_scaling(self._stated)
+        return metadata.pixel_scaling(self._stored_description)
 
     @cached_property
-    def _stated(self) -> Description:
+    def _stored_description(self) -> Description:
         with _parsing():
             names = [self.root.Metadata(index).Name() for index in range(self.root.MetadataLength())]
         if metadata.ENTRY.encode() not in names:  # settled without unpacking the file

@@ -95,6 +95,5 @@ def recurrent(
     unrolled_steps: int,
 ) -> list[Value]:
     activations = [ops.sigmoid if name == "Sigmoid" else ops.tanh for name in USUAL_ACTIVATIONS[cell]]
-    return Cell(cell, weight, recurrence, bias, activations, reset_after).run(
-        x, list(state), None, unrolled_steps
-    )
+    layer = Cell(cell, weight, recurrence, bias, activations, reset_after)
+    return layer.run(x, list(state), None, unrolled_steps)

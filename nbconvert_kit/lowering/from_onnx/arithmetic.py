@@ -9,7 +9,7 @@ import numpy as np
 from nbconvert_kit.hub.values import PLAIN_DTYPES
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.formulas import arithmetic as formulas
-from nbconvert_kit.lowering.from_onnx.registry import RULES, Setting, one, rule
+from nbconvert_kit.lowering.from_onnx.registry import RULES, Setting, rule, single_number
 from nbconvert_kit.lowering.graph import BOOL, BUILDERS, FLOAT, INT, UnsupportedError, Value, constant
 
 _DIRECT = "Neg Sqrt Exp Log Sin Cos Atan Tanh Erf Sigmoid Softplus HardSwish Not Floor Ceil Round Where"
@@ -132,9 +132,9 @@ def clip(x: Value, min: Setting = None, max: Setting = None) -> Value:
 
 def _bound(setting: Setting, infinity: float) -> float:
     """Exporters write the largest float for "no bound"."""
-    if setting is None or one(setting) * math.copysign(1, infinity) >= np.finfo(FLOAT).max:
+    if setting is None or single_number(setting) * math.copysign(1, infinity) >= np.finfo(FLOAT).max:
         return infinity
-    return float(one(setting))
+    return float(single_number(setting))
 
 
 @rule("Relu")

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from nbconvert_kit.lowering import ops
-from nbconvert_kit.lowering.from_onnx.registry import RULES, Setting, Traced, one, rule, sizes
+from nbconvert_kit.lowering.from_onnx.registry import RULES, Setting, Traced, rule, single_number, sizes
 from nbconvert_kit.lowering.graph import UnsupportedError, Value, constant
 from nbconvert_kit.lowering.sizes import fixed
 
@@ -98,19 +98,19 @@ RULES.update(
 @rule("SequenceAt")
 def sequence_at(items: Values, position: Value) -> Value:
     if position.data is not None:
-        return items[one(position)]
+        return items[single_number(position)]
     return ops.gather(ops.stack(items), ops.from_end(ops.reshape(position, ()), len(items)), axis=0)
 
 
 @rule("SequenceInsert")
 def sequence_insert(items: Values, item: Value, position: Value | None = None) -> list[Values]:
-    at = len(items) if position is None else one(position)
+    at = len(items) if position is None else single_number(position)
     return [[*items[:at], item, *items[at:]]]
 
 
 @rule("SequenceErase")
 def sequence_erase(items: Values, position: Setting = -1) -> list[Values]:
-    return [[item for index, item in enumerate(items) if index != one(position) % len(items)]]
+    return [[item for index, item in enumerate(items) if index != single_number(position) % len(items)]]
 
 
 @rule("ConcatFromSequence")
@@ -125,7 +125,7 @@ def split_to_sequence(
     if split is not None and split.rank:
         bounds = list(itertools.accumulate(sizes(split), initial=0))
     else:
-        chunk = 1 if split is None else one(split)
+        chunk = 1 if split is None else single_number(split)
         bounds = [*range(0, fixed(x.shape[axis]), chunk), x.shape[axis]]
     parts = [ops.slice_axis(x, axis, start, end) for start, end in itertools.pairwise(bounds)]
     if split is None and not keepdims:

@@ -55,7 +55,7 @@ def evaluate(node: onnx.NodeProto, inputs: Sequence[Traced], opsets: Mapping[str
     """The outputs of a node whose inputs are all constants."""
     from onnx.reference import ReferenceEvaluator
 
-    if node.op_type == "Multinomial":
+    if node.op_type == "Multinomial":  # it is random, so its result is no constant
         return None
     feeds = {name: value.data for name, value in zip(node.input, inputs, strict=True) if name}
     try:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.from_onnx.arithmetic import convert_to
-from nbconvert_kit.lowering.from_onnx.registry import one, rule
+from nbconvert_kit.lowering.from_onnx.registry import rule, single_number
 from nbconvert_kit.lowering.graph import BOOL, FLOAT, Dim, UnsupportedError, Value
 
 
@@ -55,7 +55,7 @@ def dropout(
     is_test: int = 0,
 ) -> list[Value]:
     ratio = 0.5 if ratio is None else ratio
-    if not one(training) or not one(ratio):
+    if not single_number(training) or not single_number(ratio):
         return [x, ops.full(x.shape, True, BOOL)]
-    kept = _noise(x.shape, seed) >= one(ratio)
-    return [x * ops.cast(kept, FLOAT) * (1 / (1 - one(ratio))), kept]
+    kept = _noise(x.shape, seed) >= single_number(ratio)
+    return [x * ops.cast(kept, FLOAT) * (1 / (1 - single_number(ratio))), kept]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.formulas.arithmetic import running, truncated_divide
-from nbconvert_kit.lowering.from_onnx.registry import RULES, Setting, axes_of, numbers, one, rule
+from nbconvert_kit.lowering.from_onnx.registry import RULES, Setting, axes_of, numbers, rule, single_number
 from nbconvert_kit.lowering.graph import BOOL, FLOAT, INT, UnsupportedError, Value
 
 Reduce = Callable[[Value, Sequence[int]], Value]
@@ -76,7 +76,7 @@ def _position(find: Callable[[Value, int], Value]) -> Callable[..., Value]:
 
 def _accumulation(accumulate: Callable[[Value, int], Value], neutral: int) -> Callable[..., Value]:
     def apply(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-        along = one(axis) % x.rank
+        along = single_number(axis) % x.rank
         reversed_axes = [along] if reverse else []
         x = ops.reverse(x, axes=reversed_axes)
         if exclusive:

@@ -24,7 +24,7 @@ rule = RULES.entry
 
 
 def numbers(setting: Setting) -> list[Number]:
-    """A list that must be known now."""
+    """A list that must be known while converting."""
     if not isinstance(setting, Value):
         return list(setting)
     if setting.data is None:
@@ -32,8 +32,8 @@ def numbers(setting: Setting) -> list[Number]:
     return setting.data.ravel().tolist()
 
 
-def one(setting: Setting) -> Number:
-    """A single number that must be known now."""
+def single_number(setting: Setting) -> Number:
+    """It must be known while converting."""
     return setting.item() if isinstance(setting, Value) else setting
 
 

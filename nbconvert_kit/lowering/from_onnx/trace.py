@@ -130,7 +130,7 @@ class _Tracer:
 
     def _input(self, spec: TensorSpec) -> Traced:
         if spec.dtype is None or not is_plain_type(spec.dtype):
-            self.refusals.add("Input", spec.name, _type_objection(spec))
+            self.refusals.add("Input", spec.name, _type_error(spec))
             return _BLOCKED
         if spec.shape is None:
             message = (
@@ -149,7 +149,7 @@ class _Tracer:
         if value is _BLOCKED:
             return value
         if type(value) is not Value or not (spec.dtype is None or is_plain_type(spec.dtype)):
-            self.refusals.add("Output", spec.name, _type_objection(spec))
+            self.refusals.add("Output", spec.name, _type_error(spec))
             return _BLOCKED
         return ops.cast(value, self._held(spec.dtype or value.dtype))
 
@@ -230,7 +230,8 @@ class _Tracer:
             "outputs": max(index + 1 for index, name in enumerate(node.output) if name),
             "unrolled_steps": scope.unrolled_steps,
         }
-        settings.update((key, context[key]) for key in context.keys() & _keywords(rule))
+        for key in context.keys() & _keywords(rule):
+            settings[key] = context[key]
         while inputs and inputs[-1] is None:
             inputs.pop()
         results = rule(*inputs, **settings)
@@ -287,13 +288,13 @@ class _Tracer:
         raise UnsupportedError(f"{domain}is not supported")
 
 
-class _TypeObjection(UnsupportedError):
+class _UnsupportedTypeError(UnsupportedError):
     code = "unsupported-type"
 
 
-def _type_objection(spec: TensorSpec) -> UnsupportedError:
+def _type_error(spec: TensorSpec) -> UnsupportedError:
     kind = "a sequence, map or optional" if spec.dtype is None else f"of type {spec.dtype}"
-    return _TypeObjection(f"is {kind}, and only tensors of numbers or bools convert")
+    return _UnsupportedTypeError(f"is {kind}, and only tensors of numbers or bools convert")
 
 
 def _opsets(holder: "ModelProto | FunctionProto") -> dict[str, int]:

@@ -39,7 +39,7 @@ __all__ = [
     "sigmoid", "sign", "sin", "softplus", "sqrt", "tanh", "where",
 ]  # fmt: skip
 
-ELEMENTWISE: set[str] = {"Cast", "Where"}
+ELEMENTWISE: set[str] = {"Cast", "RoundedAsItRuns", "Where"}
 _COMMUTATIVE = ("Add", "Mul", "Max", "Min", "Equal", "And", "Or")
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
@@ -142,6 +142,7 @@ def _gelu(x: Array, approximate: bool) -> Array:
 
 _absolute = _unary("Abs", np.abs)
 negative = _unary("Neg", np.negative)
+logical_not = _unary("Not", np.logical_not)
 _sign = _unary("Sign", np.sign)
 floor = _unary("Floor", np.floor)
 ceil = _unary("Ceil", np.ceil)
@@ -171,12 +172,9 @@ rounded = _unary(
 
 @core("RoundedAsItRuns")
 def rounded_as_it_runs(x: Value) -> Value:
-    """To 256 steps that span its values. Only a target whose layers do that themselves keeps it."""
+    """Dynamic quantization, to 256 steps that span its values. Kept only by a target whose layers do it."""
     return make("RoundedAsItRuns", [x], x.dtype, x.shape)
 
-
-ELEMENTWISE.add("RoundedAsItRuns")
-logical_not = _unary("Not", np.logical_not)
 
 add = _binary("Add", np.add, neutral=0)
 subtract = _binary("Sub", np.subtract, neutral=0)
