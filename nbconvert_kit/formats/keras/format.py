@@ -6,11 +6,11 @@ from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.formats.format import Format
 
 if TYPE_CHECKING:
-    from nbconvert_kit.formats.keras import edits, either, findings, load, to_onnx, write
+    from nbconvert_kit.formats.keras import edits, findings, load, runtime, to_onnx, write
     from nbconvert_kit.formats.keras.model import KerasFile
 else:
-    edits, either, findings, load, to_onnx, write = lazy_modules(
-        __package__, "edits", "either", "findings", "load", "to_onnx", "write"
+    edits, findings, load, runtime, to_onnx, write = lazy_modules(
+        __package__, "edits", "findings", "load", "runtime", "to_onnx", "write"
     )
 
 FORMAT: "Format[KerasFile]" = Format(
@@ -24,7 +24,7 @@ FORMAT: "Format[KerasFile]" = Format(
     diagnoser=findings,
     editor=edits,
     translator=to_onnx,
-    runtimes=either,
+    runtimes=runtime,
     writer=write,
     is_trainable=True,
 )

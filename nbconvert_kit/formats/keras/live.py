@@ -62,7 +62,8 @@ def _traced(model: KerasModel, inputs: Mapping[str, object]) -> ModelFile:
     folder = Blob()
     nest, specs = _interface(model, inputs)
     try:
-        watching.trace(model, folder.path, specs, nest=nest)
+        traced = watching.trace(model, watching.placeholders(specs), nest=nest)
+        watching.write_trace(model, traced, folder.path, specs)
     except ModelError:
         raise
     except Exception as error:

@@ -1,19 +1,25 @@
 """Runs a model in Keras."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from nbconvert_kit.core.runtime import Runtime
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.formats.keras.model import KerasFile
 from nbconvert_kit.formats.keras.workers import KERAS, worker
 
+if TYPE_CHECKING:
+    from nbconvert_kit.formats.keras.code_file import KerasCode
+
 
 def start() -> None:
     KERAS.start()
 
 
-def runtime_for(file: KerasFile) -> Runtime:
-    return KerasRuntime(file)
+def runtime_for(file: KerasFile | KerasCode) -> Runtime:
+    return KerasRuntime(file) if isinstance(file, KerasFile) else file.runtime
 
 
 class KerasRuntime(Runtime):

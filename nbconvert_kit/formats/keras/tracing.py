@@ -25,8 +25,8 @@ class Trace:
 def trace(file: KerasFile, *, fused_layers: bool = False, allow_tables: bool = False) -> Trace:
     """`fused_layers` gives a graph that can only be translated, and `allow_tables` one that must be cut."""
     folder = Blob()
-    outputs = list(file.architecture.outputs)
-    names = worker.trace(
+    outputs = tuple(file.architecture.outputs)
+    names = worker.write_trace(
         file.recipe, folder.path, file.inputs, outputs, fused_layers=fused_layers, allow_tables=allow_tables
     )
     return Trace(tensorflow.load.open_trace(folder), names)

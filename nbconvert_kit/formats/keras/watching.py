@@ -1,10 +1,11 @@
-"""Calls a live Keras 2 or 3 model, and notes what each of its layers returns."""
+"""Traces a live Keras 2 or 3 model, and notes what each of its layers returns."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -26,10 +27,6 @@ def as_argument(model: KerasModel, inputs: Sequence[Tensor | Array], nest: Nest 
     if nest is None:
         nest = getattr(model, "input", None)
     return inputs[0] if nest is None else tf.nest.pack_sequence_as(nest, list(inputs))
-
-
-def infer(model: KerasModel, inputs: Sequence[Tensor], nest: Nest = None) -> Nest:
-    return model(as_argument(model, inputs, nest), training=False)
 
 
 def _is_model(layer: KerasLayer) -> bool:
@@ -59,7 +56,7 @@ def state_variables(model: KerasModel, scope: str = "") -> dict[str, Variable]:
 
 
 @contextmanager
-def watched(model: KerasModel) -> Iterator[dict[str, Tensor]]:
+def _watched(model: KerasModel) -> Iterator[dict[str, Tensor]]:
     """Yields a dict that the next call of the model fills with tensors, named as in its outline."""
     seen: dict[str, Tensor] = {}
     call_counts: Counter[tuple[str, str]] = Counter()
@@ -92,7 +89,7 @@ def watched(model: KerasModel) -> Iterator[dict[str, Tensor]]:
         yield seen
 
 
-def of_graph(seen: Mapping[str, Tensor], graph: tf.Graph) -> dict[str, Tensor]:
+def _of_graph(seen: Mapping[str, Tensor], graph: tf.Graph) -> dict[str, Tensor]:
     """Without what a layer made inside a loop or a branch, and without sparse or ragged results."""
     return {
         name: tensor
@@ -116,42 +113,67 @@ def replaced_calls(replacements: Sequence[tuple[KerasLayer, LayerCall]]) -> Iter
                 layer.__dict__["call"] = own_call
 
 
+class Traced(NamedTuple):
+    """A model as a graph."""
+
+    function: tf.types.experimental.ConcreteFunction
+    fetched: list[str]
+    """The tensors that `function` returns, in a list."""
+    names: dict[str, str]
+    """The name in the graph of each layer's result."""
+
+
 def trace(
     model: KerasModel,
-    folder: Path,
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[str] | None = None,
+    inputs: Sequence[tf.TensorSpec],
+    outputs: Sequence[str] = (),
+    wanted: Sequence[str] = (),
     *,
     nest: Nest = None,
     autograph: bool = True,
-    allow_tables: bool = False,
-) -> dict[str, str]:
-    """Write the model's graph, and return the name in it of each layer's result."""
-    if unknown := [spec.name for spec in inputs if spec.shape is None]:
-        raise ModelError(
-            f"The model doesn't say what shape {unknown[0]!r} has. "
-            f"Pass it, as in nk.load(..., inputs={{{unknown[0]!r}: [None, 224, 224, 3]}})."
-        )
-    output_names = list(outputs or ())
+) -> Traced:
+    """`outputs` names the model's own. It fetches them, or those of `wanted` that no loop or branch hides."""
+    fetched: list[str] = []
 
     def serve(*tensors: Tensor) -> list[Tensor]:
-        results = infer(model, tensors, nest)
-        if not output_names:
-            output_names.extend(_output_names(model, results))
-        return tf.nest.flatten(results)
+        results = model(as_argument(model, tensors, nest), training=False)
+        output_names = outputs or _output_names(model, results)
+        known = _of_graph(seen, tensors[0].graph)
+        known.update(zip(output_names, tf.nest.flatten(results), strict=True))
+        fetched[:] = [name for name in wanted or output_names if name in known]
+        return [known[name] for name in fetched]
 
-    with watched(model) as seen:
-        function = tf.function(serve, autograph=autograph).get_concrete_function(*map(placeholder, inputs))
+    with _watched(model) as seen:
+        function = tf.function(serve, autograph=autograph).get_concrete_function(*inputs)
+    names = {name: tensor.name.removesuffix(":0") for name, tensor in _of_graph(seen, function.graph).items()}
+    return Traced(function, fetched, names)
+
+
+def write_trace(
+    model: KerasModel,
+    traced: Traced,
+    folder: Path,
+    inputs: Sequence[TensorSpec],
+    *,
+    allow_tables: bool = False,
+) -> None:
+    function, outputs, _ = traced
     input_names = [spec.name for spec in inputs]
     state_names = {id(variable.handle): name for name, variable in state_variables(model).items()}
-    trace_to(
-        folder, function, input_names, output_names, allow_tables=allow_tables, variable_names=state_names
-    )
-    return {name: tensor.name.removesuffix(":0") for name, tensor in of_graph(seen, function.graph).items()}
+    trace_to(folder, function, input_names, outputs, allow_tables=allow_tables, variable_names=state_names)
 
 
-def placeholder(spec: TensorSpec) -> tf.TensorSpec:
-    shape = [size if isinstance(size, int) else None for size in spec.shape or ()]
+def placeholders(inputs: Sequence[TensorSpec]) -> tuple[tf.TensorSpec, ...]:
+    return tuple(map(_placeholder, inputs))
+
+
+def _placeholder(spec: TensorSpec) -> tf.TensorSpec:
+    if spec.shape is None:
+        raise ModelError(
+            f"The model doesn't say what shape {spec.name!r} has. "
+            f"Pass it, as in nk.load(..., inputs={{{spec.name!r}: [None, 224, 224, 3]}})."
+        )
+    shape = [size if isinstance(size, int) else None for size in spec.shape]
     if spec.dtype is None:  # the one type of Keras's that NumPy lacks
         return tf.TensorSpec(shape, tf.bfloat16)
     return tf.TensorSpec(shape, spec.dtype)

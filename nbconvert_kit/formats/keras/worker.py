@@ -2,7 +2,7 @@
 
 import gc
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
@@ -19,15 +19,15 @@ from nbconvert_kit.core.garbage_collection import defer_full_gc
 from nbconvert_kit.core.specs import Array, Results, Size, TensorSpec
 from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.formats.keras import encoding_tracing, fused_layer_tracing, watching
-from nbconvert_kit.formats.keras.aliases import KerasModel, Tensor
+from nbconvert_kit.formats.keras.aliases import KerasModel
 from nbconvert_kit.formats.keras.defaults import without_unset_keys
 from nbconvert_kit.formats.keras.opening import Recipe, open_model
+from nbconvert_kit.formats.keras.watching import Traced
 
 KEPT_BYTES = 500_000_000
 """A larger model is opened anew for each call, so that other runtimes have the memory in between."""
 
 Names = tuple[str, ...]
-Function = Callable[..., dict[str, Tensor]]
 
 _cached_model = lru_cache(maxsize=2)(open_model)
 
@@ -45,7 +45,7 @@ def _opened(recipe: Recipe) -> Iterator[KerasModel]:
     finally:
         if recipe.path.stat().st_size > KEPT_BYTES:
             _cached_model.cache_clear()
-            _cached_function.cache_clear()
+            _cached_trace.cache_clear()
             gc.collect()
 
 
@@ -96,10 +96,10 @@ def run(
     with _opened(recipe) as model, _optimizer_off():
         for arrays in progress.each(calls):
             specs = _specs_to_trace(recipe, inputs, arrays, calls[0])
-            function = _cached_function(recipe, specs, outputs, wanted)
+            traced = _cached_trace(recipe, watching.placeholders(specs), outputs, wanted)
             with _state_restored(model):
-                results = function(*map(tf.constant, arrays))
-            rows.append({name: np.asarray(results[name]) for name in wanted if name in results})
+                tensors = traced.function(*map(tf.constant, arrays))
+            rows.append(dict(zip(traced.fetched, map(np.asarray, tensors), strict=True)))
     return rows
 
 
@@ -125,48 +125,41 @@ def _specs_to_trace(
     return tuple(specs)
 
 
-def _function(recipe: Recipe, inputs: tuple[TensorSpec, ...], outputs: Names, wanted: Names) -> Function:
-    """Gives those of the `wanted` tensors that exist outside of any loop or branch."""
-    model = _cached_model(recipe)
-
-    def compute(*tensors: Tensor) -> dict[str, Tensor]:
-        results = tf.nest.flatten(watching.infer(model, tensors))
-        known = watching.of_graph(seen, tensors[0].graph) | dict(zip(outputs, results, strict=True))
-        return {name: known[name] for name in wanted if name in known}
-
-    with watching.watched(model) as seen:
-        function = tf.function(compute, autograph=recipe.has_code)
-        return function.get_concrete_function(*map(watching.placeholder, inputs))
+def _trace(recipe: Recipe, inputs: tuple[tf.TensorSpec, ...], outputs: Names, wanted: Names) -> Traced:
+    return watching.trace(_cached_model(recipe), inputs, outputs, wanted, autograph=recipe.has_code)
 
 
-_cached_function = lru_cache(maxsize=4)(_function)
+_cached_trace = lru_cache(maxsize=4)(_trace)
 
 
 def latency(recipe: Recipe, arrays: Sequence[Array], outputs: Names) -> float:
-    specs = tuple(TensorSpec("", array.dtype, array.shape) for array in arrays)
     tensors = [tf.constant(array) for array in arrays]
+    inputs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
     with _opened(recipe) as model, _state_restored(model):
-        function = _function(recipe, specs, outputs, outputs)
+        function = _trace(recipe, inputs, outputs, outputs).function
         return median_seconds(lambda: function(*tensors))
 
 
-def trace(
+def write_trace(
     recipe: Recipe,
     folder: Path,
     inputs: Sequence[TensorSpec],
-    outputs: Sequence[str],
+    outputs: Names,
     *,
     fused_layers: bool,
     allow_tables: bool,
 ) -> dict[str, str]:
+    """Returns the name in the graph of each layer's result."""
     with _opened(recipe) as model:
         replacements = []
         if fused_layers:
             replacements = fused_layer_tracing.for_layers_of(model) + encoding_tracing.for_layers_of(model)
+        # With no layer replaced, it is the graph that `run` needs too.
+        trace = _trace if replacements else _cached_trace
         with watching.replaced_calls(replacements):
-            return watching.trace(
-                model, folder, inputs, outputs, autograph=recipe.has_code, allow_tables=allow_tables
-            )
+            traced = trace(recipe, watching.placeholders(inputs), outputs, outputs)
+        watching.write_trace(model, traced, folder, inputs, allow_tables=allow_tables)
+        return traced.names
 
 
 def save_as(recipe: Recipe, path: Path) -> None:

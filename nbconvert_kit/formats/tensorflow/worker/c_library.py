@@ -1,4 +1,4 @@
-"""Sessions through TensorFlow's stable C API, which loads in a tenth of the Python package's time."""
+"""Sessions through TensorFlow's stable C API, which loads much faster than the Python package."""
 
 import ctypes
 import functools

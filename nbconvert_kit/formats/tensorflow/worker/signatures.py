@@ -6,11 +6,13 @@ from pathlib import Path
 import tensorflow as tf
 
 from nbconvert_kit.core import progress
+from nbconvert_kit.core.garbage_collection import defer_full_gc
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.formats.tensorflow.worker.python_package import as_array, explained
 
 
+@defer_full_gc()
 def call(
     folder: Path,
     tags: Sequence[str],
