@@ -60,6 +60,21 @@ def calls_for(module: torch.nn.Module, inputs: Nested, free: Free | None) -> lis
     return list(_with_examples(call, specs))
 
 
+def are_shapes(inputs: Nested) -> bool:
+    """Whether it is `{name: shape}`, with no word of types."""
+    return isinstance(inputs, Mapping) and all(_is_shape(value, False) for value in inputs.values())
+
+
+def typed_like(shapes: Mapping[str, Nested], example: Mapping[str, Nested]) -> dict[str, Nested]:
+    """Each shape with the type that it has in the model's own example, and that example's flags."""
+    inputs = {name: value for name, value in example.items() if isinstance(value, bool)}
+    for name, shape in shapes.items():
+        own = example.get(name)
+        dtype = _array(name, own).dtype if _is_array(own) else np.dtype("float32")
+        inputs[name] = TensorSpec(name, dtype, shape_of(shape, name))
+    return inputs
+
+
 def signature_of(module: torch.nn.Module) -> inspect.Signature:
     if not isinstance(module, torch.jit.ScriptModule):
         return inspect.signature(module.forward)

@@ -46,6 +46,7 @@ class FreeSizeError(ModelError):
 @dataclass(frozen=True)
 class Case:
     file: OnnxFile
+    trace: Trace
     conditions: Sequence[Condition]
     """Where these hold, this case is chosen over earlier ones. The first case has none."""
 
@@ -126,15 +127,15 @@ class _Explorer:
         self._module, self._call, self._max_cases = module, call, max_cases
         self.cases: list[Case] = []
         self.samples: list[Feeds] = []
-        self._traces: list[tuple[Trace, list[Condition]]] = []
-        self._pending: deque[tuple[Trace, list[Condition]]] = deque()
+        self._traces: list[Trace] = []
+        self._pending: deque[Trace] = deque()
         self._tried: dict[tuple[int, ...], bool] = {}
         """For each set of sizes: whether the module took them."""
         self._operator_runs = 0
         self._tolerance = SAME_RESULT
 
     def explore(self, first: Trace, sample: Feeds) -> None:
-        self.cases.append(Case(export_trace(first, self._module, self._call), ()))
+        self.cases.append(Case(export_trace(first, self._module, self._call), first, ()))
         if not first.sizes:
             return
         error = self._error(self.cases[0].file, sample, calling.run(self._module, self._call, sample))
@@ -144,16 +145,16 @@ class _Explorer:
             self.samples.append(sample)
         self._remember(first)
         while self._pending:
-            traced, conditions = self._pending.popleft()
+            traced = self._pending.popleft()
+            conditions = traced.conditions
             for index, condition in enumerate(conditions):
                 if is_comparable or condition.is_branch or set(condition.axes) & first.fixed_axes:
                     self._break(condition, conditions[:index], traced)
         self._refuse_fixed_axes(first)
 
     def _remember(self, traced: Trace) -> None:
-        conditions = traced.conditions
-        self._traces.append((traced, conditions))
-        self._pending.append((traced, conditions))
+        self._traces.append(traced)
+        self._pending.append(traced)
 
     def _break(self, condition: Condition, earlier: Sequence[Condition], traced: Trace) -> None:
         is_optional = not condition.is_branch and not condition.rules_out_one
@@ -163,6 +164,8 @@ class _Explorer:
             is_settled = key in self._tried and not is_untraced
             if is_settled or (is_optional and self._operator_runs >= MAX_OPERATOR_RUNS):
                 continue
+            if condition.is_branch and _takes_same_way(self._chosen(sizes).trace, sizes):
+                continue  # the graph that serves these sizes was made from this very side
             progress.checkpoint()
             if self._is_affordable(traced, sizes):
                 self._tried[key] = self._try(sizes, condition, traced)
@@ -190,7 +193,8 @@ class _Explorer:
         traced = self._trace(sample, condition, origin)
         # Another graph may be right on this sample by chance, unless it is a shortcut for one size.
         is_shortcut = condition.rules_out_one_value or bool(_ones(sizes) - _ones(origin.sizes))
-        if not is_right or not (is_shortcut or traced.code == origin.code):
+        is_known_graph = traced.code in (origin.code, self._chosen(sizes).trace.code)
+        if not is_right or not (is_shortcut or is_known_graph):
             file = self._export(traced, condition)
             if condition.is_branch or self._error(file, sample, expected) <= self._tolerance:
                 self._add(file, traced, condition)
@@ -216,12 +220,7 @@ class _Explorer:
         return True
 
     def _is_traced(self, sizes: Sizes) -> bool:
-        """Whether the module's code took the same way in an earlier trace."""
-        return any(
-            all(condition(sizes) for condition in conditions if condition.is_branch)
-            and _ones(traced.sizes) <= _ones(sizes)
-            for traced, conditions in self._traces
-        )
+        return any(_takes_same_way(traced, sizes) for traced in self._traces)
 
     def _chosen(self, sizes: Sizes) -> Case:
         return next(case for case in reversed(self.cases) if all(test(sizes) for test in case.conditions))
@@ -250,7 +249,7 @@ class _Explorer:
         if list(map(_kind, file.outputs)) != list(map(_kind, self.cases[0].file.outputs)):
             raise self._refusal(condition, "at other sizes its outputs have other ranks or types")
         kept = [test for test in traced.conditions if test.is_branch or not condition.is_branch]
-        self.cases.append(Case(file, [*kept, *map(being_one, sorted(_ones(traced.sizes)))]))
+        self.cases.append(Case(file, traced, [*kept, *map(being_one, sorted(_ones(traced.sizes)))]))
 
     def _error(self, file: OnnxFile, sample: Feeds, expected: Results) -> float:
         with attempt():
@@ -275,10 +274,15 @@ class _Explorer:
         return FreeSizeError("\n".join([*lines, f"Give {listed(axes)} a fixed size."]), axes)
 
     def _refusal(self, condition: Condition, reason: str) -> FreeSizeError:
-        holding = [test for test in self._traces[0][1] if test.is_branch] or [condition]
+        holding = self._traces[0].branches or [condition]
         lines = [f"The module's graph depends on free sizes, and {reason}", "One graph holds where:"]
         lines += [f"  {test}" + (f", at {test.line}" if test.line else "") for test in holding[:8]]
         return FreeSizeError("\n".join([*lines, _advice(self._call, condition.axes)]), condition.axes)
+
+
+def _takes_same_way(traced: Trace, sizes: Sizes) -> bool:
+    """Whether the module's code branches at these sizes as it did in the trace."""
+    return all(branch(sizes) for branch in traced.branches) and _ones(traced.sizes) <= _ones(sizes)
 
 
 def _ones(sizes: Sizes) -> set[str]:

@@ -26,7 +26,11 @@ _registry = functools.cache(ONNXRegistry.from_torchlib)
 
 def export_trace(trace: Trace, module: torch.nn.Module, call: Call, scope: str = "") -> OnnxFile:
     """`scope` starts the name of every tensor but the inputs, the outputs and the module's weights."""
-    with quietly(), mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(_registry)):
+    cached_registry = mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(_registry))
+    # To choose among these kernels, PyTorch tests the batch size, and the module would be run to break that.
+    without_onednn = torch.backends.mkldnn.flags(enabled=False)
+    without_nnpack = torch.backends.nnpack.flags(enabled=False)
+    with quietly(), cached_registry, without_onednn, without_nnpack:
         try:
             # The optimizer would fold each batch norm into its convolution.
             model = torch.onnx.export(

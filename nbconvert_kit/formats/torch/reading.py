@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from nbconvert_kit.core import heap, progress
-from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.core.selection import names_of
 from nbconvert_kit.core.specs import Feeds, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.torch import calling, direct
-from nbconvert_kit.formats.torch.arguments import calls_for
+from nbconvert_kit.formats.torch.arguments import are_shapes, calls_for, typed_like
 from nbconvert_kit.formats.torch.call import Call, Free
 from nbconvert_kit.formats.torch.isolation import has_half_weights
 from nbconvert_kit.formats.torch.model import Export, TorchModule
@@ -37,7 +37,7 @@ MAX_GUESSED_CASES = 2
 def exported(source: Source, inputs: Nested, outputs: object, free: Free | None) -> TorchModule:
     onnx_runtime.WORKER.start()
     module = source.module
-    example = source.example() if inputs is None and source.example else Example(inputs, {})
+    example = _example(source, inputs)
     if free is not None:
         example = Example(example.inputs, free)
     progress.stage("running the module", 0.05)
@@ -62,6 +62,15 @@ def exported(source: Source, inputs: Nested, outputs: object, free: Free | None)
     )
     heap.trim()
     return TorchModule(module, call, export.file.outputs, export)
+
+
+def _example(source: Source, inputs: Nested) -> Example:
+    if source.example and inputs is None:
+        return source.example()
+    if source.example and are_shapes(inputs):
+        with attempt():  # a model that has no example of its own takes float32
+            inputs = typed_like(inputs, source.example().inputs)
+    return Example(inputs, {})
 
 
 def as_run(module: torch.nn.Module, inputs: Sequence[TensorSpec]) -> TorchModule:

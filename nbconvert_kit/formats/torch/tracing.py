@@ -4,6 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from unittest import mock
 
 import torch
@@ -73,6 +74,11 @@ class Trace:
     def conditions(self) -> list[Condition]:
         """What the trace took for granted, in the order in which it did. Translating to ONNX adds more."""
         return conditions_of(self.symbols, self.sizes)
+
+    @cached_property
+    def branches(self) -> list[Condition]:
+        """The conditions that the module's own code tested."""
+        return [condition for condition in self.conditions if condition.is_branch]
 
     @property
     def code(self) -> str:

@@ -64,6 +64,12 @@ def test_a_live_model_needs_no_inputs_and_keeps_the_sizes_that_it_insists_on():
     assert model.comparison.verdict == "agrees" and model.labels == ()
 
 
+def test_bare_shapes_get_the_models_own_types(folder):
+    model = nk.load(folder, inputs={"input_ids": [1, 6], "attention_mask": [1, 6]})
+    assert [str(spec) for spec in model.inputs] == ["input_ids: int64[1, 6]", "attention_mask: int64[1, 6]"]
+    assert model.comparison.verdict == "agrees"
+
+
 def test_a_repositorys_own_code_needs_trust(folder):
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     edit_config(folder, architectures=["Own"], auto_map={"AutoModel": "own.Own", "AutoConfig": "own.Config"})
