@@ -10,8 +10,8 @@ from nbconvert_kit.core.errors import MismatchError, ModelError, attempt
 from nbconvert_kit.core.specs import Feeds, Size, TensorSpec
 from nbconvert_kit.core.state import ExposeState
 from nbconvert_kit.verify.observer import Terms
-from nbconvert_kit.verify.recording import Sampler
 from nbconvert_kit.verify.result import Comparison
+from nbconvert_kit.verify.sampler import Sampler
 
 
 def measured(before: Model, after: Model) -> Model:
@@ -22,7 +22,8 @@ def measured(before: Model, after: Model) -> Model:
         message = f"With its state exposed, the model computes something else: {comparison.reason}"
         raise MismatchError(message, replace(after, comparison=comparison), comparison)
     # A comparison feeds only what both models take, so it doesn't try a size that was just freed.
-    if not comparison.outputs or [s.shape for s in after.inputs] != [s.shape for s in before.inputs]:
+    has_other_shapes = [spec.shape for spec in after.inputs] != [spec.shape for spec in before.inputs]
+    if not comparison.outputs or has_other_shapes:
         failures: list[ModelError] = []
         with attempt(failures):
             _accepted_samples(after, before)
@@ -35,12 +36,13 @@ def measured(before: Model, after: Model) -> Model:
 
 
 def _effect(before: Model, after: Model) -> Comparison:
-    renames = {name for step in after.history[len(before.history) :] for name in step.model.change.origins}
-    if (renames | {spec.name for spec in before.outputs}).isdisjoint(spec.name for spec in after.outputs):
+    traceable = {spec.name for spec in before.outputs}
+    for step in after.history[len(before.history) :]:
+        traceable.update(step.model.change.origins)
+    if traceable.isdisjoint(spec.name for spec in after.outputs):
         return Comparison.not_made("the outputs are other tensors now, so there is nothing to compare.")
-    if before.file.state:
-        return compare_outputs(before, after, None, Terms(is_edit=True))
-    if {spec.dtype for spec in after.inputs} - {spec.dtype for spec in before.inputs}:
+    new_types = {spec.dtype for spec in after.inputs} - {spec.dtype for spec in before.inputs}
+    if new_types and not before.file.state:
         with attempt():  # an input that became uint8 can't hold what suits a float
             return compare_outputs(before, after, _accepted_samples(after, after), Terms(is_edit=True))
     return compare_outputs(before, after, None, Terms(is_edit=True))

@@ -20,7 +20,8 @@ from nbconvert_kit.core.text import byte_size, counted, listed, table
 from nbconvert_kit.display.progress import shown
 from nbconvert_kit.formats import registry
 from nbconvert_kit.inspect.layer_times import LayerTime, by_own_node, by_source_layer
-from nbconvert_kit.verify.recording import Sampler, shapes_of, size_text
+from nbconvert_kit.verify.recording import shapes_of, size_text
+from nbconvert_kit.verify.sampler import Sampler
 
 if TYPE_CHECKING:
     import pandas

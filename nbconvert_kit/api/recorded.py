@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NoReturn
 
-from nbconvert_kit.core.errors import ModelError, UnavailableError, attempt
+from nbconvert_kit.core.errors import ModelError, UnavailableError
 from nbconvert_kit.core.model_file import ModelFile
-from nbconvert_kit.core.op_categories import BRANCHES, has_any
 from nbconvert_kit.core.outline import Node, Outline
 from nbconvert_kit.core.public_call import public_call
 from nbconvert_kit.core.runtime import Runtime
 from nbconvert_kit.core.specs import Array, Feeds, Results, TensorSpec, as_array
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.core.translation import Origin
-from nbconvert_kit.formats import registry
 from nbconvert_kit.verify.check import Check
-from nbconvert_kit.verify.coverage import Branches
+from nbconvert_kit.verify.coverage import Branches, onnx_form_of_branches
+from nbconvert_kit.verify.kept_results import bytes_in, fingerprint
 from nbconvert_kit.verify.observations import Observations
 from nbconvert_kit.verify.observer import Terms
-from nbconvert_kit.verify.pairing import Pairing, UnpairedError, pair, pair_converted
+from nbconvert_kit.verify.pairing import Pairing, UnpairedError, pair
 from nbconvert_kit.verify.result import Comparison
 from nbconvert_kit.verify.runner import Runner
 
@@ -43,7 +43,7 @@ def recorded(inputs: object, outputs: object) -> Recorded:
             f"`inputs` holds {counted(len(samples), 'sample')}, and `outputs` holds {len(results):,}. "
             "Give one `{name: array}` of outputs for each of inputs."
         )
-    if len(set(map(_key, samples))) < len(samples):
+    if len(set(map(fingerprint, samples))) < len(samples):
         raise ModelError("Two recorded samples have the same inputs. Keep one of them.")
     return Recorded(samples, results)
 
@@ -86,15 +86,6 @@ def _form(sample: Feeds) -> dict[str, Hashable]:
     return {name: (value.dtype, value.ndim) for name, value in sample.items()}
 
 
-def _key(sample: Feeds) -> Hashable:
-    """Equal for samples of the same values."""
-    parts = []
-    for name, value in sorted(sample.items()):
-        content = tuple(value.flat) if value.dtype.kind == "O" else value.tobytes()
-        parts.append((name, value.shape, hash(content)))
-    return tuple(parts)
-
-
 def _specs(samples: Sequence[Feeds]) -> tuple[TensorSpec, ...]:
     """A size that differs between the samples is free."""
     specs = []
@@ -123,7 +114,7 @@ class Recorded(ModelFile):
 
     @property
     def size(self) -> int:
-        return sum(value.nbytes for arrays in self.samples + self.results for value in arrays.values())
+        return sum(map(bytes_in, self.samples + self.results))
 
     @cached_property
     def outline(self) -> Outline:
@@ -155,13 +146,13 @@ class _Replay(Runtime):
     kind = "third party"
 
     def __init__(self, recording: Recorded) -> None:
-        self._results = dict(zip(map(_key, recording.samples), recording.results, strict=True))
+        self._results = dict(zip(map(fingerprint, recording.samples), recording.results, strict=True))
 
     def run_saved(self, calls: Sequence[Feeds]) -> list[Results]:
         return self.run(calls)
 
     def run(self, calls: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[Results]:
-        keys = list(map(_key, calls))
+        keys = list(map(fingerprint, calls))
         if tensors is not None or not all(key in self._results for key in keys):
             raise UnavailableError(
                 "A recording holds only the outputs for its own inputs. Record inputs that both models take."
@@ -214,18 +205,13 @@ def compare_recordings(reference: Recorded, candidate: Recorded, terms: Terms) -
 
 def _branches(pairing: Pairing) -> Branches | None:
     """Those of the candidate, since a recording shows none."""
-    candidate = pairing.candidate
-    if has_any(candidate.file.outline, BRANCHES):
-        with attempt():
-            hub = registry.to_onnx(candidate.file)
-            names = {spec.name for spec in hub.file.inputs}
-            bound = {name: value for name, value in candidate.bound.items() if name in names}
-            to_hub = pair_converted(candidate, Runner(hub.file, hub.file, bound), hub.origins)
-            in_hub = {link.reference.name: link.candidate for link in to_hub.inputs + to_hub.outputs}
-            inputs = tuple(replace(link, candidate=in_hub[link.candidate.name]) for link in pairing.inputs)
-            outputs = tuple(replace(link, candidate=in_hub[link.candidate.name]) for link in pairing.outputs)
-            return Branches(Pairing(pairing.reference, to_hub.candidate, inputs, outputs))
-    return None
+    to_onnx = onnx_form_of_branches(pairing.candidate)
+    if to_onnx is None:
+        return None
+    in_onnx = {link.reference.name: link.candidate for link in to_onnx.inputs + to_onnx.outputs}
+    inputs = tuple(replace(link, candidate=in_onnx[link.candidate.name]) for link in pairing.inputs)
+    outputs = tuple(replace(link, candidate=in_onnx[link.candidate.name]) for link in pairing.outputs)
+    return Branches(Pairing(pairing.reference, to_onnx.candidate, inputs, outputs))
 
 
 def _exercised_by_one_sample(comparison: Comparison, results: Results) -> Observations:
@@ -250,7 +236,7 @@ def _gap(seen: Observations, pairing: Pairing) -> str:
     idle = [repr(output.name) for output in seen.outputs if not output.is_exercised]
     if idle:
         return f"{listed(idle, 3)} hardly varies, so it proves nothing. Record more samples, which change it."
-    untaken = [branch for output in seen.outputs for branch in output.missed_branches]
+    untaken = list(chain.from_iterable(output.missed_branches for output in seen.outputs))
     if untaken:
         return f"no recorded sample took {listed(dict.fromkeys(untaken), 3)}. Record samples that do."
     return ""

@@ -12,7 +12,7 @@ from nbconvert_kit.verify.alignment import MAX_PERMUTATIONS, transpositions
 EXPLAINED = 0.1
 """A pattern fits if it leaves less than this share of the difference unexplained."""
 _SORTED_VALUES = 100_000
-_FEWEST_VALUES = 8
+FEWEST_VALUES = 8
 """Any pattern fits fewer."""
 _FITTED_ROWS = 4096
 
@@ -75,7 +75,7 @@ def is_rescaled(expected: Array, actual: Array) -> bool:
         return False
     for channel_axis in {1, expected.ndim - 1}:
         other_axes = tuple(axis for axis in range(expected.ndim) if axis != channel_axis)
-        if expected.size < _FEWEST_VALUES * expected.shape[channel_axis]:
+        if expected.size < FEWEST_VALUES * expected.shape[channel_axis]:
             continue
         with np.errstate(all="ignore"):
             residual = actual - expected * slopes(expected, actual, other_axes)
@@ -93,7 +93,7 @@ def clipping(expected: Array, actual: Array) -> tuple[float, float] | None:
 
 def is_function_of(source: Array, result: Array) -> bool:
     """Whether each value of `result` follows from the one of `source` in its place, by one smooth rule."""
-    if source.shape != result.shape or source.size < _FEWEST_VALUES:
+    if source.shape != result.shape or source.size < FEWEST_VALUES:
         return False
     step = source.size // _SORTED_VALUES + 1
     x, y = (part.ravel()[::step].astype(np.float64) for part in (source, result))

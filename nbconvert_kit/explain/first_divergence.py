@@ -11,7 +11,7 @@ from nbconvert_kit.verify import witnesses
 from nbconvert_kit.verify.result import Comparison, Layer
 from nbconvert_kit.verify.tolerances import SQUASH_ERROR
 
-ROUNDING = {"float32": 1e-5, "float16": 4e-3, "int8": 0.08}
+ROUNDING = {"float32": 1e-5, "float16": 4e-3, "int8": 0.08, "int4": 0.2}
 """The RMS error up to which a layer is as good as its precision allows."""
 NOISE = 4e-6
 """An error that has shrunk to this is lost in float32's rounding."""

@@ -12,6 +12,7 @@ from nbconvert_kit.core.op_categories import MOVES_VALUES, kind
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.explain.causes import divergence_at
+from nbconvert_kit.explain.channel_gains import with_channel_gains
 from nbconvert_kit.explain.error_patterns import is_rescaled
 from nbconvert_kit.explain.first_divergence import NOISE, RISE, ROUNDING, first_faulty_layer
 from nbconvert_kit.explain.matches import CLOSE, Match, MatchedTraces
@@ -31,7 +32,7 @@ def compare_layers(comparison: Comparison, origins: Mapping[str, Origin]) -> Com
         return comparison
     gains = {name: origin.gains for name, origin in origins.items() if origin.gains is not None}
     evidence = replace(comparison.evidence, gains=gains)
-    traces = _matched_traces(evidence, origins)
+    traces = _matched_traces(evidence, origins, comparison.precision)
     progress.stage("measuring the layers", 0.9)
     measured = {name: errors(*traces.values(name)) for name in traces.matches}
     wrong_outputs = [output.name for output in comparison.outputs if output.problem]
@@ -68,7 +69,7 @@ def _as_reported(layers: list[Layer], comparison: Comparison, divergence: Diverg
     return reported
 
 
-def _matched_traces(evidence: Evidence, origins: Mapping[str, Origin]) -> MatchedTraces:
+def _matched_traces(evidence: Evidence, origins: Mapping[str, Origin], precision: str) -> MatchedTraces:
     pairing = evidence.pairing
     progress.stage("running every layer", 0.8)
     with Background() as background:
@@ -77,6 +78,8 @@ def _matched_traces(evidence: Evidence, origins: Mapping[str, Origin]) -> Matche
         reference = wait(running)
     inputs = {link.candidate.name: link.reference.name for link in pairing.inputs}
     matches = match_tensors(reference, candidate, origins, inputs)
+    if precision in ("int8", "int4") and not origins:
+        matches = with_channel_gains(MatchedTraces(reference, candidate, matches))
     # The outputs are paired and lined up already, and are taken as the verdict saw them.
     reference_outputs: dict[str, Array] = {}
     candidate_outputs: dict[str, Array] = {}

@@ -30,6 +30,7 @@ NEIGHBOURS = 12
 """And how many from just after the last match."""
 _SEARCHED_NODES = 60
 _SEARCHED_FOR_GAINS = 12
+_ROUNDS = frozenset({"quantize", "dequantize", "quantizelinear", "dequantizelinear"})
 _PROPORTIONAL = 0.99995
 """The correlation of tensors that differ only by a scale and an offset."""
 
@@ -77,7 +78,7 @@ class _Matcher:
             work = max((self._work.get(name, ()) for name in node.inputs), key=_kernel_count)
             for name in node.outputs:
                 self._anchors[name] = anchors
-                self._work[name] = (*work[-_SEARCHED_NODES:], family(node))
+                self._work[name] = (*work[-_SEARCHED_NODES:], _family(node))
                 match = self._match(name) if name in self._candidate.values else None
                 if match:
                     self._keep(match)
@@ -184,13 +185,13 @@ class _Matcher:
         if len(following) != 1 or activates(self._reference.producers[match.tensor]):
             return match
         [node] = following
-        if family(node) != "activation" or node.outputs[0] not in self._reference.values:
+        if _family(node) != "activation" or node.outputs[0] not in self._reference.values:
             return match
         return self._measured(node.outputs[0], match.candidate_tensor, "structure")
 
     def _by_moved_gain(self, name: str, twins: Iterable[str]) -> Match | None:
         """Converters fold a later scale, such as attention's, into the weights of an earlier product."""
-        if family(self._candidate.producers[name]) not in ("product", "window"):
+        if _family(self._candidate.producers[name]) not in ("product", "window"):
             return None
         shape = self._candidate.values[name].shape
         options = []
@@ -207,11 +208,11 @@ class _Matcher:
         """The constants by which the reference goes on to multiply a tensor, or its product with another."""
 
         def is_linear(node: Node) -> bool:
-            return family(node) in ("move", "product") or kind(node) in ("mul", "div")
+            return _family(node) in ("move", "product") or kind(node) in ("mul", "div")
 
         gains = []
         for node, operand in islice(readers(self._reference.outline, twin, is_linear), _SEARCHED_FOR_GAINS):
-            if family(node) == "arithmetic" and is_linear(node):
+            if _family(node) == "arithmetic" and is_linear(node):
                 gain = self._ratio(node.outputs[0], operand)
                 gains += [gain, gain * gain] if gain else []  # queries and keys may each take its root
         return gains
@@ -235,24 +236,24 @@ class _Matcher:
     def _is_like_work(self, name: str, twin: str, twin_work: Work) -> bool:
         node, twin_node = self._candidate.producers[name], self._reference.producers[twin]
         is_taken = twin in self._matches and self._matches[twin].distance < CLOSE
-        if is_taken or "move" in (family(node), family(twin_node)):
+        if is_taken or "move" in (_family(node), _family(twin_node)):
             return False
         # A large kernel may be split into a sum of smaller ones, none of which is the layer.
         if _summed_operands(self._candidate, name) == 2 and not self._is_summed_later(twin):
             return False
-        if family(node) == "arithmetic" and family(twin_node) == "activation":
+        if _family(node) == "arithmetic" and _family(twin_node) == "activation":
             return True  # spelled out
         starts_alike = _kernel_count(twin_work) > 0 and self._work[name][0] in twin_work
-        return (family(node) in twin_work or starts_alike) and activates(node) == activates(twin_node)
+        return (_family(node) in twin_work or starts_alike) and activates(node) == activates(twin_node)
 
     def _is_summed_later(self, twin: str) -> bool:
         """Whether the reference adds the tensor to another before its next kernel."""
-        ahead = readers(self._reference.outline, twin, lambda node: not _kernel_count((family(node),)))
+        ahead = readers(self._reference.outline, twin, lambda node: not _kernel_count((_family(node),)))
         return any(_addends(self._reference, node) == 2 for node, _ in islice(ahead, _SEARCHED_NODES))
 
     def _is_regrouped(self, match: Match) -> bool:
         """Converters move scales and offsets about, which leaves steps that the reference never takes."""
-        if match.alignment is None or family(self._reference.producers[match.tensor]) != "arithmetic":
+        if match.alignment is None or _family(self._reference.producers[match.tensor]) != "arithmetic":
             return False
         expected = self._probe(match.tensor, match.alignment.reference_order)
         actual = probe(self._candidate.values[match.candidate_tensor], match.alignment.candidate_order)
@@ -280,7 +281,7 @@ class _Matcher:
             node = self._reference.producers[twin]
             operands = [name for name in node.inputs if name in work or position.get(name, -1) > start]
             if operands and all(name in work for name in operands):
-                work[twin] = (*max((work[name] for name in operands), key=_kernel_count), family(node))
+                work[twin] = (*max((work[name] for name in operands), key=_kernel_count), _family(node))
         return work
 
     def _lookalikes(self, value: Array) -> list[str]:
@@ -321,8 +322,8 @@ class _Matcher:
 
 def _summed_operands(trace: Trace, tensor: str) -> int:
     """If the tensor's only use is in an addition, how many operands of that are computed. Otherwise 0."""
-    ahead = readers(trace.outline, tensor, lambda node: family(node) == "move")
-    users = list(islice((node for node, _ in ahead if family(node) != "move"), 2))
+    ahead = readers(trace.outline, tensor, lambda node: _family(node) == "move")
+    users = list(islice((node for node, _ in ahead if _family(node) != "move"), 2))
     return _addends(trace, users[0]) if len(users) == 1 else 0
 
 
@@ -330,6 +331,11 @@ def _addends(trace: Trace, node: Node) -> int:
     if kind(node) not in ("add", "biasadd") or len(node.inputs) != 2:
         return 0
     return sum(name in trace.producers or name in trace.sample for name in node.inputs)
+
+
+def _family(node: Node) -> str:
+    """Rounding is no work of its own here."""
+    return "move" if kind(node) in _ROUNDS else family(node)
 
 
 def _kernel_count(work: Work) -> int:

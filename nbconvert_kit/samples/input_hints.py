@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from nbconvert_kit.core.model_file import ModelFile
+from nbconvert_kit.core.model_file import ModelFile, cached
 from nbconvert_kit.core.op_categories import (
     ARITHMETIC,
     COMPARES,
@@ -35,6 +35,7 @@ class Role:
     """For ids, the number of rows; for a choice, the constants that the graph compares it with."""
 
 
+@cached
 def role_of(file: ModelFile, spec: TensorSpec) -> Role:
     dtype = spec.dtype or np.dtype("float32")
     name, is_scalar = spec.name.lower(), spec.shape in ((), (1,))

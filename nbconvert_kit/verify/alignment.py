@@ -1,7 +1,7 @@
 """Lines up two tensors that hold the same values in other layouts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice, permutations
 
@@ -23,6 +23,8 @@ class Alignment:
     candidate_order: Order | None = None
     gain: float = 1.0
     """A constant by which the candidate has multiplied its values already, and the reference does later."""
+    channel_gains: Array | None = field(default=None, compare=False)
+    """By which a quantizer has scaled the candidate's channels, in the reference's layout."""
 
     def apply(self, candidate: Array, shape: Shape) -> Array:
         """The candidate's tensor in the layout of a reference tensor of `shape`."""
@@ -30,8 +32,11 @@ class Alignment:
         if self.gain != 1:
             values = values / self.gain
         if self.reference_order is None:
-            return values.reshape(shape)
-        return values.reshape(permuted(shape, self.reference_order)).transpose(inverse(self.reference_order))
+            values = values.reshape(shape)
+        else:
+            values = values.reshape(permuted(shape, self.reference_order))
+            values = values.transpose(inverse(self.reference_order))
+        return values if self.channel_gains is None else values / self.channel_gains
 
 
 @lru_cache(maxsize=4096)

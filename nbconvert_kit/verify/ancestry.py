@@ -1,11 +1,11 @@
 """What each tensor is computed from. An output's tolerance depends on its own ancestors alone."""
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
+from itertools import chain
 
 from nbconvert_kit.core import op_categories as categories
-from nbconvert_kit.core.model_file import ModelFile
+from nbconvert_kit.core.model_file import ModelFile, cached
 from nbconvert_kit.core.op_categories import family, kind
 from nbconvert_kit.core.outline import Node, Outline
 
@@ -27,8 +27,11 @@ class Ancestry:
     """Each property is the set of tensors that have such an ancestor, found in one walk over the graph."""
 
     def __init__(self, file: ModelFile) -> None:
-        self._file = file
+        # It is cached on the file. Holding the file would be a cycle, which keeps its temporary files.
         self.outline = file.outline
+        self._inputs = [spec.name for spec in file.inputs]
+        self._has_optional_inputs = bool(file.optional_inputs)
+        self._quantized_ports = list(file.quantization)
 
     def precision(self, tensor: str, *, count_storage: bool) -> str:
         """The coarsest arithmetic behind a tensor and, with `count_storage`, the coarsest weights."""
@@ -47,13 +50,12 @@ class Ancestry:
     @cached_property
     def input_dependent(self) -> set[str]:
         """Tensors that depend on the inputs' values, and not on their sizes alone."""
-        inputs = [spec.name for spec in self._file.inputs]
-        return descendants(self.outline, inputs, lambda node: kind(node) not in categories.READS_SIZES_ONLY)
+        return descendants(self.outline, self._inputs, _reads_values)
 
     @cached_property
     def random(self) -> set[str]:
         """Behind a random operator that always runs."""
-        if self._file.optional_inputs or categories.has_any(self.outline, frozenset({"switch"})):
+        if self._has_optional_inputs or categories.has_any(self.outline, frozenset({"switch"})):
             return set()  # a training flag may turn it off
         return self._after(lambda node: node.inside is None and kind(node) in _RANDOM)
 
@@ -72,14 +74,13 @@ class Ancestry:
 
     @cached_property
     def _computed_in_integers(self) -> set[str]:
-        readers = {
-            id(node)
-            for name in self._integer_weights
-            for node in self.outline.consumers.get(name, ())
-            if not _only_expands_weights(node)
-        }
-        ends = [name for name in self._file.quantization if not self._is_converted(name)]
-        return self._after(lambda node: id(node) in readers) | descendants(self.outline, ends)
+        weights = set(self._integer_weights)
+
+        def is_integer_kernel(node: Node) -> bool:
+            return not weights.isdisjoint(node.inputs) and not _only_expands_weights(node)
+
+        ends = [name for name in self._quantized_ports if not self._is_converted(name)]
+        return self._after(is_integer_kernel) | descendants(self.outline, ends)
 
     def _is_converted(self, port: str) -> bool:
         """Whether an integer input or output meets no kernel but one that converts it."""
@@ -136,7 +137,7 @@ class Ancestry:
         sources = [node for node in self.outline.nodes if is_source(node)]
         if any(node.inside is not None for node in sources):
             sources += self._callers  # the outline doesn't link a body's results to its caller's
-        return descendants(self.outline, [name for node in sources for name in node.outputs])
+        return descendants(self.outline, results_of(sources))
 
     @cached_property
     def _callers(self) -> list[Node]:
@@ -148,19 +149,26 @@ class Ancestry:
         ]
 
 
+@cached
+def ancestry_of(file: ModelFile) -> Ancestry:
+    return Ancestry(file)
+
+
+def results_of(nodes: Iterable[Node]) -> list[str]:
+    return list(chain.from_iterable(node.outputs for node in nodes))
+
+
 def descendants(
     outline: Outline, tensors: Iterable[str], through: Callable[[Node], bool] = lambda node: True
 ) -> set[str]:
     """These tensors, and all that is computed from them by nodes that pass `through`."""
-    found = set(filter(None, tensors))
-    pending = deque(found)
-    while pending:
-        for node in outline.consumers.get(pending.popleft(), ()):
-            fresh = [name for name in node.outputs if name and name not in found]
-            if fresh and through(node):
-                found.update(fresh)
-                pending.extend(fresh)
-    return found
+    sources = list(filter(None, tensors))
+    reached = (node for node, _ in categories.readers(outline, sources, through) if through(node))
+    return {*sources, *results_of(reached)} - {""}
+
+
+def _reads_values(node: Node) -> bool:
+    return kind(node) not in categories.READS_SIZES_ONLY
 
 
 @cache

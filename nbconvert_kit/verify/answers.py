@@ -1,6 +1,7 @@
 """What an output answers: a class, a token for each position, or a class for each pixel or anchor."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -17,29 +18,21 @@ from nbconvert_kit.verify.observations import Answers, Unit
 LastStep = Literal["argmax", "softmax", "sigmoid", "weights", "features", "other"]
 
 SMALLEST_VOCABULARY = 5000
+WINNING_LEAD = 0.2
+"""Over the runner-up, as a share of the way from the median to the best. 64 random numbers have half that."""
 SHORTEST_SIGNAL = 100
 """A list this long, of its input's own shape, is a filtered signal and no list of classes."""
 _SCORE_WORDS = ("logit", "prob", "score", "class")
 _MASK_WORDS = ("logit", "mask", "seg")
 _OTHER_WORDS = (
-    "embed",
-    "hidden",
-    "feature",
-    "pooler",
-    "latent",
-    "state",
-    "cache",
-    "present",
-    "box",
-    "loc",
-    "norm",
-    "batchnorm",
-    "layernorm",
+    *("embed", "hidden", "feature", "descriptor", "pooler", "latent", "state", "cache", "present"),
+    *("box", "loc", "landmark", "keypoint", "norm", "batchnorm", "layernorm"),
 )
 _PICTURE_CHANNELS = (1, 3)
 _PASSES_SCORES_ON = (categories.MOVES_VALUES - {"concat", "concatenate", "concatenation"}) | {
     *("quantize", "dequantize", "quantizelinear", "dequantizelinear", "biasadd"),
 }
+_POOLING_STEPS = frozenset({"gather", "reducesum", "sum", "mul", "div", "realdiv"})
 _SMALLEST_PROBABILITY = 1e-12
 
 
@@ -62,6 +55,8 @@ class Task:
     form: Literal["labels", "probabilities", "logits"]
     axis: int | None = None
     """That of the classes; None for labels, and for the single score of a yes or no."""
+    is_guessed: bool = False
+    """Neither a last step nor a name says that these are scores, so they may be an embedding."""
 
     def can_read(self, value: Array) -> bool:
         """An output may be empty, or have another rank, on a later sample."""
@@ -98,12 +93,33 @@ def _last_step(outline: Outline, output: str) -> LastStep:
         return "softmax"
     if categories.is_any(node, frozenset({"sigmoid", "logistic"})):
         return "sigmoid"
-    if categories.activates(node) or family(node) == "norm":
+    if categories.activates(node) or family(node) == "norm" or _pools_features(outline, node):
         return "features"
-    return "weights" if family(node) == "product" or "conv" in kind(node) else "other"
+    return "weights" if _has_weights(node) else "other"
 
 
-def _last_node(outline: Outline, tensor: str) -> Node | None:
+def _has_weights(node: Node) -> bool:
+    return family(node) == "product" or "conv" in kind(node)
+
+
+def _pools(node: Node) -> bool:
+    """A mean over a mask is a product, a sum and a division. A gather picks the class token."""
+    return "pool" in kind(node) or family(node) == "mean" or kind(node) in _POOLING_STEPS
+
+
+def _pools_features(outline: Outline, node: Node) -> bool:
+    """Whether it pools a norm or a residual block. A classifier may pool its last convolution."""
+    pooled = _last_node(outline, node.inputs[0], also_past=_pools) if _pools(node) else None
+    if pooled is None:
+        return False
+    before = _last_node(outline, pooled.inputs[0])
+    follows_residual = family(pooled) == "activation" and before is not None and kind(before) == "add"
+    return follows_residual or family(pooled) == "norm"
+
+
+def _last_node(
+    outline: Outline, tensor: str, also_past: Callable[[Node], bool] = lambda node: False
+) -> Node | None:
     """Looks past reshaping, resizing, rounding, and the adding of a bias."""
     for _ in outline.nodes:  # a broken graph may have a cycle
         node = outline.producers.get(tensor)
@@ -111,7 +127,8 @@ def _last_node(outline: Outline, tensor: str) -> Node | None:
             return None
         computed = [name for name in node.inputs if not _is_weight(outline, name)]
         adds_bias = kind(node) == "add" and len(computed) == 1
-        if not computed or not (adds_bias or kind(node) in _PASSES_SCORES_ON or family(node) == "resize"):
+        passes_on = adds_bias or kind(node) in _PASSES_SCORES_ON or family(node) == "resize"
+        if not computed or not (passes_on or also_past(node)):
             return node
         tensor = computed[0]
     return None
@@ -136,7 +153,8 @@ def task_of(head: Head, value: Array, sample: Feeds) -> Task | None:
         return None
 
     are_probabilities = value.min() >= 0 and value.max() <= 1 and not _mentions(head, ("logit",))
-    task = Task("class", "probabilities" if are_probabilities else "logits")
+    is_guessed = not _gives_scores(head) and not _mentions(head, _MASK_WORDS)
+    task = Task("class", "probabilities" if are_probabilities else "logits", is_guessed=is_guessed)
     if head.shares_rows and not _takes_ids(sample):
         return _detector_task(task, head, value)
     if value.ndim == 3 and 1 in long_axes and not _has_picture_size(value, sample):
@@ -224,7 +242,7 @@ def _has_picture_size(value: Array, sample: Feeds) -> bool:
     return False
 
 
-def with_more(counts: Answers, task: Task, expected: Array, actual: Array) -> Answers:
+def with_answers_added(counts: Answers, task: Task, expected: Array, actual: Array) -> Answers:
     """The counts, with the answers of one more result of both models added."""
     wanted, given = task.answers(expected), task.answers(actual)
     is_changed = wanted != given
@@ -246,4 +264,16 @@ def with_more(counts: Answers, task: Task, expected: Array, actual: Array) -> An
         counts.changed + changed,
         counts.clearly_changed + clearly_changed,
         counts.foreground + foreground,
+        counts.without_a_winner + (_without_a_winner(task, expected) if task.is_guessed else 0),
     )
+
+
+def _without_a_winner(task: Task, expected: Array) -> int:
+    """Counts the lists whose largest value doesn't stand out, as a trained classifier's does."""
+    scores = task.scores(expected)
+    if scores.shape[-1] >= SMALLEST_VOCABULARY:  # longer than any embedding
+        return 0
+    ascending = np.sort(scores, -1)
+    best, runner_up = ascending[..., -1], ascending[..., -2]
+    median = ascending[..., (scores.shape[-1] - 1) // 2]
+    return int((best - runner_up < WINNING_LEAD * (best - median)).sum())

@@ -11,8 +11,8 @@ from nbconvert_kit.verify.pairing import Pairing
 
 
 def has_freed_batch(pairing: Pairing) -> bool:
-    links = [link for link in pairing.inputs if link.reference.shape and link.candidate.shape]
-    sizes = [((link.reference.shape or ())[0], (link.candidate.shape or ())[0]) for link in links]
+    shapes = [(link.reference.shape, link.candidate.shape) for link in pairing.inputs]
+    sizes = [(old[0], new[0]) for old, new in shapes if old and new]
     return bool(sizes) and all(old == 1 and not isinstance(new, int) for old, new in sizes)
 
 
@@ -35,7 +35,9 @@ def stacked_inputs(pairing: Pairing, sample: Feeds) -> list[str]:
 
 
 def in_batches_of_two(feeds: Feeds, batched: Collection[str]) -> list[Feeds]:
-    """The sample as the first and as the second of two."""
+    """The sample as the first and as the second of two; nothing if no input is `batched`."""
+    if not batched:
+        return []
     first, second = dict(feeds), dict(feeds)
     for name in batched:
         if feeds[name].ndim:
@@ -48,7 +50,7 @@ def in_batches_of_two(feeds: Feeds, batched: Collection[str]) -> list[Feeds]:
 def own_rows(calls: Sequence[Results]) -> list[Results]:
     """From the results of `in_batches_of_two`, the part that belongs to the sample."""
     rows = (slice(None, -1), slice(1, None))
-    return [
-        {name: value[row] if value.ndim else value for name, value in results.items()}
-        for results, row in zip(calls, rows, strict=True)
-    ]
+    own = []
+    for results, row in zip(calls, rows, strict=True):
+        own.append({name: value[row] if value.ndim else value for name, value in results.items()})
+    return own

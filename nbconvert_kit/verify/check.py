@@ -1,48 +1,30 @@
 """Holds a reference and its samples, and compares candidates with it."""
 
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 
 from nbconvert_kit.core.devices import DeviceRun
 from nbconvert_kit.core.errors import ModelError, attempt
-from nbconvert_kit.core.model_file import ModelFile
-from nbconvert_kit.core.specs import Feeds, TensorSpec
-from nbconvert_kit.verify import steps
-from nbconvert_kit.verify.batching import has_freed_batch
+from nbconvert_kit.core.model_file import ModelFile, cached
+from nbconvert_kit.core.specs import Feeds, Results, TensorSpec
+from nbconvert_kit.verify import batching, steps
 from nbconvert_kit.verify.coverage import Branches
-from nbconvert_kit.verify.further import on_device, with_steps
-from nbconvert_kit.verify.observations import Observations
+from nbconvert_kit.verify.further import needs_steps, on_device, with_steps
+from nbconvert_kit.verify.kept_results import KEPT_BYTES, bytes_in, fingerprint
 from nbconvert_kit.verify.observer import Observer, Terms
 from nbconvert_kit.verify.pairing import Pairing
-from nbconvert_kit.verify.recording import (
-    Limits,
-    Recording,
-    Sampler,
-    Trial,
-    batches,
-    loop_guard,
-    record,
-    shapes_of,
-    size_text,
-)
+from nbconvert_kit.verify.recording import Recording, Trial, batches, record, shapes_of, size_text
 from nbconvert_kit.verify.result import Comparison
 from nbconvert_kit.verify.runner import Runner, raise_if_final
+from nbconvert_kit.verify.sampler import Limits, Plan, Sampler
 from nbconvert_kit.verify.search import Search
 from nbconvert_kit.workers.background import Background
 from nbconvert_kit.workers.process import wait
 
-KEPT_BYTES = 32 << 20
 DEVICE_SAMPLES = 4
-
-# A reference run on generated samples serves every later conversion of the same model.
-_KEPT: weakref.WeakKeyDictionary[ModelFile, tuple[object, Recording, list[Trial]]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class Check(Background):
@@ -55,11 +37,12 @@ class Check(Background):
         super().__init__()
         self._runners = runners
         self._specs = specs
-        self._first: Future[Recording] = Future()
-        self._edges: Future[list[Trial]] = Future()
+        self._sampler = Sampler(runners, specs)
         self._examples: Sequence[Feeds] = ()
-        self._planned: Future[list[Feeds]] = Future()
+        self._plan: Plan = []
         """The samples that the reference is about to be tried on, where those are known beforehand."""
+        self._first: Future[Recording] = Future()
+        self._with_edges: Future[Recording] = Future()
         self._later: Iterator[list[Feeds]] | None = None
         """The rest of the user's samples; None where they are generated."""
         self._last: tuple[Runner, list[Trial]]
@@ -67,35 +50,41 @@ class Check(Background):
 
     def start_generated(self, count: int = 2, examples: Sequence[Feeds] = ()) -> None:
         """`examples` came with the model, and are run as well."""
-        oldest, sampler = self._runners[0], Sampler(self._runners, self._specs)
-        bound = {name: value.tolist() for name, value in oldest.bound.items()}
-        key = tuple(self._specs), count, [spec.name for spec in oldest.outputs], bound
         self._examples = examples
-        kept = _KEPT.get(oldest.file)
-        if kept and kept[0] == key:
-            self._first.set_result(kept[1])
-            self._edges.set_result(kept[2])
+        oldest = self._runners[0]
+        latest = _latest_recording(oldest.file)
+        key = tuple(self._specs), count, oldest.key_of({}, None), tuple(map(fingerprint, examples))
+        if key in latest:
+            self._first.set_result(latest[key])
+            self._with_edges = self._first
             return
 
-        def record_edges_and_keep() -> list[Trial]:
+        def record_first() -> Recording:
+            planned = self._sampler.as_planned(self._plan, count)
+            return planned or self._sampler.ordinary(count, examples)
+
+        def record_edges_and_keep() -> Recording:
             recording = self.first
-            edges = sampler.edges(recording)
+            if not any(trial.edge for trial in recording.trials):
+                recording = self._sampler.with_edges(recording)
+            size = sum(bytes_in(trial.sample) + bytes_in(trial.results) for trial in recording.trials)
             # A repair's results are not the oldest model's: the user may define an operator anew.
-            if recording.runner == 0 and _bytes_in([*recording.trials, *edges]) <= KEPT_BYTES:
-                _KEPT[oldest.file] = key, recording, edges
-            return edges
+            if recording.runner == 0 and size <= KEPT_BYTES:
+                latest.clear()
+                latest[key] = recording
+            return recording
 
-        def plan_and_record() -> Recording:
-            if all(spec.is_static for spec in self._specs) and not examples:
-                self._planned.set_result(sampler.plan(count))
-            return sampler.ordinary(count, examples)
-
-        self._first = self.submit(plan_and_record)
-        self._edges = self.submit(record_edges_and_keep)
+        oldest.runtime.start()
+        with attempt():  # in a thread, each of NumPy's calls would wait for the conversion's Python
+            self._plan = self._sampler.plan(count, examples)
+        self._first = self.submit(record_first)
+        self._with_edges = self.submit(record_edges_and_keep)
 
     def start_on(self, samples: Iterable[Feeds]) -> None:
         self._later = batches(samples)
-        self._first = self.submit(partial(record, self._runners, next(self._later)))
+        first = next(self._later)
+        self._plan = [(sample, "") for sample in first]
+        self._first = self._with_edges = self.submit(partial(record, self._runners, first))
 
     @property
     def first(self) -> Recording:
@@ -106,55 +95,17 @@ class Check(Background):
         self, pairing: Pairing, terms: Terms, branches: Branches | None, *, briefly: bool = False
     ) -> Comparison:
         """`briefly` leaves all but the first few of the user's samples for a later call."""
+        sampler = self._sampler.within(
+            Limits(pairing.ranges, pairing.representable, pairing.accepts, pairing.allowed_shapes)
+        )
         failures: list[ModelError] = []
         with attempt(failures):
-            return self._observe(pairing, terms, branches, briefly)
+            if self._later is None:
+                return self._on_generated_samples(pairing, terms, branches, sampler)
+            return self._on_given_samples(pairing, terms, branches, sampler, () if briefly else self._later)
         raise_if_final(failures)
         samples = "generated samples (pass `samples=`)" if self._later is None else "these samples"
-        return Comparison(Observations(obstacle=f"the reference doesn't run on {samples}. {failures[0]}"))
-
-    def _observe(
-        self, pairing: Pairing, terms: Terms, branches: Branches | None, briefly: bool
-    ) -> Comparison:
-        is_generated = self._later is None
-        limits = Limits(pairing.ranges, pairing.representable, pairing.accepts, pairing.allowed_shapes)
-        sampler = Sampler(self._runners, self._specs, limits)
-        ran_ahead = self._run_ahead(pairing) if terms == Terms() and not limits.ranges else []
-        first = self._suiting(sampler, limits)
-        pairing = replace(pairing, reference=self._runners[first.runner])
-        is_quick = is_generated and sampler.is_quick(first.samples[0])
-        observer = Observer(pairing, terms, ran_ahead, is_quick=is_quick)
-
-        def observe(trials: Sequence[Trial]) -> None:
-            with loop_guard(pairing.reference.interface) if is_generated else nullcontext():
-                compared = observer.add(trials)
-            if branches:
-                branches.watch(compared)
-
-        trials = [trial for trial in first.trials if observer.takes_edges or not trial.edge]
-        observe(trials)
-        for batch in () if briefly else self._later or ():
-            if observer.failure:
-                break
-            observe(record([pairing.reference], list(map(pairing.representable, batch))).trials)
-        search = Search(observer, branches, sampler)
-        for trial in search.exercising(first.samples[0]):
-            observe([trial])
-            trials.append(trial)
-        if is_generated and observer.takes_edges:
-            observe(
-                search.more_decisions(first.samples[0]) + search.near_thresholds(trials, of_outputs=is_quick)
-            )
-
-        comparison = observer.comparison(branches.missed() if branches else {}, is_generated)
-        notes = self._size_notes(trials) if is_generated and comparison.evidence else ()
-        comparison = replace(comparison, notes=(*notes, *comparison.notes))
-        self._last = pairing.reference, trials
-        if not steps.has_state(pairing) or not comparison.evidence or comparison.verdict == "differs":
-            return comparison
-        count = steps.STEPS if sampler.is_quick(first.samples[0]) else steps.STEPS_OF_A_LARGE_MODEL
-        samples = sampler.alike(first, count) if is_generated else _of_one_size(first.samples, count)
-        return with_steps(comparison, observer.pairing, terms, samples)
+        return Comparison.not_made(f"the reference doesn't run on {samples}. {failures[0]}")
 
     def on_device(self, comparison: Comparison, pairing: Pairing, terms: Terms, run: DeviceRun) -> Comparison:
         """Run the last candidate on a device, on the samples of one size: devices compile for that."""
@@ -167,32 +118,94 @@ class Check(Background):
             trials = trials[:count] + trials[-count:]
         return on_device(comparison, replace(pairing, reference=reference), terms, run, trials)
 
-    def _run_ahead(self, pairing: Pairing) -> list[Trial]:
+    def _on_generated_samples(
+        self, pairing: Pairing, terms: Terms, branches: Branches | None, sampler: Sampler
+    ) -> Comparison:
+        ran_ahead = self._run_ahead(pairing, terms)
+        recording = self._generated_for(sampler)
+        sample = recording.samples[0]
+        pairing = replace(pairing, reference=self._runners[recording.runner])
+        is_quick = sampler.is_quick(sample)
+        observer = Observer(pairing, terms, branches, are_samples_generated=True, is_quick=is_quick)
+        trials = [trial for trial in recording.trials if observer.takes_edges or not trial.edge]
+        observer.add(trials, ran_ahead)
+        search = Search(observer, sampler)
+        trials += search.exercise(sample)
+        if observer.takes_edges:
+            search.test_decisions(trials)
+        self._last = pairing.reference, trials
+
+        comparison = observer.comparison()
+        if comparison.evidence:
+            comparison = replace(comparison, notes=(*self._size_notes(trials), *comparison.notes))
+        if not needs_steps(comparison):
+            return comparison
+        samples = sampler.alike(recording, steps.count(is_quick))
+        return with_steps(comparison, observer.pairing, terms, samples)
+
+    def _on_given_samples(
+        self,
+        pairing: Pairing,
+        terms: Terms,
+        branches: Branches | None,
+        sampler: Sampler,
+        later: Iterable[list[Feeds]],
+    ) -> Comparison:
+        ran_ahead = self._run_ahead(pairing, terms)
+        first = self.first
+        if pairing.ranges:
+            first = record(self._runners, list(map(pairing.representable, first.samples)))
+        sample = first.samples[0]
+        pairing = replace(pairing, reference=self._runners[first.runner])
+        observer = Observer(pairing, terms, branches, are_samples_generated=False)
+        for recording in self._one_batch_ahead(first, later, pairing):
+            observer.add(recording.trials, ran_ahead if recording is first else None)
+            if observer.failure:
+                break
+        self._last = pairing.reference, [*first.trials, *Search(observer, sampler).exercise(sample)]
+
+        comparison = observer.comparison()
+        if not needs_steps(comparison):
+            return comparison
+        alike = [other for other in first.samples if shapes_of(other) == shapes_of(sample)]
+        repeated = islice(cycle(alike), steps.count(sampler.is_quick(sample)))
+        return with_steps(comparison, observer.pairing, terms, list(map(dict, repeated)))
+
+    def _one_batch_ahead(
+        self, first: Recording, later: Iterable[list[Feeds]], pairing: Pairing
+    ) -> Iterator[Recording]:
+        """The reference runs on each batch while the caller has the candidate run on the one before."""
+        recording = first
+        for batch in later:
+            samples = list(map(pairing.representable, batch))
+            running = self.submit(partial(record, [pairing.reference], samples))
+            yield recording
+            recording = wait(running)
+        yield recording
+
+    def _run_ahead(self, pairing: Pairing, terms: Terms) -> dict[Hashable, Results]:
         """The candidate's results on the planned samples, if it would otherwise wait for the reference."""
-        if self._planned.done() and not self._edges.done() and not has_freed_batch(pairing):
-            samples = self._planned.result()
-            with attempt(), loop_guard(pairing.reference.interface):  # a failure counts only later
-                return list(
-                    map(Trial, samples, pairing.candidate.run_saved(list(map(pairing.feeds, samples))))
-                )
-        return []
+        samples = [sample for sample, _ in self._plan]
+        if not samples or self._with_edges.done() or terms.is_edit:
+            return {}
+        is_batched = batching.freed_inputs(pairing) or batching.stacked_inputs(pairing, samples[0])
+        if is_batched or pairing.ranges or terms.precision != "float32":  # it gets other samples than these
+            return {}
+        with attempt():  # a failure counts only on a sample that the reference ran on
+            results = pairing.candidate.run_saved(list(map(pairing.feeds, samples)))
+            return dict(zip(map(fingerprint, samples), results, strict=True))
+        return {}
 
-    def _suiting(self, sampler: Sampler, limits: Limits) -> Recording:
-        """The first recording with its edges, made again if the candidate can't be fed the same."""
-        if self._later is not None:
-            if not limits.ranges:
-                return self.first
-            return record(self._runners, list(map(limits.prepare, self.first.samples)))
-
-        def is_accepted(trial: Trial) -> bool:
-            return limits.accepts(shapes_of(trial.sample))
-
+    def _generated_for(self, sampler: Sampler) -> Recording:
+        """The recording with its edges, made again if the candidate can't be fed the same."""
+        limits = sampler.limits
         if limits.ranges or (limits.shapes and not self._first_is_accepted(limits)):
-            recording = sampler.ordinary(examples=self._examples)
-            return replace(recording, trials=(*recording.trials, *sampler.edges(recording)))
-        edges = filter(is_accepted, wait(self._edges))
-        trials = (*self.first.trials, *edges)
-        return replace(self.first, trials=(*trials, *sampler.at_allowed_shapes(self.first, trials)))
+            return sampler.with_edges(sampler.ordinary(examples=self._examples))
+        recording = wait(self._with_edges)
+        trials = [trial for trial in recording.trials if not trial.edge]
+        edges = [trial for trial in recording.trials if trial.edge]
+        trials += [trial for trial in edges if limits.accepts(shapes_of(trial.sample))]
+        return replace(recording, trials=(*trials, *sampler.at_allowed_shapes(recording, trials)))
 
     def _first_is_accepted(self, limits: Limits) -> bool:
         with attempt():
@@ -208,12 +221,7 @@ class Check(Background):
         return (f"Checked at {len(sizes)} sizes: {'; '.join(sizes)}.",)
 
 
-def _of_one_size(samples: Sequence[Feeds], count: int) -> list[Feeds]:
-    alike = [sample for sample in samples if shapes_of(sample) == shapes_of(samples[0])]
-    return [dict(sample) for sample in islice(cycle(alike), count)]  # each step is a sample of its own
-
-
-def _bytes_in(trials: Sequence[Trial]) -> int:
-    return sum(
-        value.nbytes for trial in trials for value in chain(trial.sample.values(), trial.results.values())
-    )
+@cached
+def _latest_recording(file: ModelFile) -> dict[Hashable, Recording]:
+    """On generated samples, by all that it depends on. It spares the next check the search for them."""
+    return {}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbconvert_kit.core.errors import attempt
+from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.op_categories import BRANCHES, has_any
 from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.formats import registry
@@ -43,16 +44,8 @@ class Branches:
         assert isinstance(file, OnnxFile)
         self._pairing = to_onnx
         self._taken: dict[str, set[int]] = defaultdict(set)
-        self._branches: list[_Branch] = []
-        if any(node.op_type in ("If", "Loop", "Scan") for node in file.proto.graph.node):
-            model = file.draft()
-            inputs = {spec.name for spec in to_onnx.candidate.inputs}
-            self._branches = _Instrumenter().probes(model.graph, inputs)
-            # As outputs, the probes need no copy of the graph for each run.
-            for probe in self.probes:
-                model.graph.output.add(name=probe)
-            watched = OnnxFile(model, file.blobs)
-            self._runner = Runner(watched, watched, to_onnx.candidate.bound)
+        watched, self._branches = _with_probes(file, tuple(spec.name for spec in to_onnx.candidate.inputs))
+        self._runner = Runner(watched or file, watched or file, to_onnx.candidate.bound)
 
     @property
     def probes(self) -> list[str]:
@@ -64,7 +57,7 @@ class Branches:
 
     def taken_by(self, sample: Feeds) -> dict[str, frozenset[int]]:
         with attempt():
-            [results] = self._runner.run([self._pairing.feeds(sample)], self.probes)
+            [results] = self._runner.run_once([self._pairing.feeds(sample)], self.probes)
             return {
                 probe: frozenset(map(int, np.unique(sides))) - {NOT_REACHED}
                 for probe, sides in results.items()
@@ -72,9 +65,9 @@ class Branches:
         return {}
 
     def takes_a_new_side(self, sample: Feeds) -> bool:
-        return not self.is_complete and any(
-            sides - self._taken[p] for p, sides in self.taken_by(sample).items()
-        )
+        if self.is_complete:
+            return False
+        return any(sides - self._taken[probe] for probe, sides in self.taken_by(sample).items())
 
     def watch(self, samples: Sequence[Feeds]) -> None:
         for sample in samples:
@@ -100,15 +93,31 @@ class Branches:
 
 def branches_of(model: Runner) -> Branches | None:
     """For a model of any format. None if it has no branches, or no ONNX form in which to watch them."""
+    to_onnx = onnx_form_of_branches(model)
+    return Branches(to_onnx) if to_onnx else None
+
+
+def onnx_form_of_branches(model: Runner) -> Pairing | None:
+    """A model that has branches, paired with its translation to ONNX."""
     if has_any(model.file.outline, BRANCHES):
         with attempt():
-            translation = registry.to_onnx(model.file)
-            names = {spec.name for spec in translation.file.inputs}
+            hub = registry.to_onnx(model.file)
+            names = {spec.name for spec in hub.file.inputs}
             bound = {name: value for name, value in model.bound.items() if name in names}
-            return Branches(
-                pair_converted(model, Runner(translation.file, translation.file, bound), translation.origins)
-            )
+            return pair_converted(model, Runner(hub.file, hub.file, bound), hub.origins)
     return None
+
+
+@cached
+def _with_probes(file: OnnxFile, inputs: tuple[str, ...]) -> tuple[OnnxFile | None, list[_Branch]]:
+    """The branches that depend on these inputs and, if there are any, the graph that gives their probes."""
+    if not any(node.op_type in ("If", "Loop", "Scan") for node in file.proto.graph.node):
+        return None, []
+    model = file.draft()
+    branches = _Instrumenter().probes(model.graph, set(inputs))
+    for branch in branches:  # as outputs, the probes need no copy of the graph for each run
+        model.graph.output.add(name=branch.probe)
+    return OnnxFile(model, file.blobs), branches
 
 
 class _Instrumenter:

@@ -108,14 +108,30 @@ def examine(question: Question, witnesses: Witnesses, replays: Callable[[], list
     return Answer(wrong, excuse, _Movement(question, seen).could_cause(difference, wrong))
 
 
+def are_ties(question: Question, answer: Answer, candidate_replays: Sequence[Array]) -> bool:
+    """Whether the wrong values are few, and all change when the candidate breaks its own ties otherwise.
+
+    That excuses nothing. It only lets an edge sample, on which scores saturate, be passed over.
+    """
+    is_tied = np.zeros_like(answer.wrong)
+    for value in map(question.other_result, candidate_replays):
+        if value is not None:
+            is_tied |= np.abs(value - question.actual) > question.allowed
+    return bool(is_tied[answer.wrong].all()) and _are_few(int(answer.wrong.sum()), answer.wrong.size)
+
+
+def _are_few(flipped: int, size: int) -> bool:
+    return flipped <= max(MAX_FLIPPED * size, 4)
+
+
 def is_size_unstable(
     name: str, expected: Array, actual: Array, witnesses: Witnesses, replays: Callable[[], list[Array]]
 ) -> bool:
     """Whether rounding alone gives the reference the candidate's shape, as a score on a threshold does."""
-    others = [witness.value for witness in witnesses.of(name, ROUNDING, 0)] + replays()
-    shapes = [expected.shape, *(other.shape for other in others if other.ndim == actual.ndim)]
     if expected.ndim != actual.ndim:
         return False
+    others = [witness.value for witness in witnesses.of(name, ROUNDING, 0)] + replays()
+    shapes = [expected.shape, *(other.shape for other in others if other.ndim == actual.ndim)]
     return bool(((np.min(shapes, 0) <= actual.shape) & (actual.shape <= np.max(shapes, 0))).all())
 
 
@@ -158,7 +174,7 @@ class _Movement:
 
     @property
     def is_chaotic(self) -> bool:
-        return self._flipped > max(MAX_FLIPPED * self._magnitudes.size, 4)
+        return not _are_few(self._flipped, self._magnitudes.size)
 
     def explained(self) -> Array:
         """The difference that rounding explains in each value."""

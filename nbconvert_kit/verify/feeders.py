@@ -7,21 +7,24 @@ compared too, and the reference's last steps can be replayed on the candidate's 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from nbconvert_kit.core import op_categories as categories
 from nbconvert_kit.core.errors import attempt
 from nbconvert_kit.core.metrics import errors
+from nbconvert_kit.core.model_file import ModelFile, cached
 from nbconvert_kit.core.op_categories import family, kind
 from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.formats import registry
 from nbconvert_kit.verify import tolerances
 from nbconvert_kit.verify.alignment import alignments
-from nbconvert_kit.verify.ancestry import Ancestry, descendants
+from nbconvert_kit.verify.ancestry import Ancestry, ancestry_of, descendants, results_of
 from nbconvert_kit.verify.pairing import Link, Pairing
+from nbconvert_kit.verify.recording import Trial
 from nbconvert_kit.verify.runner import Runner
 from nbconvert_kit.workers.background import Background
 from nbconvert_kit.workers.process import wait
@@ -30,7 +33,7 @@ MAX_TAIL_NODES = 400
 MAX_FEEDERS = 12
 TIE = 2e-6
 """Scores this close, relative to their size, are equal but for rounding."""
-_FLOAT_TYPES = frozenset({"1", "10", "11", "16"})  # ONNX's numbers
+_FLOAT_TYPES = frozenset({"1", "10", "11", "16"})  # as ONNX numbers its types
 
 Pair = tuple[Array, Array]
 
@@ -40,7 +43,7 @@ class Tail:
     """The steps between the last layers with weights and an output."""
 
     feeders: tuple[str, ...] = ()
-    """What its gates read, where no decision has touched that yet."""
+    """What its softmaxes, thresholds and clips read, where no decision has touched that yet."""
     cut: tuple[str, ...] = ()
     """The feeders that all its decisions follow from."""
     ranks: bool = False
@@ -57,13 +60,13 @@ def tail_of(ancestry: Ancestry, output: str) -> Tail:
     def is_member(node: Node) -> bool:
         return id(node) in members
 
-    def read_by(gates: Sequence[Node]) -> list[str]:
-        names = [name for gate in gates for name in gate.inputs if _is_computed_float(ancestry, name)]
-        return [name for name in dict.fromkeys(names) if name not in decided]
+    def read_by(steps: Sequence[Node]) -> list[str]:
+        names = dict.fromkeys(chain.from_iterable(step.inputs for step in steps))
+        return [name for name in names if _is_computed_float(ancestry, name) and name not in decided]
 
     last = outline.producers.get(categories.source_of(outline, output))
     decisions = [node for node in nodes if _decides(ancestry, node)]
-    decided = descendants(outline, [name for node in decisions for name in node.outputs], is_member)
+    decided = descendants(outline, results_of(decisions), is_member)
     # A ReLU counts only as the very last step: further back, every residual block has one.
     others = [
         node
@@ -72,13 +75,13 @@ def tail_of(ancestry: Ancestry, output: str) -> Tail:
     ]
 
     deciding = read_by(decisions)
-    results = [name for feeder in deciding for node in outline.consumers[feeder] for name in node.outputs]
-    derived = descendants(outline, results, is_member)
+    first_readers = chain.from_iterable(outline.consumers[feeder] for feeder in deciding)
+    derived = descendants(outline, results_of(first_readers), is_member)
     thresholds = [node for node in decisions if not _ranks(ancestry, node)]
     return Tail(
         feeders=tuple(dict.fromkeys(deciding + read_by(others)))[:MAX_FEEDERS],
         cut=tuple(name for name in deciding if name not in derived),
-        ranks=any(_ranks(ancestry, node) for node in decisions) and not _reads_any(thresholds, deciding),
+        ranks=any(_ranks(ancestry, node) for node in decisions) and not _tests_exactly(thresholds, deciding),
         has_threshold=any(kind(node) not in categories.ALWAYS_PASSES for node in decisions + others),
     )
 
@@ -125,11 +128,10 @@ def _ranks(ancestry: Ancestry, node: Node) -> bool:
     return kind(node) in categories.RANKS
 
 
-def _reads_any(nodes: Sequence[Node], tensors: Sequence[str]) -> bool:
+def _tests_exactly(nodes: Sequence[Node], tensors: Sequence[str]) -> bool:
     """Whether one of the nodes tests a feeder for an exact value, which no tie excuses."""
-    return any(
-        kind(node) in categories.EXACT_TESTS and name in tensors for node in nodes for name in node.inputs
-    )
+    tests = [node for node in nodes if kind(node) in categories.EXACT_TESTS]
+    return any(not set(tensors).isdisjoint(node.inputs) for node in tests)
 
 
 class Feeders:
@@ -139,51 +141,51 @@ class Feeders:
         self._pairing = pairing
         self.reference = pairing.reference.repaired
         self.tails = {link.reference.name: tail_of(ancestry, link.reference.name) for link in pairing.outputs}
-        self.twins: dict[str, str] = {}
+        self._counterparts: dict[str, str] = {}
         """The candidate's name for each feeder that it has too."""
         self.guessed: set[str] = set()
-        self._cut = cache(self._cut_reference)
         for link in pairing.outputs:
             if self.tails[link.reference.name].feeders:
-                self._find_twins(link)
+                self._find_counterparts(link)
 
-    def _find_twins(self, link: Link) -> None:
+    def _find_counterparts(self, link: Link) -> None:
         feeders = self.tails[link.reference.name].feeders
         candidate = self._pairing.candidate.file
         origins = self._pairing.origins
         if origins or self._pairing.is_conversion:
             made = candidate.outline.producers
-            self.twins |= {name: name for name in feeders if name in made and name not in origins}
-            self.twins |= {
-                o.tensor: name for name, o in origins.items() if o.tensor in feeders and name in made
-            }
+            self._counterparts |= {name: name for name in feeders if name in made and name not in origins}
+            for name, origin in origins.items():
+                if origin.tensor in feeders and name in made:
+                    self._counterparts[origin.tensor] = name
             return
-        others = tail_of(Ancestry(candidate), link.candidate.name).feeders
-        self.twins |= {name: name for name in feeders if name in others}
+        others = tail_of(ancestry_of(candidate), link.candidate.name).feeders
+        self._counterparts |= {name: name for name in feeders if name in others}
         if len(feeders) == len(others) == 1 and feeders != others:
-            self.twins[feeders[0]] = others[0]
+            self._counterparts[feeders[0]] = others[0]
             self.guessed.add(feeders[0])
 
     def values(self, samples: Sequence[Feeds], names: Sequence[str]) -> list[dict[str, Pair]]:
         """For each sample, both models' values of those feeders that both will give, in the same layout."""
-        names = [name for name in names if name in self.twins]
+        names = [name for name in names if name in self._counterparts]
         if not names:
             return []
         with attempt(), Background() as background:
-            running = background.submit(partial(self.reference.run, samples, names))
+            running = background.submit(partial(self.reference.run_once, samples, names))
             feeds = [self._pairing.feeds(sample) for sample in samples]
-            actual = self._pairing.candidate.run(feeds, list({self.twins[name]: None for name in names}))
+            candidate_names = list(dict.fromkeys(self._counterparts[name] for name in names))
+            actual = self._pairing.candidate.run_once(feeds, candidate_names)
             return [self._paired(*results) for results in zip(wait(running), actual, strict=True)]
         return []
 
     def _paired(self, reference: Results, candidate: Results) -> dict[str, Pair]:
         pairs = {}
         for name, expected in reference.items():
-            actual = candidate.get(self.twins.get(name, ""))
+            actual = candidate.get(self._counterparts.get(name, ""))
             if actual is None or expected.dtype.kind != "f" or not 0 < expected.size == actual.size:
                 continue
             layouts = [way.apply(actual, expected.shape) for way in alignments(expected.shape, actual.shape)]
-            origin = self._pairing.origins.get(self.twins[name])
+            origin = self._pairing.origins.get(self._counterparts[name])
             if origin and origin.permutation and len(origin.permutation) == actual.ndim == expected.ndim:
                 layouts.append(actual.transpose(np.argsort(origin.permutation)))
             pairs[name] = expected, _nearest(expected, layouts)
@@ -195,18 +197,20 @@ class Feeders:
         if not tail.cut:
             return []
         with attempt():
-            own = self.reference.run([sample], tail.cut)[0]
-            own = {name: value for name, value in own.items() if value.dtype.kind == "f"}
-            variants = [own | self._candidates_own(sample, tail.cut)]
-            if tail.ranks:
-                variants += _with_ties_broken(own)
-            cut = self._cut(tuple(own), output)
-            known = {**self.reference.bound, **sample}
-            if own and all(spec.name in own or spec.name in known for spec in cut.inputs):
-                calls = [
-                    {spec.name: (known | variant)[spec.name] for spec in cut.inputs} for variant in variants
-                ]
-                return [next(iter(results.values())) for results in cut.run(calls)]
+            return _replayed(self.reference, sample, output, tail, self._candidates_own(sample, tail.cut))
+        return []
+
+    def candidate_replays(self, trial: Trial, output: str) -> list[Array]:
+        """The same for the candidate, where the reference hides those steps, as a PyTorch module does."""
+        pairing = self._pairing
+        [link] = [link for link in pairing.outputs if link.reference.name == output]
+        name = link.candidate.name
+        tail = tail_of(ancestry_of(pairing.candidate.file), name)
+        if self.tails[output].cut or not tail.ranks:
+            return []
+        with attempt():
+            replays = _replayed(pairing.candidate, pairing.feeds(trial.sample), name, tail, {})
+            return [pairing.values(link, trial.results, {name: replay})[1] for replay in replays]
         return []
 
     def _candidates_own(self, sample: Feeds, names: Sequence[str]) -> Results:
@@ -220,10 +224,27 @@ class Feeders:
                     close[name] = np.ascontiguousarray(actual, expected.dtype).reshape(expected.shape)
         return close
 
-    def _cut_reference(self, feeders: tuple[str, ...], output: str) -> Runner:
-        file = self.reference.file
-        cut = registry.editor(file).select(file, dict.fromkeys(feeders), [output])
-        return Runner(cut, cut)
+
+def _replayed(runner: Runner, sample: Feeds, output: str, tail: Tail, others: Results) -> list[Array]:
+    """An output as its last steps give it with `others` for its feeders, and with ties broken otherwise."""
+    [found] = runner.run_once([sample], tail.cut)
+    own = {name: value for name, value in found.items() if value.dtype.kind == "f"}
+    last_steps = _last_steps(runner.file, tuple(own), output)
+    given = {**runner.bound, **sample, **own}
+    needed = [spec.name for spec in last_steps.inputs]
+    if not own or not given.keys() >= set(needed):
+        return []
+    calls = []
+    for variant in [others, *(_with_ties_broken(own) if tail.ranks else [])]:
+        calls.append({name: variant.get(name, given[name]) for name in needed})
+    return [next(iter(results.values())) for results in last_steps.run_once(calls)]
+
+
+@cached
+def _last_steps(file: ModelFile, feeders: tuple[str, ...], output: str) -> Runner:
+    """The part of a model that computes an output from its feeders."""
+    cut = registry.editor(file).select(file, dict.fromkeys(feeders), [output])
+    return Runner(cut, cut)
 
 
 def _nearest(expected: Array, options: Sequence[Array]) -> Array:

@@ -4,15 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbconvert_kit.core.devices import DeviceRun
-from nbconvert_kit.core.errors import ModelError, UnavailableError, attempt
+from nbconvert_kit.core.errors import ModelError, attempt
 from nbconvert_kit.core.op_categories import coarsest
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.verify import steps
-from nbconvert_kit.verify.observations import Observations
-from nbconvert_kit.verify.observer import Observer, Terms
+from nbconvert_kit.verify.observer import Observer, Terms, not_run
 from nbconvert_kit.verify.pairing import Pairing
 from nbconvert_kit.verify.recording import Trial
 from nbconvert_kit.verify.result import Comparison
+
+
+def needs_steps(comparison: Comparison) -> bool:
+    """Whether single calls showed no fault in a model that has state."""
+    if comparison.evidence is None or comparison.verdict == "differs":
+        return False
+    return steps.has_state(comparison.evidence.pairing)
 
 
 def with_steps(
@@ -30,7 +36,7 @@ def with_steps(
     with attempt(failures):
         results = steps.candidate_steps(pairing, samples, is_saved=not terms.is_edit)
     if failures:
-        return comparison.including(label, _failed(failures[0]))
+        return comparison.including(label, not_run(failures[0]))
     over_steps = _judged(comparison, steps.for_judging(pairing), terms, trials, results)
     over_steps = replace(over_steps, observations=replace(over_steps.observations, state=()))
     comparison = replace(comparison, observations=replace(comparison.observations, state=()))
@@ -48,24 +54,17 @@ def on_device(
     with attempt(failures):
         results = run.runtime.run_saved([pairing.feeds(trial.sample) for trial in trials])
     if failures:
-        return _failed(failures[0])
+        return not_run(failures[0])
     return _judged(comparison, pairing, terms, trials, results)
 
 
 def _judged(
     main: Comparison, pairing: Pairing, terms: Terms, trials: Sequence[Trial], results: Sequence[Results]
 ) -> Comparison:
-    of_candidate = [Trial(trial.sample, found) for trial, found in zip(trials, results, strict=True)]
-    observer = Observer(pairing, replace(terms, judges_task=False), of_candidate, is_quick=False)
-    observer.add(trials)
-    further = observer.comparison({}, main.observations.are_samples_generated)
+    terms = replace(terms, judges_task=False)
+    observer = Observer(pairing, terms, are_samples_generated=main.observations.are_samples_generated)
+    observer.add_results(trials, results)
+    further = observer.comparison()
     # Whether the outputs depend on the inputs is for the main check to say, which searches for samples.
     outputs = [replace(output, has_moved=True, is_exercised=True) for output in further.observations.outputs]
     return replace(further, observations=replace(further.observations, outputs=tuple(outputs)))
-
-
-def _failed(error: ModelError) -> Comparison:
-    reason = f"the candidate doesn't run. {error}"
-    if isinstance(error, UnavailableError):
-        return Comparison.not_made(reason)
-    return Comparison(Observations(candidate_failure=reason))

@@ -36,28 +36,29 @@ class Loss:
         self._difference = 0.0
 
     def add(self, expected: Array, actual: Array) -> None:
-        if not self._is_softmax:  # probabilities are of one kind, however far apart
-            self._add_channels(expected.astype(np.float64), actual)
-            self._add_spread(expected.astype(np.float64), actual)
-
-    def _add_spread(self, expected: Array, actual: Array) -> None:
-        if not expected.size:
+        if self._is_softmax or not expected.size:  # probabilities are of one kind, however far apart
             return
-        shift, count = float(expected.mean()) - self._mean, self._count + expected.size
-        self._spread += float(expected.var()) * expected.size + shift**2 * self._count * expected.size / count
+        wide = expected.astype(np.float64)
+        squared_errors = np.square(actual - wide)
+        self._add_channels(np.abs(expected), np.square(wide), squared_errors)
+        self._add_spread(wide)
+        self._difference += float(squared_errors.sum())
+
+    def _add_spread(self, expected: Array) -> None:
+        mean, count = float(expected.mean()), self._count + expected.size
+        shift = mean - self._mean
+        self._spread += energy(expected - mean) + shift**2 * self._count * expected.size / count
         self._mean += shift * expected.size / count
         self._count = count
-        self._difference += energy(actual - expected)
 
-    def _add_channels(self, expected: Array, actual: Array) -> None:
-        for axis, size in enumerate(expected.shape):
-            is_batch = axis == 0 and expected.ndim > 1
-            if is_batch or not 1 < size <= MAX_CHANNELS or not expected.size:
+    def _add_channels(self, magnitudes: Array, squares: Array, squared_errors: Array) -> None:
+        for axis, size in enumerate(magnitudes.shape):
+            is_batch = axis == 0 and magnitudes.ndim > 1
+            if is_batch or not 1 < size <= MAX_CHANNELS:
                 continue
-            others = tuple(other for other in range(expected.ndim) if other != axis)
-            peaks = np.abs(expected).max(others)
-            energies = np.square(expected).sum(others)
-            differences = np.square(actual - expected).sum(others)
+            others = tuple(other for other in range(magnitudes.ndim) if other != axis)
+            peaks = magnitudes.max(others).astype(np.float64)
+            energies, differences = squares.sum(others), squared_errors.sum(others)
             totals = self._channels[axis, size]
             if totals:
                 peaks = np.maximum(peaks, totals[0])
@@ -86,12 +87,13 @@ class Loss:
         return worst
 
 
-def collapse(tally: Tally, first: tuple[Array, Array], moves: tuple[float, float]) -> str:
-    """`first` is both models' result for the first sample, and `moves` how far later ones were from it."""
+def collapse(
+    tally: Tally, first: tuple[Array, Array], reference_move: float, has_candidate_moved: bool
+) -> str:
+    """`first` is both models' result for the first sample. A move is from there to a later one."""
     expected, actual = first
-    reference_move, candidate_move = moves
     substantial = 0.1 * tally.max_expected
-    if reference_move > substantial and not candidate_move:
+    if reference_move > substantial and not has_candidate_moved:
         return "has collapsed: it is the same for every sample"
     if expected.size > 2 and np.ptp(expected) > substantial and not np.ptp(actual):
         return "has collapsed: all its values are equal"

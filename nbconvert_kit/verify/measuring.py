@@ -14,7 +14,7 @@ from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.core.text import counted
 from nbconvert_kit.samples.stacks import without_filling
 from nbconvert_kit.verify import excuses, tolerances
-from nbconvert_kit.verify.answers import Head, Task, task_of, with_more
+from nbconvert_kit.verify.answers import Head, Task, task_of, with_answers_added
 from nbconvert_kit.verify.loss import Loss, collapse, is_list_of_scores
 from nbconvert_kit.verify.observations import Answers, Deviation, Measurement
 from nbconvert_kit.verify.verdict import percent
@@ -50,11 +50,13 @@ class Occasion:
 
     sample: Feeds
     witnesses: Witnesses
-    replays: Callable[[str], list[Array]]
-    edge: bool = False
+    is_edge: bool = False
     """Whether the sample probes an edge, where the reference itself need not be sound."""
     label: str = ""
     """For all but an ordinary sample, a phrase that names it."""
+    replays: Callable[[str], list[Array]] = lambda output: []
+    candidate_replays: Callable[[str], list[Array]] = lambda output: []
+    """These two are the methods of `Feeders`, for this sample."""
 
 
 class Outcome(NamedTuple):
@@ -76,27 +78,28 @@ class Meter(ABC):
         self._first: tuple[Array, Array] | None = None
         """Both models' results on the first sample."""
         self._reference_move = 0.0
-        self._candidate_move = 0.0
+        self._has_candidate_moved = False
         self._task: Task | None = None
         self._has_looked_for_task = False
 
     def add(self, expected: Array, actual: Array, occasion: Occasion) -> Outcome | None:
         """None if the sample shows nothing, either way."""
         self.shape = self.shape or expected.shape
-        if occasion.edge and self.traits.is_coarse:
+        if occasion.is_edge and self.traits.is_coarse:
             self._note_move_of_reference_alone(expected)
             return None
         if self._found.is_random:
-            defect = "" if _has_nan(expected) or not _has_nan(actual) else _non_finite(expected, actual)
-            return self._add_defect(defect, occasion) if defect else None
+            adds_nan = _has_nan(actual) and not _has_nan(expected)
+            return self._add_defect(_non_finite(expected, actual), occasion) if adds_nan else None
         if expected.shape != actual.shape:
             return self._add_other_shape(expected, actual, occasion)
 
         dtype = expected.dtype
         expected, actual = _comparable(expected, actual)
-        if occasion.edge and not np.isfinite(expected).all():
+        is_finite = np.isfinite(expected).all()
+        if occasion.is_edge and not is_finite:
             return None  # where an overflow sets in is a matter of rounding
-        if not (np.isfinite(expected).all() and np.isfinite(actual).all()):
+        if not (is_finite and np.isfinite(actual).all()):
             both_nan = np.isnan(expected) & np.isnan(actual)
             expected, actual = np.where(both_nan, 0, expected), np.where(both_nan, 0, actual)
             defect = _non_finite(expected, actual)
@@ -116,7 +119,7 @@ class Meter(ABC):
         if self._task and self._task.can_read(expected):
             counts = self._found.answers or Answers(self._task.unit)
             expected, actual = without_filling(sample, expected), without_filling(sample, actual)
-            self._note(answers=with_more(counts, self._task, expected, actual))
+            self._note(answers=with_answers_added(counts, self._task, expected, actual))
 
     @abstractmethod
     def _add_finite(
@@ -130,7 +133,7 @@ class Meter(ABC):
         replays = partial(occasion.replays, self.name)
         if not excuses.is_size_unstable(self.name, expected, actual, occasion.witnesses, replays):
             return self._add_defect(f"has shape {list(actual.shape)}, not {list(expected.shape)}", occasion)
-        if not occasion.edge and not any(_is_same(actual, replay) for replay in replays()):
+        if not occasion.is_edge and not any(_is_same(actual, replay) for replay in replays()):
             self._note(is_unstable=True)
         return None
 
@@ -155,15 +158,17 @@ class Meter(ABC):
         return self._found.is_random
 
     def _note_moves(self, expected: Array, actual: Array) -> None:
-        self._first = self._first or (expected, actual)
+        if self._first is None:
+            self._first = expected, actual
+            return
         self._reference_move = max(self._reference_move, _distance(self._first[0], expected))
-        self._candidate_move = max(self._candidate_move, _distance(self._first[1], actual))
+        self._has_candidate_moved = self._has_candidate_moved or _distance(self._first[1], actual) > 0
 
     def _note_move_of_reference_alone(self, expected: Array) -> None:
         """It shows that the values which were compared depend on the input, unless they were all zeros."""
         if self._first is not None and self._first[0].any():
             self._reference_move = max(self._reference_move, _distance(self._first[0], expected))
-            self._candidate_move = math.inf  # it wasn't looked at, and must not seem to stand still
+            self._has_candidate_moved = True  # it wasn't looked at, and must not seem to stand still
 
     def _note(self, **facts: object) -> None:
         self._found = replace(self._found, **facts)  # type: ignore[arg-type]
@@ -226,24 +231,25 @@ class _ValueMeter(Meter):
                 is_exact,
                 traits.arithmetic,
                 traits.rounds_in_every_layer,
-                occasion.edge,
+                occasion.is_edge,
             )
             unexcused = self._unexcused(question, difference, occasion)
             if unexcused is None:
                 return None
             wrong = unexcused
 
-        outcome = Outcome(bool(wrong.any()), ratio(peak(difference), peak(expected)))
+        largest_difference, largest = peak(difference), peak(expected)
+        outcome = Outcome(bool(wrong.any()), ratio(largest_difference, largest))
         if is_exact:
             if outcome.is_wrong and not is_known_to_differ:
                 self._note(when=_when(occasion))
             self._count_integers(expected.size, int(wrong.sum()))
         elif outcome.is_wrong:
             self._note_deviation(expected, difference * wrong, allowed, occasion)
-        elif not occasion.edge:
+        elif not occasion.is_edge:
             # A sigmoid that stays near zero is measured against what runtimes can resolve.
-            scale = max(peak(expected), peak(allowed) / self.traits.tolerance)
-            self._note(sample_error=max(self._found.sample_error, ratio(peak(difference), scale)))
+            scale = max(largest, peak(allowed) / self.traits.tolerance)
+            self._note(sample_error=max(self._found.sample_error, ratio(largest_difference, scale)))
 
         self._note_moves(expected, actual)
         # The large values of an edge sample would drown the totals.
@@ -255,19 +261,19 @@ class _ValueMeter(Meter):
 
     def _allowance(self, expected: Array, difference: Array, occasion: Occasion) -> Array:
         least = tolerances.SQUASH_ERROR if self._is_approximated else tolerances.UNDERFLOW
-        if occasion.edge:  # on zeros, a model may give nothing but rounding errors
+        if occasion.is_edge:  # on zeros, a model may give nothing but rounding errors
             least = max(least, self._usual_allowance)
-        if self._is_approximated and not occasion.edge:
+        if self._is_approximated and not occasion.is_edge:
             self._note_magnitudes(expected)
         if self._first is not None and peak(difference) <= least:
             return np.asarray(least)  # which spares working out the rest
-        largest_residue = math.inf if occasion.edge else tolerances.LARGEST_RESIDUE
+        largest_residue = math.inf if occasion.is_edge else tolerances.LARGEST_RESIDUE
         widening = self.traits.tolerance / tolerances.FLOAT32
         allowed = np.maximum(widening * tolerances.allowance(expected, largest_residue), least)
-        if not occasion.edge and allowed.size:
+        if not occasion.is_edge and allowed.size:
             self._usual_allowance = self._usual_allowance or float(allowed.min())
         # A saturated sigmoid's error is scaled with it, as in boxes. Ordinary samples show by how much.
-        if occasion.edge and self._usual_magnitudes.shape[1:] == expected.shape[1:]:
+        if occasion.is_edge and self._usual_magnitudes.shape[1:] == expected.shape[1:]:
             allowed = np.maximum(allowed, tolerances.SCALED_SQUASH_ERROR * self._usual_magnitudes)
         return allowed
 
@@ -287,8 +293,10 @@ class _ValueMeter(Meter):
         if self._is_random(occasion):
             return None
         answer = excuses.examine(question, occasion.witnesses, partial(occasion.replays, self.name))
-        if answer.is_unstable and occasion.edge:
-            return None
+        if occasion.is_edge and answer.wrong.any():
+            replays = [] if answer.is_unstable else occasion.candidate_replays(self.name)
+            if answer.is_unstable or excuses.are_ties(question, answer, replays):
+                return None
         if answer.is_unstable:
             self._note(is_unstable=True)
             return np.zeros_like(answer.wrong)
@@ -301,7 +309,7 @@ class _ValueMeter(Meter):
             count, error = self._excuses.get((answer.excuse, occasion.label), (0, 0.0))
             error = max(error, ratio(peak(difference * excused), largest))
             self._excuses[answer.excuse, occasion.label] = count + int(excused.sum()), error
-        if not occasion.edge:
+        if not occasion.is_edge:
             self._note(excused=self._found.excused + int(excused.sum()))
         return answer.wrong
 
@@ -371,7 +379,7 @@ class LossMeter(Meter):
             return found
         return replace(
             found,
-            defect=collapse(self.tally, self._first, (self._reference_move, self._candidate_move)),
+            defect=collapse(self.tally, self._first, self._reference_move, self._has_candidate_moved),
             small_values_error=self._loss.small_values_error,
             is_list=is_list_of_scores(self._first[0]),
         )
@@ -416,4 +424,6 @@ def _distance(first: Array, other: Array) -> float:
     if first.ndim != other.ndim or not first.size or not other.size:
         return math.inf if first.size or other.size else 0.0
     common = tuple(slice(min(sizes)) for sizes in zip(first.shape, other.shape, strict=True))
-    return peak(np.nan_to_num(first[common] - other[common], posinf=0, neginf=0))
+    difference = first[common] - other[common]
+    distance = peak(difference)
+    return distance if math.isfinite(distance) else peak(np.nan_to_num(difference, posinf=0, neginf=0))

@@ -33,6 +33,12 @@ class Answers:
     """Without the near-ties, where the reference all but gave the candidate's answer itself."""
     foreground: int = 0
     """Those that are not their sample's commonest answer, such as background or a blank, in both models."""
+    without_a_winner: int = 0
+    """Those of an output that is only guessed to hold scores, in which no value stands out."""
+
+    @property
+    def may_be_no_answers(self) -> bool:
+        return 2 * self.without_a_winner > self.count
 
     @property
     def agreement(self) -> float:

@@ -1,8 +1,11 @@
 """Runs the candidate on what the reference ran on, and writes down what it sees. It judges nothing."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
+from itertools import chain
+from typing import NamedTuple
 
 from nbconvert_kit.core.errors import ModelError, UnavailableError, attempt
 from nbconvert_kit.core.op_categories import coarsest
@@ -10,13 +13,15 @@ from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.formats import registry
 from nbconvert_kit.samples.stacks import count_samples
 from nbconvert_kit.verify import batching, tolerances
-from nbconvert_kit.verify.ancestry import Ancestry
+from nbconvert_kit.verify.ancestry import Ancestry, ancestry_of
 from nbconvert_kit.verify.answers import head_of
+from nbconvert_kit.verify.coverage import Branches
 from nbconvert_kit.verify.feeders import Feeders
+from nbconvert_kit.verify.kept_results import fingerprint
 from nbconvert_kit.verify.measuring import Meter, Occasion, Traits, meter_for
 from nbconvert_kit.verify.observations import Measurement, Observations
 from nbconvert_kit.verify.pairing import Link, Pairing
-from nbconvert_kit.verify.recording import Trial
+from nbconvert_kit.verify.recording import Trial, loop_guard
 from nbconvert_kit.verify.result import Comparison, Evidence, Figures
 from nbconvert_kit.verify.witnesses import Witnesses
 
@@ -45,23 +50,46 @@ class Terms:
     """Gets each of the ordinary samples in turn, with both models' values for every output."""
 
 
+class _Badness(NamedTuple):
+    """Orders samples. Plots and layers are most telling on an ordinary one."""
+
+    is_wrong: bool
+    is_ordinary: bool
+    error: float
+
+
+class _Compared(NamedTuple):
+    badness: _Badness
+    sample: Feeds
+    outputs: dict[str, tuple[Array, Array]]
+
+
 class Observer:
     """Takes trials a few at a time, and keeps only totals and the sample that differs most."""
 
-    def __init__(self, pairing: Pairing, terms: Terms, ran_ahead: Sequence[Trial], *, is_quick: bool) -> None:
-        """`ran_ahead` holds results that the candidate has given already."""
-        self._ran_ahead = {id(trial.sample): trial for trial in ran_ahead}
+    def __init__(
+        self,
+        pairing: Pairing,
+        terms: Terms,
+        branches: Branches | None = None,
+        *,
+        are_samples_generated: bool,
+        is_quick: bool = False,
+    ) -> None:
+        """`is_quick` says that further runs of both models cost next to nothing."""
         self.pairing = pairing
-        self._is_quick = is_quick
-        self.samples = 0
+        self.branches = branches
+        self.is_quick = is_quick
         self.failure: ModelError | None = None
         """Why the candidate didn't run."""
         self._terms = terms
+        self._are_samples_generated = are_samples_generated
         self._failed_on = ""
+        self._samples = 0
         self._edges = 0
-        self._ancestry = Ancestry(pairing.reference.interface)
+        self._ancestry = ancestry_of(pairing.reference.interface)
         self._feeder_meters: dict[str, Meter] = {}
-        self._worst: tuple[tuple[bool, bool, float], Feeds, dict[str, tuple[Array, Array]]] | None = None
+        self._worst: _Compared | None = None
         self._notes = dict.fromkeys(pairing.notes)
         self._feeders = Feeders(pairing, self._ancestry)
         self._meters = self._new_meters()
@@ -70,9 +98,9 @@ class Observer:
         meters = [meter_for(link.reference.name, self._traits(link)) for link in self.pairing.outputs]
         return {meter.name: meter for meter in meters}
 
-    @cached_property
+    @property
     def _candidate_ancestry(self) -> Ancestry:
-        return Ancestry(self.pairing.candidate.file)
+        return ancestry_of(self.pairing.candidate.file)
 
     def _traits(self, link: Link) -> Traits:
         name = link.reference.name
@@ -111,43 +139,44 @@ class Observer:
             is_squashed=name in ancestry.squashed,
         )
 
-    def add(self, trials: Sequence[Trial]) -> list[Feeds]:
-        """Returns the samples on which the outputs were really compared."""
+    def add(self, trials: Sequence[Trial], ran_ahead: Mapping[Hashable, Results] | None = None) -> None:
+        """`ran_ahead` holds results that the candidate has given already, by their samples' fingerprints."""
         if self.failure or not trials:
-            return []
-        is_first = not self.samples
-        calls = [self.pairing.feeds(trial.sample) for trial in trials]
-        has_run = all(id(trial.sample) in self._ran_ahead for trial in trials)
-        batched = self._batched_inputs(trials[0].sample) if is_first and not has_run else []
-        paired = batching.in_batches_of_two(calls[0], batched) if batched else []
-        occasions = [trial.edge for trial in trials] + [_IN_A_BATCH] * len(paired)
-        if has_run:
-            results = [self._ran_ahead.pop(id(trial.sample)).results for trial in trials]
-        else:
-            results = self._run_candidate(calls + paired, occasions)
-        if self.failure:
-            return []
+            return
+        with loop_guard(self.pairing.reference.interface) if self._are_samples_generated else nullcontext():
+            batched = [] if self._samples else self._batched_inputs(trials[0].sample)
+            in_twos = batching.in_batches_of_two(self.pairing.feeds(trials[0].sample), batched)
+            results = self._candidate_results(trials, in_twos, ran_ahead or {})
+            if self.failure:
+                return
+            self.add_results(trials, results[: len(trials)])
+            if in_twos:
+                self._add_batches_of_two(trials[0], results[len(trials) :])
 
+    def add_results(self, trials: Sequence[Trial], results: Sequence[Results]) -> None:
+        """`results` are the candidate's, one for each trial."""
+        is_first = not self._samples
         if is_first:
             self._settle(trials[0].results, results[0])
-        compared = []
-        for trial, actual in zip(trials, results, strict=False):
-            if self._add_trial(trial, actual):
-                compared.append(trial.sample)
-        self.samples += count_samples(trial.sample for trial in trials)
+        compared, left_open = list[Trial](), list[Trial]()
+        for trial, actual in zip(trials, results, strict=True):
+            is_compared = self._add_trial(trial, actual)
+            (compared if is_compared else left_open).append(trial)
+        self._samples += count_samples(trial.sample for trial in trials)
         self._edges += sum(bool(trial.edge) for trial in trials)
-        if batched:
-            for actual in batching.own_rows(results[len(trials) :]):
-                self._add_trial(trials[0], actual, _IN_A_BATCH)
-            freed = "freed " if batching.has_freed_batch(self.pairing) else ""
-            self._notes[f"The {freed}batch size was checked at 1 and at 2."] = None
+        if self.branches:
+            self.branches.watch([trial.sample for trial in compared])
         if is_first:
             ordinary = [trial for trial in trials if not trial.edge][:FEEDER_SAMPLES]
-            # Where ties or a saturated output left an edge sample open, its feeders can still tell.
             edges = [trial for trial in trials if trial.edge]
-            open_edges = [trial for trial in edges if all(trial.sample is not other for other in compared)]
-            self._add_feeders(ordinary + (edges if self._is_quick else open_edges))
-        return compared
+            # Where ties or a saturated output left an edge sample open, its feeders can still tell.
+            self._add_feeders(ordinary + (edges if self.is_quick else left_open))
+
+    def _add_batches_of_two(self, trial: Trial, results: Sequence[Results]) -> None:
+        for actual in batching.own_rows(results):
+            self._add_trial(trial, actual, _IN_A_BATCH)
+        freed = "freed " if batching.has_freed_batch(self.pairing) else ""
+        self._notes[f"The {freed}batch size was checked at 1 and at 2."] = None
 
     def _batched_inputs(self, sample: Feeds) -> list[str]:
         # A lower precision may round a row otherwise beside a made-up one, and has been checked in float32.
@@ -161,9 +190,22 @@ class Observer:
             self._feeders = Feeders(settled, self._ancestry)
             self._meters = self._new_meters()
 
+    def _candidate_results(
+        self, trials: Sequence[Trial], in_twos: list[Feeds], ran_ahead: Mapping[Hashable, Results]
+    ) -> list[Results]:
+        """For the trials, and then for the batches of two."""
+        known = [ran_ahead.get(fingerprint(trial.sample)) if ran_ahead else None for trial in trials]
+        pending = [trial for trial, results in zip(trials, known, strict=True) if results is None]
+        calls = [self.pairing.feeds(trial.sample) for trial in pending] + in_twos
+        occasions = [trial.edge for trial in pending] + [_IN_A_BATCH] * len(in_twos)
+        fresh = iter(self._run_candidate(calls, occasions) if calls else [])
+        if self.failure:
+            return []
+        return [next(fresh) if results is None else results for results in known] + list(fresh)
+
     def _run_candidate(self, calls: Sequence[Feeds], occasions: Sequence[str]) -> list[Results]:
         candidate = self.pairing.candidate
-        run = candidate.run if self._terms.is_edit else candidate.run_saved
+        run = candidate.run_once if self._terms.is_edit else candidate.run_saved
         failures: list[ModelError] = []
         with attempt(failures):
             return run(calls)
@@ -178,19 +220,25 @@ class Observer:
         return []
 
     def _add_trial(self, trial: Trial, actual: Results, label: str = "") -> bool:
+        """Whether the outputs were really compared, which ties or an overflow on an edge can prevent."""
         witnesses = Witnesses(self.pairing.reference, trial.sample, decode=self.pairing.decoded)
-        replays = cache(partial(self._feeders.replays, trial.sample))
-        occasion = Occasion(trial.sample, witnesses, replays, bool(trial.edge), trial.edge or label)
+        occasion = Occasion(
+            trial.sample,
+            witnesses,
+            is_edge=bool(trial.edge),
+            label=trial.edge or label,
+            replays=cache(partial(self._feeders.replays, trial.sample)),
+            candidate_replays=partial(self._feeders.candidate_replays, trial),
+        )
         links = self.pairing.outputs
         pairs = {link.reference.name: self.pairing.values(link, trial.results, actual) for link in links}
         outcomes = {name: self._meters[name].add(*pair, occasion) for name, pair in pairs.items()}
         if self._terms.on_sample and self._terms.judges_task and not occasion.label:
             self._terms.on_sample(trial.sample, pairs)
         is_wrong, error = max(filter(None, outcomes.values()), default=(False, 0.0))
-        # Plots and layers are most telling on an ordinary sample.
-        badness = is_wrong, not occasion.label, error
-        if self._worst is None or badness > self._worst[0]:
-            self._worst = badness, trial.sample, pairs
+        badness = _Badness(is_wrong, not occasion.label, error)
+        if self._worst is None or badness > self._worst.badness:
+            self._worst = _Compared(badness, trial.sample, pairs)
         # A lower precision was asked for only after float32 had been compared on the edges.
         is_covered = not trial.edge or self._terms.precision != "float32"
         return is_covered or all(
@@ -205,7 +253,7 @@ class Observer:
         values = self._feeders.values([trial.sample for trial in trials], list(dict.fromkeys(names)))
         for trial, pairs in zip(trials, values, strict=False):
             witnesses = Witnesses(self._feeders.reference, trial.sample, list(pairs))
-            occasion = Occasion(trial.sample, witnesses, lambda name: [], bool(trial.edge), trial.edge)
+            occasion = Occasion(trial.sample, witnesses, is_edge=bool(trial.edge), label=trial.edge)
             for name, pair in pairs.items():
                 if name not in self._feeder_meters:
                     self._feeder_meters[name] = meter_for(name, self._own_traits(name))
@@ -217,13 +265,13 @@ class Observer:
 
     @property
     def has_seen_a_fault(self) -> bool:
-        return bool(self.failure or (self._worst and self._worst[0][0]))
+        return bool(self.failure or (self._worst and self._worst.badness.is_wrong))
 
     def idle_outputs(self) -> list[str]:
         """Outputs that could have changed with the input, and have not."""
         return [name for name in self._meters if not self._is_exercised(name)]
 
-    def wakes_an_output(self, results: Results) -> bool:
+    def moves_an_idle_output(self, results: Results) -> bool:
         decoded = self.pairing.decoded(results)
         return any(self._meters[name].would_move(decoded[name]) for name in self.idle_outputs())
 
@@ -247,7 +295,8 @@ class Observer:
         if not tail.has_threshold and any(feeder.has_moved for feeder in judged):
             return True  # such as the one class that an arg-max always picks
         # A detector's labels or count may be the same whenever it finds something.
-        siblings = [other for other, its in self._feeders.tails.items() if set(its.cut) & set(tail.cut)]
+        tails = self._feeders.tails
+        siblings = [other for other in tails if set(tails[other].cut) & set(tail.cut)]
         return any(self._meters[other].has_moved for other in siblings)
 
     def _measurement(self, name: str, missed_branches: Sequence[str]) -> Measurement:
@@ -266,49 +315,55 @@ class Observer:
             feeders=tuple(feeders),
         )
 
-    def comparison(self, missed: dict[str, list[str]], are_samples_generated: bool) -> Comparison:
+    def comparison(self) -> Comparison:
         runtimes = self.pairing.reference.runtime, self.pairing.candidate.runtime
         simulated = any(runtime.kind == "translation" for runtime in runtimes)
         if self.failure:
-            where = f" {self._failed_on}" if self._failed_on else ""
-            reason = f"the candidate doesn't run{where}. {self.failure}"
-            is_to_blame = not isinstance(self.failure, UnavailableError)
-            seen = Observations(candidate_failure=reason) if is_to_blame else Observations(obstacle=reason)
-            return Comparison(seen, simulated=simulated)
+            return replace(not_run(self.failure, self._failed_on), simulated=simulated)
 
         assert self._worst
         meters = self._meters
-        added = 0 if are_samples_generated else self._edges
+        missed = self.branches.missed() if self.branches else {}
+        added = 0 if self._are_samples_generated else self._edges
         seen = replace(
             self._left_out(),
             outputs=tuple(self._measurement(name, missed.get(name, ())) for name in meters),
-            samples=self.samples - added,
+            samples=self._samples - added,
             added_samples=added,
-            are_samples_generated=are_samples_generated,
+            are_samples_generated=self._are_samples_generated,
             max_error=self._terms.max_error,
             min_agreement=self._terms.min_agreement if self._terms.judges_task else None,
         )
         figures = tuple(_figures(link, meters[link.reference.name]) for link in self.pairing.outputs)
         ranks = {name: meter.tally.ranks for name, meter in meters.items() if meter.tally.ranks.any()}
         precisions = [coarsest(meter.traits.precision, meter.traits.arithmetic) for meter in meters.values()]
-        notes = (*self._notes, *(note for meter in meters.values() for note in meter.notes))
-        evidence = Evidence(self.pairing, self._worst[1], self._worst[2], ranks)
+        notes = tuple(chain(self._notes, *(meter.notes for meter in meters.values())))
+        evidence = Evidence(self.pairing, self._worst.sample, self._worst.outputs, ranks)
         return Comparison(
             seen, figures, coarsest("float32", *precisions), simulated, notes, evidence=evidence
         )
 
     def _left_out(self) -> Observations:
         reference, candidate = self.pairing.reference, self.pairing.candidate
-        files = reference.interface, candidate.file
+        state = (*reference.interface.state, *candidate.file.state)
         later_signatures = list(reference.interface.signatures)[1:]
         missing_signatures = [name for name in later_signatures if name not in candidate.file.signatures]
         is_translated = reference.runtime.kind == "translation"
         return Observations(
             missing_outputs=tuple(spec.name for spec in reference.outputs if spec.name not in self._meters),
             other_signatures=tuple(missing_signatures),
-            state=tuple(dict.fromkeys(spec.name for file in files for spec in file.state)),
+            state=tuple(dict.fromkeys(spec.name for spec in state)),
             translated_format=registry.TITLES[reference.file.format] if is_translated else "",
         )
+
+
+def not_run(failure: ModelError, occasion: str = "") -> Comparison:
+    """For a candidate that failed. It is not to blame where this machine lacks what it needs."""
+    where = f" {occasion}" if occasion else ""
+    reason = f"the candidate doesn't run{where}. {failure}"
+    if isinstance(failure, UnavailableError):
+        return Comparison.not_made(reason)
+    return Comparison(Observations(candidate_failure=reason))
 
 
 def _figures(link: Link, meter: Meter) -> Figures:

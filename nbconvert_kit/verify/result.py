@@ -124,6 +124,12 @@ class Evidence:
     """By which a lower precision has scaled the channels of the candidate's inner tensors."""
 
 
+def _copies(values: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The reference's results are kept for later checks, so a user must not be able to change them."""
+    expected, actual = values
+    return expected.copy(), actual.copy()
+
+
 def _reported_error(measured: Measurement) -> float:
     """Float32 is judged sample by sample, so its error is that of the worst sample."""
     return max(measured.error, measured.sample_error, measured.deviation.error if measured.deviation else 0)
@@ -263,10 +269,10 @@ class Comparison(Shown):
         pairing, sample = self.evidence.pairing, self.evidence.sample
         of = self.worst_output.name if of is None else of
         if of in self.evidence.outputs:
-            return self.evidence.outputs[of]
+            return _copies(self.evidence.outputs[of])
         layer = self.layer(of)
         if layer.tensor in self.evidence.outputs:
-            return self.evidence.outputs[layer.tensor]
+            return _copies(self.evidence.outputs[layer.tensor])
         expected = fetch(pairing.reference, sample, [layer.tensor])[layer.tensor]
         name, gains = layer.candidate_tensor, self.evidence.gains
         actual = fetch(pairing.candidate, pairing.feeds(sample), [name], gains)[name]

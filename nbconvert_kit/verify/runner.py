@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.findings import BlockedError
 from nbconvert_kit.core.model_file import ModelFile
-from nbconvert_kit.core.runtime import Runtime
+from nbconvert_kit.core.runtime import Call, Runtime
 from nbconvert_kit.core.specs import Array, Feeds, Results, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats import registry
 from nbconvert_kit.samples.fitting import SampleError
+from nbconvert_kit.verify.kept_results import fingerprint, kept_results
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,16 @@ class Runner:
             tensors = None if names == [spec.name for spec in self.file.outputs] else names
         return _as_arrays(self.runtime.run(self._completed(samples), tensors))
 
+    def run_once(self, samples: Sequence[Feeds], tensors: Sequence[str] | None = None) -> list[Results]:
+        """Like `run`, but results that were kept from an earlier call are not computed again."""
+        key_of, run = partial(self.key_of, tensors=tensors), partial(self.run, tensors=tensors)
+        return kept_results(self.file).recall(samples, key_of, run)
+
+    def key_of(self, sample: Feeds, tensors: Sequence[str] | None) -> Hashable:
+        """All that the results of `run` depend on, besides the file."""
+        names = [spec.name for spec in self.outputs] if tensors is None else tensors
+        return type(self), tuple(names), fingerprint({**self.bound, **sample})
+
     def run_saved(self, samples: Sequence[Feeds]) -> list[Results]:
         """The saved bytes in the stock loader, which must give the names and types that the Model shows."""
         calls = self.runtime.run_saved(self._completed(samples))
@@ -64,6 +76,12 @@ class Runner:
     def run_steps(self, samples: Sequence[Feeds]) -> list[Results]:
         """The saved bytes, with the model's own state carried from each call to the next."""
         return _as_arrays(self.runtime.run_steps(self._completed(samples)))
+
+    def drive(
+        self, driver: Callable[[Sequence[Feeds], Call], list[Results]], samples: Sequence[Feeds]
+    ) -> list[Results]:
+        """The saved bytes, opened once. `driver` is pickled, and runs them on the samples as it likes."""
+        return _as_arrays(self.runtime.drive(partial(driver, self._completed(samples))))
 
     def _completed(self, samples: Sequence[Feeds]) -> list[Feeds]:
         return [{**self.bound, **sample} for sample in samples]

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from nbconvert_kit.core.errors import UnavailableError
+from nbconvert_kit.core.runtime import Call
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.core.state import fed_back
 from nbconvert_kit.verify.pairing import Pairing
 from nbconvert_kit.verify.recording import Trial
 from nbconvert_kit.verify.runner import Runner
 
-STEPS = 12
-STEPS_OF_A_LARGE_MODEL = 3
+
+def count(is_quick: bool) -> int:
+    return 12 if is_quick else 3
 
 
 def has_state(pairing: Pairing) -> bool:
@@ -23,7 +26,11 @@ def reference_steps(reference: Runner, samples: Sequence[Feeds]) -> list[Trial]:
     """Each trial's sample holds the state that the reference was really given."""
     if reference.interface.state:
         return list(map(Trial, samples, reference.run_steps(samples)))
-    return _with_feedback(reference, samples, fed_back(reference.interface), is_saved=False)
+    feedback = fed_back(reference.interface)
+    results = _with_feedback(feedback, samples, partial(_as_written, reference))
+    states = [{}, *(_next_state(feedback, step) for step in results[:-1])]
+    steps = zip(samples, states, results, strict=True)
+    return [Trial({**sample, **state}, step) for sample, state, step in steps]
 
 
 def candidate_steps(pairing: Pairing, samples: Sequence[Feeds], *, is_saved: bool) -> list[Results]:
@@ -37,21 +44,26 @@ def candidate_steps(pairing: Pairing, samples: Sequence[Feeds], *, is_saved: boo
     for name, next_name in fed_back(pairing.reference.interface).items():
         if name in inputs and next_name in outputs:
             feedback[inputs[name]] = outputs[next_name]
-    return [trial.results for trial in _with_feedback(candidate, calls, feedback, is_saved=is_saved)]
+    if is_saved:
+        return candidate.drive(partial(_with_feedback, feedback), calls)
+    return _with_feedback(feedback, calls, partial(_as_written, candidate))
 
 
-def _with_feedback(
-    runner: Runner, samples: Sequence[Feeds], feedback: Mapping[str, str], *, is_saved: bool
-) -> list[Trial]:
-    run = runner.run_saved if is_saved else runner.run
-    trials: list[Trial] = []
-    state: Feeds = {}
+def _as_written(runner: Runner, feeds: Feeds) -> Results:
+    return runner.run_once([feeds])[0]
+
+
+def _with_feedback(feedback: Mapping[str, str], samples: Sequence[Feeds], call: Call) -> list[Results]:
+    """`feedback` names, for each input that is state, the output that holds its next value."""
+    results: list[Results] = []
     for sample in samples:
-        feeds = {**sample, **state}
-        [results] = run([feeds])
-        state = {name: results[next_name] for name, next_name in feedback.items()}
-        trials.append(Trial(feeds, results))
-    return trials
+        state = _next_state(feedback, results[-1]) if results else {}
+        results.append(call({**sample, **state}))
+    return results
+
+
+def _next_state(feedback: Mapping[str, str], results: Results) -> Feeds:
+    return {name: results[next_name] for name, next_name in feedback.items()}
 
 
 def for_judging(pairing: Pairing) -> Pairing:

@@ -192,6 +192,8 @@ def rule_on_lower_precision(output: Measurement, seen: Observations) -> Ruling:
     if answers is None:
         return _rule_by_values(output, seen)
     by_answers = _rule_by_answers(answers, seen)
+    if by_answers.verdict != "agrees" and answers.may_be_no_answers and seen.min_agreement is None:
+        by_answers = Ruling("unchecked", _of_unknown_kind(output.name, answers))
     if by_answers.verdict == "differs" or (seen.min_agreement is not None and seen.max_error is None):
         return by_answers
     by_values = _rule_by_values(output, seen)
@@ -201,6 +203,14 @@ def rule_on_lower_precision(output: Measurement, seen: Observations) -> Ruling:
         return by_answers
     closeness = max(by_answers.closeness, by_values.closeness)
     return Ruling("agrees", f"{by_answers.reason}, and {by_values.reason}", closeness)
+
+
+def _of_unknown_kind(name: str, answers: Answers) -> str:
+    return (
+        f"has its largest value elsewhere in {answers.changed:,} of {answers.count:,} lists, which is a loss "
+        "for a classifier and none for an embedding, and nothing says which it is; name it in the source, "
+        f"as `model.patch(nk.fixes.rename({name!r}, 'embedding'))`, or as 'logits'"
+    )
 
 
 def _answers(output: Measurement, seen: Observations) -> Answers | None:

@@ -21,6 +21,7 @@ from nbconvert_kit.core.op_categories import (
 )
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.formats import registry
+from nbconvert_kit.verify.kept_results import kept_results
 from nbconvert_kit.verify.runner import Runner
 
 ROUNDING = 1e-6
@@ -38,6 +39,9 @@ ROUNDS = (
     ((1, 4), (1, 5), (1, 6), (1, 7), (1, 8), (1, 9), (10, 10), (-10, 10)),
 )
 """The strength and the seed of each run. Most questions are settled by the first round."""
+
+Move = tuple[float, int]
+"""How far the inputs are moved, relative to themselves, and the seed of the directions."""
 
 
 @dataclass(frozen=True)
@@ -111,19 +115,23 @@ class Witnesses:
         return []
 
     def _run(self, size: float, plan: Sequence[tuple[int, int]]) -> list[tuple[Results, float]]:
-        kept = {name: value for name, value in self._sample.items() if self._is_tested_zeros(name)}
-        samples = [{**jittered(self._sample, strength * size, seed), **kept} for strength, seed in plan]
+        moves = [(strength * size, seed) for strength, seed in plan]
         strengths = [abs(strength) for strength, _ in plan]
-        can_move = any(samples[0][name] is not value for name, value in self._sample.items())
+        unmoved = self._reference.key_of(self._sample, self._tensors)
         with attempt():
-            if can_move:
-                results = self._reference.run(samples, self._tensors)
-            elif rows := self._quantized_rows():
-                results = self._with_rows_moved(rows, [(strength * size, seed) for strength, seed in plan])
-            else:
-                results = [self._with_tables_moved(strength * size, seed) for strength, seed in plan]
+            kept = kept_results(self._reference.file)
+            results = kept.recall(moves, lambda move: (unmoved, move), self._run_moved)
             return list(zip(map(self._decode, results), strengths, strict=True))
         return []
+
+    def _run_moved(self, moves: Sequence[Move]) -> list[Results]:
+        exact = {name: value for name, value in self._sample.items() if self._is_tested_zeros(name)}
+        samples = [{**jittered(self._sample, size, seed), **exact} for size, seed in moves]
+        if any(samples[0][name] is not value for name, value in self._sample.items()):
+            return self._reference.run(samples, self._tensors)
+        if rows := self._quantized_rows():
+            return self._with_rows_moved(rows, moves)
+        return [self._with_tables_moved(size, seed) for size, seed in moves]
 
     def _is_tested_zeros(self, name: str) -> bool:
         """Whether an input is all zeros and is compared as it is, which both models can do exactly."""
@@ -146,7 +154,7 @@ class Witnesses:
                 rows.append(node.outputs[0])
         return rows
 
-    def _with_rows_moved(self, rows: list[str], moves: Sequence[tuple[float, int]]) -> list[Results]:
+    def _with_rows_moved(self, rows: list[str], moves: Sequence[Move]) -> list[Results]:
         """Runs the part of the model that comes after the lookups."""
         reference = self._reference.repaired
         [found] = reference.run([self._sample], rows)
@@ -163,7 +171,9 @@ class Witnesses:
         file = moved = reference.file
         random = np.random.default_rng(seed)
         lookups = [node for node in file.outline.nodes if kind(node) in LOOKUPS]
-        read = {source_of(file.outline, name) for node in lookups for name in node.inputs}
+        read: set[str] = set()
+        for node in lookups:
+            read.update(source_of(file.outline, name) for name in node.inputs)
         for table in sorted(read & file.outline.weights):
             rows = file.weight(table)
             if rows.dtype.kind == "f" and rows.ndim > 1:

@@ -139,6 +139,32 @@ def test_the_layer_that_makes_an_error_is_named_and_not_the_one_that_amplifies_i
     assert divergence(cancelling(1.0, 1.0), cancelling(1.00001, 1.01)).name == "dense"
 
 
+@pytest.mark.parametrize("target", ["onnx", "tflite"])
+def test_the_channels_that_a_saved_int8_file_has_rescaled_are_scaled_back(target, tmp_path):
+    sizes = np.geomspace(0.1, 5, 6, dtype=np.float32)[:, None, None]
+
+    def uneven(order):
+        def body(g, x):
+            x = g.add("Relu", g.add("Conv", x, weights(6, 3, 3, 3) * sizes[:, None], name="first"))
+            x = g.add("Relu", g.add("Conv", x, weights(6, 6, 1, 1) / sizes, name="second"))
+            return g.add("Conv", x, weights(3, 6, 1, 1)[:, order], name="last")
+
+        return unary(body, (1, 3, 10, 10), (1, 3, 8, 8))
+
+    source, samples = uneven([0, 1, 2, 3, 4, 5]), weights(4, 3, 10, 10)
+    small = uneven([1, 0, 3, 2, 5, 4]).convert(target, precision="int8", samples=samples)
+    comparison = nk.compare(source, nk.load(small.save(tmp_path / "small")), samples, layers=True)
+    assert comparison.first_divergence.name == "last"
+    assert len(comparison.layers) >= 4 and all(layer.rms_error < 0.05 for layer in comparison.layers[:-2])
+    expected, actual = comparison.values(comparison.layers[0].name)
+    assert np.abs(actual - expected).max() < 0.05 * np.abs(expected).max()
+
+
+def test_the_layers_of_four_bits_can_be_compared():
+    source = unary(lambda g, x: g.add("MatMul", x, weights(64, 64), name="dense"))
+    assert nk.compare(source, source.convert("onnx", precision="int4-weights"), layers=True).layers
+
+
 def test_a_large_model_is_traced_in_parts(monkeypatch):
     clean, faulty, _, layer = planted(0)
     monkeypatch.setattr(tracing, "BATCH_BYTES", (40_000, 40_000))

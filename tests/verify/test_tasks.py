@@ -78,6 +78,31 @@ def test_an_embedding_has_no_class(last_step, name):
     assert (comparison.verdict, comparison.agreement) == ("agrees", None)
 
 
+def test_a_list_in_which_nothing_stands_out_may_be_an_embedding():
+    text = "g (float[n, 16] x) => (float[n, 256] y) { y = MatMul (x, w) }"
+    source, rounded = map(nk.load, pair_of(text, random(16, 256), 0.12 * random(16, 256, seed=1)))
+    comparison = nk.compare(source, rounded, ROWS)
+    assert comparison.verdict == "unchecked" and "nk.fixes.rename('y', 'embedding')" in comparison.reason
+    for name, verdict in (("embedding", "agrees"), ("logits", "differs")):
+        assert nk.compare(source.patch(nk.fixes.rename("y", name)), rounded, ROWS).verdict == verdict
+    assert compared(pair_of(text, random(16, 256), 0.3 * random(16, 256, seed=1)), ROWS).verdict == "differs"
+
+
+@pytest.mark.parametrize(
+    ("features", "has_classes"),
+    [
+        ("f = LayerNormalization (m, gain)", False),
+        ("s = Add (m, x)  f = Relu (s)", False),
+        ("f = Relu (m)", True),
+    ],
+)
+def test_pooled_features_have_no_class(features, has_classes):
+    text = f"""g (float[n, 2, 16] x) => (float[n, 16] y) {{
+        m = MatMul (x, w)  {features}  y = ReduceMean <keepdims = 0, axes = [1]> (f) }}"""
+    protos = pair_of(text, random(16, 16), 0, gain=np.ones(16, np.float32))
+    assert (compared(protos, ROWS[:16].reshape(8, 2, 16)).agreement is not None) == has_classes
+
+
 def test_a_yes_or_no_is_a_class():
     text = "g (float[n, 16] x) => (float[n, 1] y) { m = MatMul (x, w)  y = Sigmoid (m) }"
     protos = pair_of(text, random(16, 1), 0.1 * random(16, 1, seed=1))

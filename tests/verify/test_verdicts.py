@@ -6,6 +6,7 @@ import pytest
 from support.compared import model_of, spec, unary, weights
 
 import nbconvert_kit as nk
+from nbconvert_kit.verify import kept_results
 
 
 def scaled(factor, **options):
@@ -162,7 +163,8 @@ def test_another_output_shape_differs():
     assert nk.compare(scaled(1.0), unary(lambda g, x: g.add("Transpose", x), out=(64, 1))).broken
 
 
-def test_memory_does_not_grow_with_the_samples():
+def test_memory_does_not_grow_with_the_samples(monkeypatch):
+    monkeypatch.setattr(kept_results, "KEPT_BYTES", 1 << 20)
     model = scaled(2.0, shape=(1, 50_000))
 
     def peak(count):
