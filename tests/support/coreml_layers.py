@@ -25,6 +25,20 @@ def reduced(axis, mode, function):
     return "reduce", [abs(X)], {"axis": axis, "mode": mode}, expected
 
 
+def deconvolved(asymmetry, kept):
+    """A kernel of 1 by 2 covers one column more than "same" keeps."""
+    arguments = {"kernel_channels": 1, "output_channels": 1, "groups": 1, "height": 1, "width": 2}
+    arguments |= {"stride_height": 1, "stride_width": 1, "border_mode": "same", "is_deconv": True}
+    arguments |= {"W": np.float32([2, 3]).reshape(1, 2, 1, 1), "b": None, "has_bias": False}
+    arguments["same_padding_asymmetry_mode"] = asymmetry
+    return (
+        "convolution",
+        [ROW.reshape(1, 1, 1, 5)],
+        arguments,
+        np.convolve(ROW, [2, 3])[None, None, None, kept],
+    )
+
+
 # The name of the builder's method, the inputs, its other arguments, and the result.
 LAYER_CASES = [
     ("acosh", [abs(X) + 1], {}, np.arccosh(abs(X) + 1)),
@@ -61,7 +75,7 @@ LAYER_CASES = [
     ("fill_like", [X], {"value": 2}, np.full_like(X, 2)),
     ("fill_static", [], {"output_shape": [2, 3], "value": 2}, np.full((2, 3), 2)),
     ("range_static", [], {"start": 1, "end": 8, "step": 3}, np.array([1, 4, 7])),
-    ("load_constant", [], {"constant_value": X[0], "shape": [3, 4, 5]}, X[:1]),
+    ("load_constant", [], {"constant_value": X[0], "shape": [3, 4, 5]}, X[None, :1]),
     (
         "embedding",
         [np.float32([4, 0]).reshape(2, 1, 1, 1)],
@@ -99,6 +113,8 @@ LAYER_CASES = [
         },
         ROW[1:4:2],
     ),
+    deconvolved("BOTTOM_RIGHT_HEAVY", slice(0, 5)),
+    deconvolved("TOP_LEFT_HEAVY", slice(1, 6)),
     reduced("C", "sum", np.sum),
     reduced("HW", "avg", np.mean),
     reduced("W", "prod", np.prod),

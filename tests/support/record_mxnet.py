@@ -33,6 +33,7 @@ def convolutions(x):
         yield sym.UpSampling(x, weight, scale=scale, sample_type="bilinear", num_filter=4, num_args=2)
     yield sym.contrib.BilinearResize2D(x, height=5, width=9)
     yield sym.contrib.BilinearResize2D(x, height=9, width=4, align_corners=False)
+    yield sym.contrib.BilinearResize2D(x, height=1, width=4, align_corners=False)
     yield sym.contrib.BilinearResize2D(x, scale_height=1.5, scale_width=0.5)
     yield sym.contrib.BilinearResize2D(sym.slice_axis(x, 2, 0, 3), x, mode="like")
 

@@ -34,6 +34,21 @@ async function layersModel() {
   const last = gru.apply(layers.bidirectional({ layer: lstm }).apply(rows));
   const scores = layers.dense({ units: 3, activation: "softmax", name: "scores" }).apply(last);
   const model = tfl.model({ inputs: image, outputs: [scores, rows] });
+  return recordWithWeights(model);
+}
+
+// Kernels that Keras 1 stored in another order, and a dilation that TensorFlow.js ignores.
+async function convolutionsModel() {
+  const layers = tfl.layers;
+  const image = tfl.input({ shape: [5, 4, 2], name: "image" });
+  let x = layers.depthwiseConv2d({ kernelSize: 2, dilationRate: 2, padding: "same" }).apply(image);
+  x = layers.conv2dTranspose({ filters: 2, kernelSize: 2 }).apply(x);
+  x = layers.upSampling2d({ size: [1, 2] }).apply(x);
+  x = layers.conv1d({ filters: 1, kernelSize: 2 }).apply(layers.reshape({ targetShape: [6, 20] }).apply(x));
+  return recordWithWeights(tfl.model({ inputs: image, outputs: x }));
+}
+
+async function recordWithWeights(model) {
   for (const weight of model.weights) {
     weight.write(uniform(weight.shape, weight.name.includes("variance") ? 0.5 : -1, 1));
   }
@@ -94,4 +109,7 @@ async function graphModel() {
   return record(await loadGraphModel(tf.io.fromMemory(saved)), saved);
 }
 
-(async () => console.log(JSON.stringify({ layers: await layersModel(), graph: await graphModel() })))();
+(async () => {
+  const recordings = { layers: await layersModel(), graph: await graphModel(), convolutions: await convolutionsModel() };
+  console.log(JSON.stringify(recordings));
+})();

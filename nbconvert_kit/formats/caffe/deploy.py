@@ -13,13 +13,7 @@ _KINDS = {kind.lower(): kind for kind in RULES}
 _KINDS |= dict.fromkeys(("convolutiondepthwise", "depthwiseconvolution"), "Convolution")
 _SOURCES = {
     "input",
-    "data",
-    "imagedata",
-    "hdf5data",
-    "memorydata",
-    "dummydata",
-    "windowdata",
-    "annotateddata",
+    *(f"{kind}data" for kind in ("", "image", "hdf5", "memory", "dummy", "window", "annotated")),
 }
 _SINKS = {"accuracy", "silence", "hdf5output", "detectionevaluate"}
 _SOFTMAX_LOSSES = {"softmaxwithloss", "softmaxloss"}
@@ -79,9 +73,9 @@ def _add_inputs(deploy: DeployNet, layer: Message) -> None:
     tops = [top for top in layer.texts("top") if top not in deploy.input_shapes or _runs_at_inference(layer)]
     if not tops:
         return
-    stated = layer.message("input_param").messages("shape") + layer.message("dummy_data_param").messages(
-        "shape"
-    )
+    stated = []
+    for parameters in ("input_param", "dummy_data_param"):
+        stated += layer.message(parameters).messages("shape")
     shapes = [_shape(shape.texts("dim")) for shape in stated]
     if len(shapes) == 1:
         shapes *= len(tops)

@@ -8,7 +8,8 @@ import numpy as np
 from nbconvert_kit.core.refusals import UnsupportedError
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.caffe import ssd, windows
-from nbconvert_kit.hub.layered.step import InvalidLayerError, Rule, Step, Tensor, image_shape
+from nbconvert_kit.hub.layered.refusals import InvalidLayerError
+from nbconvert_kit.hub.layered.step import Rule, Step, Tensor, image_shape
 
 # Layers with weights
 

@@ -18,6 +18,7 @@ from nbconvert_kit.formats.caffe.model import CaffeFile
 from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.hub.layered.findings import check_weights_fit
 from nbconvert_kit.hub.layered.layer import Layer, Shape, StoredWeight
+from nbconvert_kit.hub.layered.model import text_of
 from nbconvert_kit.hub.layered.pairs import FilePair
 
 _FIRST_FIELD = re.compile(rb"(\xef\xbb\xbf)?(?:\s|#.*+)*+\w+\s*+[:{]")
@@ -47,7 +48,7 @@ def read(source: Path, *, weights: str | PathLike[str] | None = None) -> CaffeFi
     prototxt_path, weights_path = FILES.both(source, weights)
     prototxt_name, weights_name = printable(prototxt_path.name), printable(weights_path.name)
     description, weights_blob = Blob.copy_of(prototxt_path), Blob.copy_of(weights_path)
-    net = deployed(prototxt.parse(description.path.read_text("utf-8-sig", errors="replace")))
+    net = deployed(prototxt.parse(text_of(description)))
     limits.check_nodes(len(net.layers))
     try:
         stored = caffemodel.weights_by_layer(weights_blob.view())

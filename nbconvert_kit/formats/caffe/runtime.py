@@ -10,7 +10,7 @@ from nbconvert_kit.formats.caffe.deploy import deployed
 from nbconvert_kit.formats.caffe.prototxt import Message
 from nbconvert_kit.formats.caffe.ssd import DETECTION_COLUMNS, SCORE_COLUMN
 from nbconvert_kit.hub.layered.layer import Layer
-from nbconvert_kit.hub.layered.model import LayeredFile
+from nbconvert_kit.hub.layered.model import LayeredFile, text_of
 from nbconvert_kit.hub.layered.runtime import WORKER, LayerOutputs, OpenCVRuntime
 
 _DEFAULTS = {
@@ -35,7 +35,7 @@ def runtime_for(file: LayeredFile) -> OpenCVRuntime:
 
 class CaffeRuntime(OpenCVRuntime):
     def description(self) -> str:
-        net = deployed(prototxt.parse(self.file.description.path.read_text("utf-8-sig", errors="replace")))
+        net = deployed(prototxt.parse(text_of(self.file.description)))
         blobs = {name: name for name in self.file.input_shapes}
         messages = []
         for layer in self.file.layers:

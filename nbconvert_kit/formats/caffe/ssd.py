@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from nbconvert_kit.core.refusals import UnsupportedError
-from nbconvert_kit.hub.layered.step import InvalidLayerError, Step, Tensor, image_shape
+from nbconvert_kit.hub.layered.refusals import InvalidLayerError
+from nbconvert_kit.hub.layered.step import Step, Tensor, image_shape
 
 MAX_BOXES = 1_000_000
 DETECTION_COLUMNS = 7

@@ -3,7 +3,9 @@
 import math
 
 from nbconvert_kit.core.refusals import UnsupportedError
-from nbconvert_kit.hub.layered.step import InvalidLayerError, Step, Tensor, image_shape
+from nbconvert_kit.hub.layered.refusals import InvalidLayerError
+from nbconvert_kit.hub.layered.step import Step, Tensor, image_shape
+from nbconvert_kit.hub.windows import spans
 
 
 def convolution(step: Step, x: Tensor) -> Tensor:
@@ -16,12 +18,11 @@ def convolution(step: Step, x: Tensor) -> Tensor:
     window, strides, pads = _window(step)
     dilations = _pair(step, "dilation", "dilation", default=1)
     new_sizes = []
-    for size, length, stride, pad, dilation in zip(sizes, window, strides, pads, dilations, strict=True):
-        reach = dilation * (length - 1) + 1
+    for size, span, stride, pad in zip(sizes, spans(window, dilations), strides, pads, strict=True):
         if is_transposed:
-            new_sizes.append((size - 1) * stride + reach - 2 * pad)
+            new_sizes.append((size - 1) * stride + span - 2 * pad)
         else:
-            new_sizes.append((size + 2 * pad - reach) // stride + 1)
+            new_sizes.append((size + 2 * pad - span) // stride + 1)
     if is_transposed:
         kernel_shape = (channels, filters // groups, *window)
     else:
@@ -48,7 +49,8 @@ def pooling(step: Step, x: Tensor) -> Tensor:
     method = {"MAX": "Max", "0": "Max", "AVE": "Average", "1": "Average"}.get(step.text("pool", "MAX"))
     if method is None:
         raise UnsupportedError("pools by neither MAX nor AVE")
-    rounds_up = step.flag("ceil_mode", True) & (step.text("round_mode", "CEIL") == "CEIL")
+    ceil_mode, round_mode = step.flag("ceil_mode", True), step.text("round_mode", "CEIL")  # forks have either
+    rounds_up = ceil_mode and round_mode == "CEIL"
     if step.flag("global_pooling"):
         step.require("stride", "1")
         step.require("pad", "0")

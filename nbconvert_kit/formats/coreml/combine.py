@@ -1,24 +1,19 @@
 """Makes one multifunction package of several ML Programs, with equal weights stored once."""
 
 import functools
-import os
 import re
 from collections.abc import Mapping
 
 import numpy as np
 
-from nbconvert_kit.core.blobs import Blob, append, release
 from nbconvert_kit.core.equal_weights import EqualWeights
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.coreml import features, storage, values
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
 from nbconvert_kit.formats.coreml.proto import Message, Model, function_of, interface_of
 
 MULTIFUNCTION_VERSION = 9
 """iOS 18 and macOS 15."""
-_DATA_OFFSET = slice(16, 24)
-"""Where a record of the weight file says where its data is."""
 _FUNCTION_NAME = re.compile("[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -28,12 +23,12 @@ def combine(files: Mapping[str, CoreMLPackage]) -> CoreMLPackage:
     model = Model(specificationVersion=max(MULTIFUNCTION_VERSION, *versions))
     model.mlProgram.version = 1
     model.description.defaultFunctionName = next(iter(files))
-    weights = _Weights()
+    weights, offsets = storage.WeightFile(), EqualWeights[int]()
     for name, file in files.items():
         _check(name, file)
         function = model.mlProgram.functions[name]
         function.CopyFrom(function_of(file.proto))
-        weights.take_over(function, file)
+        _move_weights(function, file, weights, offsets)
         _describe(model, name, file.proto)
     return CoreMLPackage(model, {storage.FILE_NAME: weights.blob})
 
@@ -74,34 +69,15 @@ def _describe(model: Message, name: str, source: Message) -> None:
             metadata.userDefined[f"{key}.{name}"] = given.userDefined[source_key]
 
 
-class _Weights:
-    """The package's one weight file. Records are copied as they are, so every type of weight passes."""
-
-    def __init__(self) -> None:
-        self.blob = Blob.holding(storage.HEADER.pack(0, storage.VERSION))
-        self._count = 0
-        self._offsets = EqualWeights[int]()
-
-    def take_over(self, function: Message, source: CoreMLPackage) -> None:
-        """Point the constants of `function`, a copy of the source's, to this file."""
-        views = {name: blob.view() for name, blob in source.files.items()}
-        for constant in values.stored_constants(function):
-            place = constant.blobFileValue
-            view = views[place.fileName]
-            record = bytearray(view[place.offset :][: storage.RECORD.size])
-            content = np.frombuffer(storage.locate(view, place.offset), np.uint8)
-            store = functools.partial(self._append, record, content)
-            place.offset = self._offsets.place_of(content, constant.type.SerializeToString(), store)
-            place.fileName = storage.FILE_NAME
-
-    def _append(self, record: bytearray, content: Array) -> int:
-        self._count += 1
-        with self.blob.path.open("r+b") as file:
-            file.write(storage.HEADER.pack(self._count, storage.VERSION))
-            end = file.seek(0, os.SEEK_END)
-            offset = end + -end % storage.ALIGNMENT
-            record[_DATA_OFFSET] = (offset + len(record)).to_bytes(8, "little")
-            append(file, bytes(record))
-            file.write(content.data)
-        release(content)
-        return offset
+def _move_weights(
+    function: Message, source: CoreMLPackage, weights: storage.WeightFile, offsets: EqualWeights[int]
+) -> None:
+    """Point the constants of `function`, a copy of the source's, to `weights`."""
+    views = {name: blob.view() for name, blob in source.files.items()}
+    for constant in values.stored_constants(function):
+        place = constant.blobFileValue
+        view = views[place.fileName]
+        content = np.frombuffer(storage.locate(view, place.offset), np.uint8)
+        store = functools.partial(weights.append_copy, view, place.offset)
+        place.offset = offsets.place_of(content, constant.type.SerializeToString(), store)
+        place.fileName = storage.FILE_NAME

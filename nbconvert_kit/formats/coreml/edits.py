@@ -192,7 +192,5 @@ def _prune_network(network: Message, given: set[str], needed: set[str]) -> None:
             needed.update(*(part.input for part in with_inner))
             needed.update(part.loop.conditionVar for part in with_inner)
     refill(network.layers, reversed(kept))
-    # A step without a name is for every image.
-    refill(
-        network.preprocessing, [step for step in network.preprocessing if step.featureName in needed | {""}]
-    )
+    images = needed | {""}  # a step without a name is for every image
+    refill(network.preprocessing, [step for step in network.preprocessing if step.featureName in images])

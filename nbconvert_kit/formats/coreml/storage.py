@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from nbconvert_kit.core.blobs import Blob
+from nbconvert_kit.core.blobs import Blob, release
 from nbconvert_kit.core.quantization import packed_int4
 from nbconvert_kit.core.specs import Array
 
@@ -55,6 +55,14 @@ class WeightFile:
     def append_int4(self, integers: Array) -> int:
         return self._append(packed_int4(integers), INT4_CODE, unused_bits=integers.size % 2 * 4)
 
+    def append_copy(self, source: memoryview, offset: int) -> int:
+        """The tensor of any type whose record lies at `offset` in another weight file."""
+        _, type_code, _, _, unused_bits = RECORD.unpack_from(source, offset)
+        content = np.frombuffer(locate(source, offset), np.uint8)
+        new_offset = self._append(content, type_code, unused_bits)
+        release(content)
+        return new_offset
+
     def _append(self, value: Array, type_code: int, unused_bits: int = 0) -> int:
         self.count += 1
         with self.blob.path.open("r+b") as file:
@@ -63,7 +71,7 @@ class WeightFile:
             file.write(bytes(-end % ALIGNMENT))
             offset = file.tell()
             file.write(RECORD.pack(SENTINEL, type_code, value.nbytes, offset + RECORD.size, unused_bits))
-            rows = max(1, CHUNK_BYTES // value[:1].nbytes)
+            rows = max(1, CHUNK_BYTES // max(value[:1].nbytes, 1))
             for start in range(0, len(value), rows):
                 file.write(np.ascontiguousarray(value[start : start + rows]).data)
         return offset

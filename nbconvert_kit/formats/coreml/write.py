@@ -10,7 +10,7 @@ from nbconvert_kit.core.specs import Size, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.coreml import storage
-from nbconvert_kit.formats.coreml.from_graph import precision, quantized
+from nbconvert_kit.formats.coreml.from_graph import quantized
 from nbconvert_kit.formats.coreml.from_graph.interface import (
     LARGEST_BATCH,
     LARGEST_SIZE,
@@ -19,6 +19,7 @@ from nbconvert_kit.formats.coreml.from_graph.interface import (
 )
 from nbconvert_kit.formats.coreml.from_graph.names import Identifiers
 from nbconvert_kit.formats.coreml.from_graph.options import FIRST_PROGRAM_VERSION, Options
+from nbconvert_kit.formats.coreml.from_graph.precision import NONE_KEPT, Kept, needing_float32, nodes_of
 from nbconvert_kit.formats.coreml.from_graph.program import Program
 from nbconvert_kit.formats.coreml.from_graph.walk import TARGET, Walk
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
@@ -96,22 +97,20 @@ class Writer:
         self._options.version_for(request.precision)  # refuses before the slow work
         pinned = self._options.pins()
         self._source = select(source, pinned, None) if pinned else source
-        is_too_old = (
-            self._options.target_version or quantized.BLOCKS_VERSION
-        ) < quantized.ACTIVATIONS_VERSION
+        target_version = self._options.target_version
+        is_too_old = target_version is not None and target_version < quantized.ACTIVATIONS_VERSION
         self.graph = pipeline.lower(self._source, _WITHOUT_ROUNDING if is_too_old else TARGET)
         self._weights: dict[Value, Weight] = {}
 
     def write(
-        self, level: str, kept: precision.Kept = precision.NONE_KEPT, choices: Choices = _NO_CHOICES
+        self, precision: str, kept: Kept = NONE_KEPT, choices: Choices = _NO_CHOICES
     ) -> Translation[CoreMLPackage]:
-        """`level` is one of `convert`'s precisions."""
         for_source = quantized.version_for(self.graph)
-        version = self._options.version_for(level)
+        version = self._options.version_for(precision)
         program = Program(self._options.target_version or max(version, for_source))
         is_flexible = not all(value.is_static for value in self.graph.inputs)
         interface = Interface(program, self._options, self._request.example_shapes() if is_flexible else {})
-        walk = self._planned_walk(program, level, kept, choices)
+        walk = self._planned_walk(program, precision, kept, choices)
         package = self._package(walk, interface)
         notes = [f"It needs {OLDEST_SYSTEMS[program.version]}.", *interface.notes, *self.graph.notes]
         notes += [finding.message for finding in walk.operands.source_weights.warnings()]
@@ -133,20 +132,20 @@ class Writer:
                 origins[var.name] = replace(origins[var.name], gains=gains)
         return Translation(package, origins | interface.origins, tuple(notes))
 
-    def _planned_walk(self, program: Program, level: str, kept: precision.Kept, choices: Choices) -> Walk:
+    def _planned_walk(self, program: Program, precision: str, kept: Kept, choices: Choices) -> Walk:
         graph = self.graph
         shrinking = quantized.Shrinking(choices, weights=self._weights)
         weighted = {node for node in graph.walk() if node.op in quantized.WEIGHTS}
-        if level not in ("float32", "float16"):
-            shrinking.int8_weights = weighted - precision.nodes_of(graph, kept.weights)
-        if level == "int4-weights":
-            shrinking.int4_weights = weighted - precision.nodes_of(graph, kept.eight_bits)
-        if level == "int8":
+        if precision not in ("float32", "float16"):
+            shrinking.int8_weights = weighted - nodes_of(graph, kept.weights)
+        if precision == "int4-weights":
+            shrinking.int4_weights = weighted - nodes_of(graph, kept.eight_bits)
+        if precision == "int8":
             layers = set(filter(quantized.has_int8_input, shrinking.int8_weights))
-            shrinking.int8_inputs = layers - precision.nodes_of(graph, kept.activations)
+            shrinking.int8_inputs = layers - nodes_of(graph, kept.activations)
         walk = Walk(program, quantized.Operands(program, graph, shrinking))
-        if level in ("float16", "int8"):
-            walk.float32_nodes = precision.needing_float32(graph, precision.nodes_of(graph, kept.arithmetic))
+        if precision in ("float16", "int8"):
+            walk.float32_nodes = needing_float32(graph, nodes_of(graph, kept.arithmetic))
         return walk
 
     def plain_program(self) -> tuple[CoreMLPackage, dict[Value, str]]:

@@ -6,7 +6,8 @@ import numpy as np
 
 from nbconvert_kit.core.refusals import UnsupportedError
 from nbconvert_kit.core.specs import Array
-from nbconvert_kit.hub.layered.step import InvalidLayerError, Rule, Step, Tensor, image_shape
+from nbconvert_kit.hub.layered.refusals import InvalidLayerError
+from nbconvert_kit.hub.layered.step import Rule, Step, Tensor, image_shape
 
 INPUT = "data"
 EPSILON = 1e-6

@@ -16,6 +16,7 @@ from nbconvert_kit.formats.darknet import cfg
 from nbconvert_kit.formats.darknet.layers import ACTIVATIONS, INPUT, RULES
 from nbconvert_kit.formats.darknet.model import DarknetFile
 from nbconvert_kit.hub.layered.layer import Layer, Shape, StoredWeight, needed_for
+from nbconvert_kit.hub.layered.model import text_of
 from nbconvert_kit.hub.layered.pairs import FilePair
 from nbconvert_kit.hub.layered.tracing import Trace
 
@@ -56,7 +57,7 @@ def read(source: Path, *, weights: str | PathLike[str] | None = None) -> Darknet
     """`weights` names the .weights file, where it doesn't lie beside the .cfg."""
     cfg_path, weights_path = FILES.both(source, weights)
     description, weights_blob = Blob.copy_of(cfg_path), Blob.copy_of(weights_path)
-    net, *sections = cfg.parse(description.path.read_text("utf-8-sig", errors="replace"))
+    net, *sections = cfg.parse(text_of(description))
     if not sections:
         raise ModelError(f"{printable(cfg_path.name)} has no layers. Download it again.")
     limits.check_nodes(len(sections))

@@ -6,7 +6,7 @@ from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.darknet import cfg
 from nbconvert_kit.formats.darknet.layers import BOX_COLUMNS, INPUT
 from nbconvert_kit.hub.layered.layer import Layer
-from nbconvert_kit.hub.layered.model import LayeredFile
+from nbconvert_kit.hub.layered.model import LayeredFile, text_of
 from nbconvert_kit.hub.layered.runtime import WORKER, LayerOutputs, OpenCVRuntime
 
 
@@ -20,7 +20,7 @@ def runtime_for(file: LayeredFile) -> OpenCVRuntime:
 
 class DarknetRuntime(OpenCVRuntime):
     def description(self) -> str:
-        _, *sections = cfg.parse(self.file.description.path.read_text("utf-8-sig", errors="replace"))
+        _, *sections = cfg.parse(text_of(self.file.description))
         _, channels, height, width = self.file.trace.tensors[INPUT].shape
         lines = ["[net]", f"channels={channels}", f"height={height}", f"width={width}"]
         for section in sections[: self.file.layers[-1].position + 1]:

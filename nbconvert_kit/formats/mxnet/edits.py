@@ -9,7 +9,8 @@ from nbconvert_kit.core.names import resolve
 from nbconvert_kit.core.specs import Size
 from nbconvert_kit.formats.mxnet.model import MxnetFile
 from nbconvert_kit.formats.mxnet.params import DTYPES
-from nbconvert_kit.formats.mxnet.symbol import VARIABLE, Json
+from nbconvert_kit.formats.mxnet.symbol import VARIABLE
+from nbconvert_kit.hub.json_types import Json
 
 
 def select(file: MxnetFile, inputs: InputChoice, outputs: Sequence[str] | None) -> MxnetFile:

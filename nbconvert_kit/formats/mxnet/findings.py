@@ -2,19 +2,12 @@
 
 from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.formats.mxnet.model import MxnetFile
+from nbconvert_kit.hub.layered.refusals import unknown_shape
 
 
 def findings(file: MxnetFile, target: str | None) -> list[Finding]:
-    unknown = [_unknown_shape(spec.name) for spec in file.inputs if spec.shape is None]
+    unknown = [unknown_shape(spec.name) for spec in file.inputs if spec.shape is None]
     return [*unknown, *_about_image_size(file), *file.walked.builder.refusals.findings()]
-
-
-def _unknown_shape(name: str) -> Finding:
-    message = (
-        f"The file doesn't say the shape of {name!r}, and no layer tells. Give the one that the model "
-        f"was made for, as in nk.load(..., inputs={{{name!r}: [1, 3, 224, 224]}})."
-    )
-    return Finding("unknown-input-shape", "error", message)
 
 
 def _about_image_size(file: MxnetFile) -> list[Finding]:

@@ -60,9 +60,10 @@ def inputs_of(symbol: Symbol, weights: Mapping[str, Array]) -> Inputs:
         excesses = [width - wanted for width, wanted in builder.dense_widths if isinstance(width, int)]
         return next(filter(None, excesses), 0) if excesses else -1
 
-    if not images or all(
-        isinstance(width, int) for width, _ in walk(symbol, weights, specs).builder.dense_widths
-    ):
+    if not images:
+        return Inputs(specs)
+    dense_widths = walk(symbol, weights, specs).builder.dense_widths
+    if all(isinstance(width, int) for width, _ in dense_widths):  # no dense layer depends on the size
         return Inputs(specs)
     first = bisect_left(SIDES, 0, key=excess)
     sides = SIDES[first : bisect_right(SIDES, 0, first, key=excess)]

@@ -1,12 +1,14 @@
 """Rules for the layers of a network: those with weights, pools, resizing and activations."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from nbconvert_kit.core.refusals import UnsupportedError
-from nbconvert_kit.core.specs import Array
-from nbconvert_kit.formats.mxnet.table import NetBuilder, Sizes, WeightError, rule, sizes_of
+from nbconvert_kit.formats.mxnet.table import RULES, NetBuilder, Sizes, rule, sizes_of
+from nbconvert_kit.hub import windows
+from nbconvert_kit.hub.layered.refusals import WeightsError
 
 _ACTIVATIONS = {
     "relu": "Relu",
@@ -15,13 +17,6 @@ _ACTIVATIONS = {
     "softrelu": "Softplus",
     "softsign": "Softsign",
 }
-_RECURRENT = {
-    "lstm": ("LSTM", [0, 3, 1, 2]),
-    "gru": ("GRU", [1, 0, 2]),
-    "rnn_tanh": ("RNN", [0]),
-    "rnn_relu": ("RNN", [0]),
-}
-"""ONNX's operator, and MXNet's gates in ONNX's order."""
 
 
 def _check_window(builder: NetBuilder, x: str, spans: list[int], pads: list[int], layout: str | None) -> None:
@@ -50,13 +45,11 @@ def convolution(
     window = sizes_of(kernel)
     rank, channels = len(window), builder.shape(x)[1]
     strides, dilations, pads = sizes_of(stride, rank, 1), sizes_of(dilate, rank, 1), sizes_of(pad, rank)
-    spans = [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True)]
-    _check_window(builder, x, spans, pads, layout)
+    _check_window(builder, x, windows.spans(window, dilations), pads, layout)
     if isinstance(channels, int) and channels % num_group:
-        raise WeightError(f"can't share {channels} channels among {num_group} groups")
-    builder.check_weight(
-        weight, num_filter, channels // num_group if isinstance(channels, int) else None, *window
-    )
+        raise WeightsError(f"can't share {channels} channels among {num_group} groups")
+    channels_per_group = channels // num_group if isinstance(channels, int) else None
+    builder.check_weight(weight, num_filter, channels_per_group, *window)
     builder.check_weight(bias, num_filter)
     return builder.add(
         "Conv", x, weight, bias, strides=strides, dilations=dilations, pads=pads * 2, group=num_group
@@ -219,8 +212,8 @@ def pooling(
     window, strides, pads = sizes_of(kernel), sizes_of(stride, rank, 1), sizes_of(pad, rank)
     _check_window(builder, x, window, pads, layout)
     overhangs = _overhangs(builder, x, window, strides, pads) if pooling_convention == "full" else [0] * rank
-    counts_pads = pool_type == "sum" or (pool_type == "avg" and count_include_pad in (None, True))
-    if counts_pads and any(pads) and any(overhangs) and pool_type == "avg":
+    averages_pads = pool_type == "avg" and count_include_pad in (None, True)
+    if averages_pads and any(pads) and any(overhangs):
         x = builder.add("Pad", x, [0, 0, *pads] * 2)  # an average counts the padding, but not the overhang
         pads = [0] * rank
     ends = [pad + overhang for pad, overhang in zip(pads, overhangs, strict=True)]
@@ -230,7 +223,7 @@ def pooling(
         )
     if pool_type == "max":
         return builder.add("MaxPool", x, kernel_shape=window, strides=strides, pads=pads + ends)
-    counts_all = pool_type == "sum" or (counts_pads and any(pads))
+    counts_all = pool_type == "sum" or (averages_pads and any(pads))
     mean = builder.add(
         "AveragePool",
         x,
@@ -317,17 +310,16 @@ def bilinear_resize(
         sizes = np.array([height, width], np.int64)
     else:
         scales = np.array([scale_height, scale_width], np.float32)
-        sizes = builder.cast(
-            builder.fold("Mul", builder.cast(builder.sizes(x, 2), np.float32), scales), np.int64
-        )
-    coordinates = "align_corners" if align_corners else "half_pixel"
+        old_sizes = builder.cast(builder.sizes(x, 2), np.float32)
+        sizes = builder.cast(builder.fold("Mul", old_sizes, scales), np.int64)
+    # Like PyTorch, MXNet takes the first pixel for a size of 1, and not the middle.
+    coordinates = "align_corners" if align_corners else "pytorch_half_pixel"
     shape = builder.join(builder.sizes(x, 0, 2), sizes)
     resized = builder.add(
         "Resize", x, None, None, shape, mode="linear", coordinate_transformation_mode=coordinates
     )
-    builder.declare_shape(
-        resized, x, [*builder.shape(x)[:2], *([None, None] if isinstance(sizes, str) else sizes.tolist())]
-    )
+    known_sizes = [None, None] if isinstance(sizes, str) else sizes.tolist()
+    builder.declare_shape(resized, x, [*builder.shape(x)[:2], *known_sizes])
     return resized
 
 
@@ -369,23 +361,21 @@ def hard_sigmoid(builder: NetBuilder, x: str, *, alpha: float = 0.2, beta: float
     return builder.add("HardSigmoid", x, alpha=float(alpha), beta=float(beta))
 
 
-def _softmax_rule(op: str, onnx_op: str) -> None:
-    @rule(op)
-    def softmax(
-        builder: NetBuilder,
-        x: str,
-        *,
-        axis: int = -1,
-        temperature: float | None = None,
-        use_length: bool = False,
-    ) -> str:
-        if temperature is not None:
-            x = builder.add("Div", x, builder.like(x, temperature))
-        return builder.add(onnx_op, x, axis=axis)
+def _softmax(
+    onnx_op: str,
+    builder: NetBuilder,
+    x: str,
+    *,
+    axis: int = -1,
+    temperature: float | None = None,
+    use_length: bool = False,
+) -> str:
+    if temperature is not None:
+        x = builder.add("Div", x, builder.like(x, temperature))
+    return builder.add(onnx_op, x, axis=axis)
 
 
-_softmax_rule("softmax", "Softmax")
-_softmax_rule("log_softmax", "LogSoftmax")
+RULES.update(softmax=partial(_softmax, "Softmax"), log_softmax=partial(_softmax, "LogSoftmax"))
 
 
 @rule("SoftmaxActivation")
@@ -411,66 +401,3 @@ def dropout(builder: NetBuilder, x: str, *, p: float = 0.5, mode: str = "trainin
     if mode == "always" and p:
         raise UnsupportedError("is on at inference too, so its results are random")
     return builder.add("Identity", x)
-
-
-@rule("RNN")
-def recurrent(
-    builder: NetBuilder,
-    x: str,
-    parameters: str,
-    *states: str,
-    state_size: int,
-    num_layers: int,
-    mode: str,
-    bidirectional: bool = False,
-    p: float = 0,
-    state_outputs: bool = False,
-    lstm_state_clip_nan: bool = False,
-    use_sequence_length: bool = False,
-) -> list[str]:
-    """`parameters` is one vector: two matrices for each layer and direction, and then their biases."""
-    if use_sequence_length:
-        raise UnsupportedError("with sequence lengths is not translated")
-    op, gates = _RECURRENT[mode]
-    directions, rows, features = 1 + bool(bidirectional), len(gates) * state_size, builder.shape(x)[2]
-    values = builder.constants[parameters]
-    later_width = directions * state_size
-    others = (num_layers - 1) * later_width + num_layers * (state_size + 2)
-    first_width, rest = divmod(values.size - directions * rows * others, directions * rows)
-    if rest or first_width < 1 or (isinstance(features, int) and features != first_width):
-        raise WeightError(f"has {values.size:,} parameters, which is not the number that its sizes need")
-    biases = values[-num_layers * directions * 2 * rows :].reshape(num_layers, directions, 2, len(gates), -1)
-
-    def in_onnx_order(matrices: Array) -> Array:
-        return matrices.reshape(directions, len(gates), -1)[:, gates].reshape(directions, rows, -1)
-
-    state_shape = builder.join(directions, builder.sizes(x, 1, 2), state_size)
-    start, finals = 0, []
-    for layer in range(num_layers):
-        width = later_width if layer else first_width
-        end = start + directions * rows * (width + state_size)
-        matrices, start = values[start:end].reshape(directions, -1), end
-        own = [
-            builder.add("Slice", state, [layer * directions], [(layer + 1) * directions]) for state in states
-        ]
-        steps, *final = builder.add_many(
-            op,
-            x,
-            in_onnx_order(matrices[:, : rows * width]),
-            in_onnx_order(matrices[:, rows * width :]),
-            biases[layer][:, :, gates].reshape(directions, -1),
-            None,
-            *(builder.add("Expand", state, state_shape) for state in own),
-            outputs=1 + len(states),
-            hidden_size=state_size,
-            direction="bidirectional" if bidirectional else None,
-            linear_before_reset=1 if op == "GRU" else None,
-            activations=["Relu"] * directions if mode == "rnn_relu" else None,
-        )
-        sizes = builder.shape(x)[:2]
-        x = builder.reshape(builder.add("Transpose", steps, perm=[0, 2, 1, 3]), 0, 0, later_width)
-        builder.declare_shape(x, parameters, [*sizes, later_width])
-        for state in final:
-            builder.declare_shape(state, parameters, [directions, sizes[1], state_size])
-        finals.append(final)
-    return [x, *(builder.add("Concat", *layers, axis=0) for layers in zip(*finals, strict=True))]

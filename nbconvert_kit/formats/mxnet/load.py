@@ -54,10 +54,8 @@ def _weights_for(symbol: Path) -> Path:
         return candidates[0]
     found, example = "none lies beside it", "model-0000.params"
     if candidates:
-        found, example = (
-            f"several could be its own: {listed(p.name for p in candidates)}",
-            candidates[-1].name,
-        )
+        found = f"several could be its own: {listed(path.name for path in candidates)}"
+        example = candidates[-1].name
     raise ModelError(
         f"{symbol.name} is an MXNet graph that needs its .params file, and {found}. "
         f"Name the file, as in nk.load({symbol.name!r}, weights={example!r})."

@@ -38,9 +38,8 @@ class MxnetFile(ModelFile):
         stored = params.parse(self.params_file.view())
         read = [name for node in self.symbol.needed(self.symbol.outputs) for name in node.inputs]
         computed = {node.name for node in self.symbol.nodes if node.op != VARIABLE}
-        return {
-            name: stored[name] for name in read if name in stored and name not in computed and name != "data"
-        }
+        no_weights = computed | {"data"}
+        return {name: stored[name] for name in read if name in stored and name not in no_weights}
 
     @cached_property
     def found_inputs(self) -> Inputs:
@@ -92,6 +91,5 @@ class MxnetFile(ModelFile):
         prefix = params.prefix_of(path)
         symbol = path if path.suffix == ".json" else path.with_name(f"{prefix}-symbol.json")
         symbol.write_bytes(self.symbol_json)
-        self.params_file.copy_to(
-            path if path.suffix == ".params" else path.with_name(f"{prefix}-0000.params")
-        )
+        weights = path if path.suffix == ".params" else path.with_name(f"{prefix}-0000.params")
+        self.params_file.copy_to(weights)

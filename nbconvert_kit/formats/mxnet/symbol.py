@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from nbconvert_kit.core.limits import check_nodes
 from nbconvert_kit.core.outline import Node
 from nbconvert_kit.hub.builder import Names
+from nbconvert_kit.hub.json_types import Json, typed
 
-Json = Any
 Setting = bool | int | float | str | tuple["Setting", ...] | None
 
 VARIABLE = "null"
@@ -57,27 +56,26 @@ class Symbol:
 
 
 def parse(text: bytes) -> Symbol:
-    graph = _typed(json.loads(text), dict)
-    entries = [_typed(entry, dict) for entry in _typed(graph["nodes"], list)]
+    graph = typed(json.loads(text), dict)
+    entries = [typed(entry, dict) for entry in typed(graph["nodes"], list)]
     check_nodes(len(entries))
     names = _distinct_names(entries)
     counts = [_declared_outputs(entry) for entry in entries]
 
     def tensor(link: Json, limit: int) -> str:
-        number, index = (_typed(part, int) for part in _typed(link, list)[:2])
+        number, index = (typed(part, int) for part in typed(link, list)[:2])
         if not 0 <= number < limit or not 0 <= index < MAX_OUTPUTS:
             raise ValueError(f"no earlier node has the output {link}")
         counts[number] = max(counts[number], index + 1)
         return _tensor_name(names[number], index)
 
-    reads = [
-        [tensor(link, number) for link in _typed(entry["inputs"], list)]
-        for number, entry in enumerate(entries)
-    ]
-    heads = [tensor(link, len(entries)) for link in _typed(graph["heads"], list)]
+    reads = []
+    for number, entry in enumerate(entries):
+        reads.append([tensor(link, number) for link in typed(entry["inputs"], list)])
+    heads = [tensor(link, len(entries)) for link in typed(graph["heads"], list)]
     nodes = []
     for entry, name, inputs, count in zip(entries, names, reads, counts, strict=True):
-        op = _typed(entry["op"], str)
+        op = typed(entry["op"], str)
         if op in LOSSES:
             del inputs[1:]
         if op == "BatchNorm" and len(inputs) == 3:  # before MXNet 0.9, its statistics had no nodes
@@ -91,7 +89,7 @@ def _texts(entry: Json) -> dict[str, Json]:
     """A node's attributes, under whichever key its version of MXNet used."""
     texts = {}
     for key in ("attr", "attrs", "param"):
-        texts.update(_typed(entry.get(key, {}), dict))
+        texts.update(typed(entry.get(key, {}), dict))
     return texts
 
 
@@ -117,7 +115,7 @@ def _scalar(text: str) -> Setting:
 
 def _distinct_names(entries: list[Json]) -> list[str]:
     """Gluon gives several nodes one name. Variables that share one are the same variable."""
-    stated = [_typed(entry["name"], str) for entry in entries]
+    stated = [typed(entry["name"], str) for entry in entries]
     variables = {name for name, entry in zip(stated, entries, strict=True) if entry["op"] == VARIABLE}
     names = Names(taken=variables, reserved=stated)
     return [
@@ -136,13 +134,7 @@ def _tensor_name(node: str, index: int) -> str:
 
 
 def _version(graph: Json) -> str:
-    match _typed(graph.get("attrs", {}), dict).get("mxnet_version"):
+    match typed(graph.get("attrs", {}), dict).get("mxnet_version"):
         case ["int", int(number)]:
             return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
     return ""
-
-
-def _typed(value: Json, kind: type) -> Json:
-    if not isinstance(value, kind):
-        raise ValueError(f"the symbol has a {type(value).__name__} where a {kind.__name__} belongs")
-    return value

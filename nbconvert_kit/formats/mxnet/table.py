@@ -1,41 +1,29 @@
 """The table of rules, one for each MXNet operator."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.refusals import Refusals, UnsupportedError
 from nbconvert_kit.core.specs import Size, TensorSpec
+from nbconvert_kit.core.table import Table
 from nbconvert_kit.hub.builder import Builder
+from nbconvert_kit.hub.layered.refusals import WeightsError
 
 Sizes = tuple[int, ...]
-Rule = Callable[..., str | Sequence[str]]
-"""Takes a NetBuilder and the node's inputs. Its keywords are the attributes, with MXNet's defaults."""
-Function = TypeVar("Function", bound=Rule)
 
-RULES: dict[str, Rule] = {}
+RULES = Table()
+"""A rule takes a NetBuilder and the node's inputs. Its keywords are the attributes, with MXNet's defaults."""
+rule = RULES.entry
+
 _WITHOUT_EFFECT = frozenset(
     {"workspace", "cudnn_tune", "cudnn_off", "ctx", "ctx_group", "force_mirroring", "mirror_stage", "mirror"}
     | {"lr_mult", "wd_mult", "weight_lr_mult", "weight_wd_mult", "bias_lr_mult", "bias_wd_mult"}
     | {"num_args", "no_bias", "sparse_grad", "momentum", "use_global_stats", "output_mean_var", "key", "ndev"}
-    | {
-        "grad_scale",
-        "ignore_label",
-        "use_ignore",
-        "normalization",
-        "out_grad",
-        "smooth_alpha",
-        "valid_thresh",
-    }
+    | {"grad_scale", "ignore_label", "use_ignore", "normalization", "out_grad", "smooth_alpha"}
+    | {"valid_thresh"}
 )
 """Attributes for training or for speed, and those that a node's inputs imply."""
-
-
-class WeightError(UnsupportedError):
-    """The .params file doesn't fit a layer."""
-
-    code = "mismatched-weights"
 
 
 class NetBuilder(Builder):
@@ -55,15 +43,7 @@ class NetBuilder(Builder):
         shape = self.shape(weight)
         pairs = zip(shape, wanted, strict=False)
         if len(shape) != len(wanted) or any(isinstance(need, int) and size != need for size, need in pairs):
-            raise WeightError(f"needs {weight!r} in the shape {list(wanted)}, and gets {list(shape)}")
-
-
-def rule(*ops: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+            raise WeightsError(f"needs {weight!r} in the shape {list(wanted)}, and gets {list(shape)}")
 
 
 def apply(builder: NetBuilder, node: Node, inputs: Sequence[str]) -> Sequence[str]:

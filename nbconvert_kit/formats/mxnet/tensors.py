@@ -2,25 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from nbconvert_kit.core.refusals import UnsupportedError
 from nbconvert_kit.core.specs import Size
 from nbconvert_kit.formats.mxnet.symbol import MAX_OUTPUTS
-from nbconvert_kit.formats.mxnet.table import NetBuilder, Sizes, rule, sizes_of
+from nbconvert_kit.formats.mxnet.table import RULES, NetBuilder, Sizes, rule, sizes_of
 from nbconvert_kit.hub.builder import Value
+from nbconvert_kit.hub.composites import BEFORE_START, END
 
-_END = 2**63 - 1
+_REGRESSION_LOSSES = ("LinearRegressionOutput", "MAERegressionOutput")
 _UNARY = {
-    "Identity": (
-        "_copy",
-        "BlockGrad",
-        "MakeLoss",
-        "make_loss",
-        "LinearRegressionOutput",
-        "MAERegressionOutput",
-    ),
+    "Identity": ("_copy", "BlockGrad", "MakeLoss", "make_loss", *_REGRESSION_LOSSES),
     "Sigmoid": ("sigmoid", "LogisticRegressionOutput"),
     "Neg": ("negative",),
     "Flatten": ("Flatten",),
@@ -29,18 +24,10 @@ _UNARY = {
 }
 _BINARY = {
     "Add": ("elemwise_add", "_Plus", "_plus", "broadcast_add", "_plus_scalar", "_PlusScalar"),
-    "Sub": (
-        "elemwise_sub",
-        "_Minus",
-        "_minus",
-        "broadcast_sub",
-        "_minus_scalar",
-        "_MinusScalar",
-        "_rminus_scalar",
-    ),
+    "Sub": ("elemwise_sub", "_Minus", "_minus", "broadcast_sub", "_minus_scalar", "_MinusScalar"),
     "Mul": ("elemwise_mul", "_Mul", "_mul", "broadcast_mul", "_mul_scalar", "_MulScalar"),
-    "Div": ("elemwise_div", "_Div", "_div", "broadcast_div", "_div_scalar", "_DivScalar", "_rdiv_scalar"),
-    "Pow": ("_power", "broadcast_power", "_power_scalar", "_rpower_scalar"),
+    "Div": ("elemwise_div", "_Div", "_div", "broadcast_div", "_div_scalar", "_DivScalar"),
+    "Pow": ("_power", "broadcast_power", "_power_scalar"),
     "Max": ("_maximum", "_Maximum", "broadcast_maximum", "_maximum_scalar"),
     "Min": ("_minimum", "_Minimum", "broadcast_minimum", "_minimum_scalar"),
     "Equal": ("_equal", "broadcast_equal", "_equal_scalar"),
@@ -49,51 +36,49 @@ _BINARY = {
     "Less": ("_lesser", "broadcast_lesser", "_lesser_scalar"),
     "LessOrEqual": ("_lesser_equal", "broadcast_lesser_equal", "_lesser_equal_scalar"),
 }
-_REDUCTIONS = {
-    "sum": "ReduceSum",
-    "mean": "ReduceMean",
-    "max": "ReduceMax",
-    "min": "ReduceMin",
-    "prod": "ReduceProd",
-}
+_WITH_SCALAR_FIRST = {"_rminus_scalar": "Sub", "_rdiv_scalar": "Div", "_rpower_scalar": "Pow"}
 
 
-def _unary_rule(op: str, onnx_op: str) -> None:
-    rule(op)(lambda builder, x: builder.add(onnx_op, x))
+def _unary(onnx_op: str, builder: NetBuilder, x: str) -> str:
+    return builder.add(onnx_op, x)
 
 
-def _binary_rule(op: str, onnx_op: str) -> None:
-    @rule(op)
-    def binary(
-        builder: NetBuilder,
-        x: str,
-        y: str | None = None,
-        *,
-        scalar: float | None = None,
-        is_int: bool = False,
-    ) -> str:
-        other = builder.like(x, float(str(scalar))) if y is None else y
-        result = builder.add(onnx_op, other, x) if op.startswith("_r") else builder.add(onnx_op, x, other)
-        dtype = builder.spec(x).dtype  # which a comparison keeps
-        return result if builder.spec(result).dtype == dtype else builder.add("Cast", result, to=dtype)
+def _binary(
+    onnx_op: str,
+    builder: NetBuilder,
+    x: str,
+    y: str | None = None,
+    *,
+    scalar: float | None = None,
+    is_int: bool = False,
+) -> str:
+    other = builder.like(x, float(str(scalar))) if y is None else y
+    result = builder.add(onnx_op, x, other)
+    dtype = builder.spec(x).dtype  # which a comparison keeps
+    return result if builder.spec(result).dtype == dtype else builder.add("Cast", result, to=dtype)
 
 
-def _reduction_rule(op: str, onnx_op: str) -> None:
-    @rule(op)
-    def reduction(
-        builder: NetBuilder,
-        x: str,
-        *,
-        axis: Sizes | None = None,
-        keepdims: bool = False,
-        exclude: bool = False,
-    ) -> str:
-        everything = list(range(builder.rank(x)))
-        chosen = [] if axis in (None, ()) else [everything[index] for index in sizes_of(axis)]
-        axes = [index for index in everything if (index in chosen) != bool(exclude)] if chosen else everything
-        return _with_an_axis(
-            builder, builder.add(onnx_op, x, axes, keepdims=int(keepdims), noop_with_empty_axes=1)
-        )
+def _with_scalar_first(
+    onnx_op: str, builder: NetBuilder, x: str, *, scalar: float, is_int: bool = False
+) -> str:
+    return builder.add(onnx_op, builder.like(x, scalar), x)
+
+
+def _reduction(
+    onnx_op: str,
+    builder: NetBuilder,
+    x: str,
+    *,
+    axis: Sizes | None = None,
+    keepdims: bool = False,
+    exclude: bool = False,
+) -> str:
+    axes = list(range(builder.rank(x)))
+    if axis not in (None, ()):
+        chosen = {axes[index] for index in sizes_of(axis)}
+        axes = sorted(set(axes) - chosen if exclude else chosen)
+    reduced = builder.add(onnx_op, x, axes, keepdims=int(keepdims), noop_with_empty_axes=1)
+    return _with_an_axis(builder, reduced)
 
 
 def _with_an_axis(builder: NetBuilder, x: str) -> str:
@@ -102,13 +87,13 @@ def _with_an_axis(builder: NetBuilder, x: str) -> str:
 
 
 for _onnx_op, _ops in _UNARY.items():
-    for _op in _ops:
-        _unary_rule(_op, _onnx_op)
+    rule(*_ops)(partial(_unary, _onnx_op))
 for _onnx_op, _ops in _BINARY.items():
-    for _op in _ops:
-        _binary_rule(_op, _onnx_op)
-for _op, _onnx_op in _REDUCTIONS.items():
-    _reduction_rule(_op, _onnx_op)
+    rule(*_ops)(partial(_binary, _onnx_op))
+for _op, _onnx_op in _WITH_SCALAR_FIRST.items():
+    RULES[_op] = partial(_with_scalar_first, _onnx_op)
+for _op in ("sum", "mean", "max", "min", "prod"):
+    RULES[_op] = partial(_reduction, f"Reduce{_op.title()}")
 
 
 @rule("square")
@@ -152,21 +137,18 @@ def argmax(builder: NetBuilder, x: str, *, axis: int, keepdims: bool = False) ->
     return _with_an_axis(builder, builder.add("Cast", indices, to=builder.spec(x).dtype))
 
 
-def _product_rule(op: str, rank: int) -> None:
-    @rule(op)
-    def product(
-        builder: NetBuilder, x: str, y: str, *, transpose_a: bool = False, transpose_b: bool = False
-    ) -> str:
-        if builder.rank(x) != rank or builder.rank(y) != rank:
-            raise UnsupportedError(f"is translated only for tensors of {rank} axes")
-        order = [*range(rank - 2), rank - 1, rank - 2]
-        x = builder.add("Transpose", x, perm=order) if transpose_a else x
-        y = builder.add("Transpose", y, perm=order) if transpose_b else y
-        return builder.add("MatMul", x, y)
+def _product(
+    rank: int, builder: NetBuilder, x: str, y: str, *, transpose_a: bool = False, transpose_b: bool = False
+) -> str:
+    if builder.rank(x) != rank or builder.rank(y) != rank:
+        raise UnsupportedError(f"is translated only for tensors of {rank} axes")
+    order = [*range(rank - 2), rank - 1, rank - 2]
+    x = builder.add("Transpose", x, perm=order) if transpose_a else x
+    y = builder.add("Transpose", y, perm=order) if transpose_b else y
+    return builder.add("MatMul", x, y)
 
 
-_product_rule("dot", 2)
-_product_rule("batch_dot", 3)
+RULES.update(dot=partial(_product, 2), batch_dot=partial(_product, 3))
 
 
 @rule("_zeros")
@@ -175,16 +157,13 @@ def zeros(builder: NetBuilder, *, shape: Sizes, dtype: str = "float32") -> str:
     return builder.full([size or 1 for size in sizes_of(shape)], np.zeros((), dtype))
 
 
-def _filling_rule(op: str, number: int) -> None:
-    @rule(op)
-    def filled(builder: NetBuilder, x: str) -> str:
-        result = builder.full(builder.sizes(x), builder.like(x, number))
-        builder.declare(result, builder.spec(x))
-        return result
+def _filled_like(number: int, builder: NetBuilder, x: str) -> str:
+    result = builder.full(builder.sizes(x), builder.like(x, number))
+    builder.declare(result, builder.spec(x))
+    return result
 
 
-_filling_rule("zeros_like", 0)
-_filling_rule("ones_like", 1)
+RULES.update(zeros_like=partial(_filled_like, 0), ones_like=partial(_filled_like, 1))
 
 
 @rule("Concat", "_rnn_param_concat")
@@ -217,7 +196,7 @@ def slice_(builder: NetBuilder, x: str, *, begin: Sizes, end: Sizes, step: Sizes
     given = zip(sizes_of(begin), sizes_of(end), sizes_of(step, len(sizes_of(begin)), 1), strict=True)
     for axis, (start, stop, stride) in enumerate(given):
         stride = stride or 1
-        first, last = (0, _END) if stride > 0 else (-1, -_END)
+        first, last = (0, END) if stride > 0 else (-1, BEFORE_START)
         axes.append(axis)
         starts.append(first if start is None else start)
         ends.append(last if stop is None else stop)
@@ -227,7 +206,7 @@ def slice_(builder: NetBuilder, x: str, *, begin: Sizes, end: Sizes, step: Sizes
 
 @rule("slice_axis")
 def slice_axis(builder: NetBuilder, x: str, *, axis: int, begin: int, end: int | None = None) -> str:
-    return builder.add("Slice", x, [begin], [_END if end is None else end], [axis])
+    return builder.add("Slice", x, [begin], [END if end is None else end], [axis])
 
 
 def _window(builder: NetBuilder, x: str, axes: Sequence[int], starts: Value, sizes: Sequence[Value]) -> str:
@@ -253,9 +232,8 @@ def _size(builder: NetBuilder, x: str, axis: int) -> Value:
 def slice_like(builder: NetBuilder, x: str, like: str, *, axes: Sizes = ()) -> str:
     everything = range(builder.rank(x))
     chosen = everything if axes == () else [everything[axis] for axis in sizes_of(axes)]
-    return _window(
-        builder, x, chosen, np.zeros(len(chosen), np.int64), [_size(builder, like, axis) for axis in chosen]
-    )
+    sizes = [_size(builder, like, axis) for axis in chosen]
+    return _window(builder, x, chosen, np.zeros(len(chosen), np.int64), sizes)
 
 
 @rule("Crop")
@@ -342,9 +320,8 @@ def _decoded(builder: NetBuilder, codes: list[int], old: list[Value]) -> list[Va
             new.append(builder.fold("Mul", old.pop(0), old.pop(0)))
         elif code == -4:
             whole, parts = old.pop(0), [codes.pop(0), codes.pop(0)]
-            rest = (
-                builder.add("Div", whole, max(parts)) if isinstance(whole, str) else whole // max(*parts, 1)
-            )
+            given = max(*parts, 1)
+            rest = builder.add("Div", whole, given) if isinstance(whole, str) else whole // given
             new += [rest if part == -1 else np.array([part], np.int64) for part in parts]
         else:
             new.append(np.array([code], np.int64))
@@ -369,9 +346,8 @@ def broadcast_like(builder: NetBuilder, x: str, like: str) -> str:
 @rule("transpose")
 def transpose(builder: NetBuilder, x: str, *, axes: Sizes = ()) -> str:
     everything = range(builder.rank(x))
-    return builder.add(
-        "Transpose", x, perm=[everything[axis] for axis in sizes_of(axes, 0) or everything[::-1]]
-    )
+    order = sizes_of(axes, 0) or everything[::-1]
+    return builder.add("Transpose", x, perm=[everything[axis] for axis in order])
 
 
 @rule("expand_dims")

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from nbconvert_kit.core.outline import Node
 from nbconvert_kit.core.refusals import Refusal, Refusals, UnsupportedError, advise_cutting
 from nbconvert_kit.core.specs import Array, TensorSpec
-from nbconvert_kit.formats.mxnet import layers, tensors  # noqa: F401  (they fill the table)
+from nbconvert_kit.formats.mxnet import layers, recurrent, tensors  # noqa: F401  (they fill the table)
 from nbconvert_kit.formats.mxnet.symbol import VARIABLE, Symbol
-from nbconvert_kit.formats.mxnet.table import RULES, NetBuilder, WeightError, apply
+from nbconvert_kit.formats.mxnet.table import RULES, NetBuilder, apply
+from nbconvert_kit.hub.layered.refusals import WeightsError
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,11 @@ def _check(node: Node, symbol: Symbol, values: Mapping[str, str]) -> None:
     for name in node.inputs:
         is_variable = name not in symbol.places or symbol.producer(name).op == VARIABLE
         if is_variable and name not in values:
-            raise WeightError("has weights that the .params file lacks")
+            raise WeightsError("has weights that the .params file lacks")
 
 
 def _advice(refusal: Refusal) -> str:
-    if refusal.code != WeightError.code:
+    if refusal.code != WeightsError.code:
         return advise_cutting(refusal)
     return (
         "Check the input's shape, and that both files come from one `save_checkpoint` or `net.export`. "

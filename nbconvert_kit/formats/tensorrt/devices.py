@@ -5,19 +5,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.devices import DeviceRun, Survey
 from nbconvert_kit.core.errors import ModelError, UnavailableError, attempt
 from nbconvert_kit.core.findings import BlockedError, Finding
+from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.runtime import Runtime
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.core.text import listed, printable
 from nbconvert_kit.core.translation import Request
 from nbconvert_kit.formats.tensorrt import command, rules, write
-from nbconvert_kit.formats.tensorrt.outcome import Outcome, Profile, Refusal
+from nbconvert_kit.formats.tensorrt.outcome import Outcome, Profile, Refusal, ShapeRange
 from nbconvert_kit.formats.tensorrt.releases import NEWEST, Release, release_for
 from nbconvert_kit.hub import requirements
 from nbconvert_kit.hub.model import OnnxFile
@@ -56,8 +57,7 @@ def survey(file: OnnxFile, request: Request) -> Survey:
 
 def _tried(file: OnnxFile, examples: command.ExampleShapes) -> tuple[str, Survey]:
     """A sentence on what is known, and the rest. Raises BlockedError for what TensorRT refuses."""
-    metadata = {entry.key: entry.value for entry in file.proto.metadata_props}
-    release = release_for(metadata[requirements.TENSORRT_KEY])
+    release = release_for(requirements.tensorrt_version(file.proto))
     by_rules = f"TensorRT {release.version}: no documented blocker"
     if not find_spec("tensorrt") and not find_spec("tensorrt_rtx"):
         return f"{by_rules}. To have NVIDIA's builder try it, install the `tensorrt` extra.", Survey()
@@ -71,10 +71,7 @@ def _tried(file: OnnxFile, examples: command.ExampleShapes) -> tuple[str, Survey
         return f"{by_rules}. The installed {builder} can't speak for that version.", Survey()
 
     progress.stage(f"building with {builder}", 0.85)
-    folder = Blob(is_scratch=True)
-    folder.path.mkdir()
-    file.save(folder.path / "model.onnx")
-    outcome, advice = _built(folder, file, release, examples)
+    (outcome, engine), advice = _best_build(file, release, examples)
     if outcome.inputs_holding_sizes:
         names = listed(map(repr, outcome.inputs_holding_sizes))
         return f"{builder} parsed it. To build, it needs a range for the values of {names}.", Survey()
@@ -83,7 +80,7 @@ def _tried(file: OnnxFile, examples: command.ExampleShapes) -> tuple[str, Survey
         if excuse:
             return f"{by_rules}. {builder} didn't build it, {excuse}.", Survey()
         raise BlockedError(_errors(file, outcome.refusals, builder))
-    runs = (DeviceRun(f"the engine of {builder}", _Engine(folder, builder)),) if outcome.can_run else ()
+    runs = (DeviceRun(f"the engine of {builder}", _Engine(engine, builder)),) if outcome.can_run else ()
     return f"{builder} built an engine from it.", Survey(runs, findings=advice)
 
 
@@ -92,24 +89,40 @@ def _speaks_for(release: Release, version: str, is_for_rtx: bool) -> bool:
     return is_newest if release is NEWEST else version.startswith(release.version)
 
 
-def _built(
-    folder: Blob, file: OnnxFile, release: Release, examples: command.ExampleShapes
-) -> tuple[Outcome, tuple[Finding, ...]]:
+class _Build(NamedTuple):
+    outcome: Outcome
+    engine: Blob
+    """Written only where it can run."""
+
+
+@cached
+def _build_once(file: OnnxFile, ranges: tuple[tuple[str, ShapeRange], ...]) -> _Build:
+    folder, engine = Blob(is_scratch=True), Blob(".engine", is_scratch=True)
+    folder.path.mkdir()
+    file.save(folder.path / "model.onnx")
+    return _Build(worker.build(folder.path / "model.onnx", dict(ranges), engine.path), engine)
+
+
+def _build(file: OnnxFile, profile: Profile) -> _Build:
+    """A crash of the builder counts as a refusal."""
+    failures: list[ModelError] = []
+    with attempt(failures):
+        return _build_once(file, tuple(profile.items()))
+    return _Build(Outcome("building", (Refusal(None, str(failures[0])),)), Blob(is_scratch=True))
+
+
+def _best_build(
+    file: OnnxFile, release: Release, examples: command.ExampleShapes
+) -> tuple[_Build, tuple[Finding, ...]]:
     """With the ranges of the printed command or, if the model doesn't take those, at one size."""
-
-    def build(profile: Profile) -> Outcome:
-        failures: list[ModelError] = []
-        with attempt(failures):
-            return worker.build(folder.path / "model.onnx", profile, folder.path / "model.engine")
-        return Outcome("building", (Refusal(None, str(failures[0])),))
-
     profile = command.profile(file, examples)
-    outcome = build(profile)
+    wide = _build(file, profile)
+    outcome = wide.outcome
     if not profile or not outcome.refusals or outcome.last_stage == "parsing":
-        return outcome, ()
+        return wide, ()
     one_size = {name: (usual, usual, usual) for name, (_, usual, _) in profile.items()}
-    narrow = build(one_size)
-    if narrow.refusals:
+    narrow = _build(file, one_size)
+    if narrow.outcome.refusals:
         return narrow, ()
     message = (
         f"The model doesn't take every size in the ranges below: {_plain(outcome.refusals[0].reason)} "
@@ -167,14 +180,14 @@ def _plain(reason: str) -> str:
 
 
 class _Engine(Runtime):
-    def __init__(self, folder: Blob, title: str) -> None:
-        self._folder = folder
+    def __init__(self, engine: Blob, title: str) -> None:
+        self._engine = engine
         self.title = title
 
     def run_saved(self, calls: Sequence[Feeds]) -> list[Results]:
         failures: list[ModelError] = []
         with attempt(failures):
-            return worker.run(self._folder.path / "model.engine", calls)
+            return worker.run(self._engine.path, calls)
         # It built, so what stops it now is the driver or the GPU's memory.
         raise UnavailableError(f"{self.title} couldn't run its engine here. {failures[0]}")
 

@@ -19,8 +19,8 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class Lack:
-    """Something that the model uses. `what` completes "TensorRT has no ..."."""
+class Violation:
+    """Something that the model uses, and TensorRT lacks. `what` completes "TensorRT has no ..."."""
 
     code: str
     what: str
@@ -31,10 +31,10 @@ class Lack:
         return Finding(self.code, "error", message, self.nodes)
 
 
-def lacks(subject: Subject) -> list[Lack]:
+def violations(subject: Subject) -> list[Violation]:
     found = defaultdict(list)
     for node in subject.nodes:
-        if subject.lacks(node):
+        if subject.lacks_operator(node):
             found["unsupported-operator", node.op_type].append(title(node))
         else:
             for restriction in rules.restrictions(node, subject):
@@ -44,7 +44,7 @@ def lacks(subject: Subject) -> list[Lack]:
         found["tensorrt-restriction", f"opset {opset_of(model)}"].append(model.graph.name)
     for what, owner in _unfit_tensors(subject):
         found["tensorrt-tensor", what].append(owner)
-    return [Lack(code, what, tuple(nodes)) for (code, what), nodes in found.items()]
+    return [Violation(code, what, tuple(nodes)) for (code, what), nodes in found.items()]
 
 
 def _unfit_tensors(subject: Subject) -> Iterator[tuple[str, str]]:
@@ -53,7 +53,7 @@ def _unfit_tensors(subject: Subject) -> Iterator[tuple[str, str]]:
     ends = {spec.name for spec in file.inputs + file.outputs}
     owners = {spec.name: spec.name for spec in file.inputs}
     for node in subject.nodes:
-        if not subject.lacks(node):
+        if not subject.lacks_operator(node):
             owners.update((name, title(node)) for name in node.output if name)
     for name, owner in owners.items():
         spec = subject.spec(name)
@@ -94,10 +94,10 @@ def _int64(subject: Subject) -> Iterator[Finding]:
 
 
 def _uneven_branches(subject: Subject) -> Iterator[Finding]:
-    branches = (node for node in subject.nodes if node.op_type == "If")
-    names = [
-        title(node) for node in branches if any(_differ(*pair) for pair in rules.branch_shapes(node, subject))
-    ]
+    names = []
+    for node in subject.nodes:
+        if node.op_type == "If" and any(_differ(*pair) for pair in rules.branch_shapes(node, subject)):
+            names.append(title(node))
     if names:
         message = f"The branches of {listed(names, 3)} differ in shape, which TensorRT 8 and 10.10 refuse."
         yield Finding("tensorrt-branch-shapes", "warning", message, tuple(names))
@@ -107,7 +107,7 @@ def _differ(first: Shape, second: Shape) -> bool:
     """In a fixed size. Different ranks are an error of their own."""
     if len(first) != len(second):
         return False
-    fixed = (
-        sizes for sizes in zip(first, second, strict=True) if all(isinstance(size, int) for size in sizes)
-    )
-    return any(one != other for one, other in fixed)
+    for size, other in zip(first, second, strict=True):
+        if isinstance(size, int) and isinstance(other, int) and size != other:
+            return True
+    return False

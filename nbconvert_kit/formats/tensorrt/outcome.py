@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 Shape = tuple[int, ...]
-Profile = Mapping[str, tuple[Shape, Shape, Shape]]
-"""For each input with a free size: its least, its usual and its greatest shape."""
+ShapeRange = tuple[Shape, Shape, Shape]
+"""An input's least, usual and greatest shape."""
+Profile = Mapping[str, ShapeRange]
+"""For each input with a free size."""
 
 
 @dataclass(frozen=True)

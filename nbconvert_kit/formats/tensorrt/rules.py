@@ -89,7 +89,7 @@ class Subject:
                 found.update(node.output)
         return found
 
-    def lacks(self, node: NodeProto) -> bool:
+    def lacks_operator(self, node: NodeProto) -> bool:
         is_standard = node.domain in STANDARD_DOMAINS and node.op_type in self.release.operators
         return not is_standard and not is_plugin(node)
 

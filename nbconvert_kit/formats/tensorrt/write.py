@@ -4,11 +4,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from nbconvert_kit.core.findings import BlockedError, Finding
+from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats.tensorrt import adapting, findings, rules
 from nbconvert_kit.formats.tensorrt.command import trtexec
-from nbconvert_kit.formats.tensorrt.findings import Lack
+from nbconvert_kit.formats.tensorrt.findings import Violation
 from nbconvert_kit.formats.tensorrt.releases import NEWEST, Release, release_for
 from nbconvert_kit.formats.tensorrt.rules import Subject
 from nbconvert_kit.hub import well_formed
@@ -22,7 +23,7 @@ UPGRADE_OPSET = 13
 
 def blockers(source: OnnxFile) -> list[Finding]:
     try:
-        fitted = prepared(source, NEWEST)
+        fitted = _in_float32(source, NEWEST)
     except BlockedError as error:
         return list(error.findings)
     changes = [Finding("tensorrt-note", "info", note) for note in fitted.notes]
@@ -33,7 +34,13 @@ def write(
     source: OnnxFile, request: Request, *, version: str | float = NEWEST.version
 ) -> Translation[OnnxFile]:
     release = release_for(version)
-    return finished(prepared(source, release), release, request)
+    return _with_command(_in_float32(source, release), release, request)
+
+
+@cached
+def _in_float32(source: OnnxFile, release: Release) -> Translation[OnnxFile]:
+    """`diagnose` and `convert` get the same file, so NVIDIA's builder need try it only once."""
+    return _stamped(prepared(source, release), release)
 
 
 def prepared(source: OnnxFile, release: Release) -> Translation[OnnxFile]:
@@ -43,23 +50,33 @@ def prepared(source: OnnxFile, release: Release) -> Translation[OnnxFile]:
     adapted = _in_opset_range(source, release)
     adapted = replace(adapted, file=adapting.with_readable_weights(adapted.file, release))
     subject = Subject(adapted.file, release)
-    lacks = findings.lacks(subject)
+    violations = findings.violations(subject)
     if any(map(rules.is_plugin, subject.nodes)):  # which lowering can't carry along
-        _refuse_if_any(lacks, release)
+        _refuse_if_any(violations, release)
         return adapted
-    if lacks:
-        return _rebuilt(source, release, lacks)
+    if violations:
+        return _rebuilt(source, release, violations)
     if findings.float64_nodes(subject):
         # TensorRT would narrow it unseen. Rebuilt, the check and the interface show what it computes.
         with suppress(BlockedError):
-            return _rebuilt(source, release, [Lack("tensorrt-tensor", "float64", ())])
+            return _rebuilt(source, release, [Violation("tensorrt-tensor", "float64", ())])
     return adapted
 
 
 def finished(translation: Translation[OnnxFile], release: Release, request: Request) -> Translation[OnnxFile]:
-    """The last step, at every precision."""
-    file = adapting.with_readable_weights(translation.file, release)
-    file = well_formed.stamped(adapting.with_unambiguous_names(file), tensorrt=release.version)
+    """The last step for a file in a lower precision."""
+    return _with_command(_stamped(translation, release), release, request)
+
+
+def _stamped(translation: Translation[OnnxFile], release: Release) -> Translation[OnnxFile]:
+    file = adapting.with_unambiguous_names(adapting.with_readable_weights(translation.file, release))
+    return replace(translation, file=well_formed.stamped(file, tensorrt=release.version))
+
+
+def _with_command(
+    translation: Translation[OnnxFile], release: Release, request: Request
+) -> Translation[OnnxFile]:
+    file = translation.file
     is_static = all(spec.is_static for spec in file.inputs)
     ranges = "" if is_static else ", with the ranges of the free sizes set to those that you will feed"
     notes = (
@@ -68,7 +85,7 @@ def finished(translation: Translation[OnnxFile], release: Release, request: Requ
         f"Save it as model.onnx, then build the engine{ranges}:",
         trtexec(file, release, {} if is_static else request.example_shapes()),
     )
-    return replace(translation, file=file, notes=notes)
+    return replace(translation, notes=notes)
 
 
 def _in_opset_range(file: OnnxFile, release: Release) -> Translation[OnnxFile]:
@@ -82,21 +99,22 @@ def _in_opset_range(file: OnnxFile, release: Release) -> Translation[OnnxFile]:
         return Translation(file)
 
 
-def _rebuilt(source: OnnxFile, release: Release, lacks: list[Lack]) -> Translation[OnnxFile]:
+def _rebuilt(source: OnnxFile, release: Release, violations: list[Violation]) -> Translation[OnnxFile]:
     from nbconvert_kit.formats.tensorrt.rebuild import rebuilt
 
     try:
         result = rebuilt(source, release)
     except BlockedError as error:
         inputs = {spec.name for spec in source.inputs}
-        lasting = [lack.finding(release.version) for lack in lacks if inputs.intersection(lack.nodes)]
+        of_inputs = [violation for violation in violations if inputs.intersection(violation.nodes)]
+        lasting = [violation.finding(release.version) for violation in of_inputs]
         raise BlockedError([*error.findings, *lasting]) from None
-    _refuse_if_any(findings.lacks(Subject(result.file, release)), release)
-    causes = listed(lack.what for lack in lacks)
+    _refuse_if_any(findings.violations(Subject(result.file, release)), release)
+    causes = listed(violation.what for violation in violations)
     note = f"Rebuilt from simpler operators, since TensorRT {release.version} has no {causes}."
     return replace(result, notes=(note, *result.notes))
 
 
-def _refuse_if_any(lacks: list[Lack], release: Release) -> None:
-    if lacks:
-        raise BlockedError(lack.finding(release.version) for lack in lacks)
+def _refuse_if_any(violations: list[Violation], release: Release) -> None:
+    if violations:
+        raise BlockedError(violation.finding(release.version) for violation in violations)

@@ -13,8 +13,8 @@ from nbconvert_kit.core.limits import check_nodes
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tensorflow.format import FORMAT as TENSORFLOW
 from nbconvert_kit.formats.tensorflow.model import Source, TensorFlowGraph
-from nbconvert_kit.formats.tfjs.manifest import Json, typed
 from nbconvert_kit.formats.tfjs.unfusing import unfuse
+from nbconvert_kit.hub.json_types import Json, typed
 from nbconvert_kit.hub.tensorflow.dtypes import DTYPES
 from nbconvert_kit.hub.tensorflow.graph import tensor_name
 from nbconvert_kit.hub.tensorflow.proto import GraphDef, Message
@@ -48,10 +48,9 @@ def _parsed(topology: Json) -> Message:
     check_nodes(len(nodes))
     for node in nodes:
         for attribute in typed(typed(node, dict).get("attr", {}), dict).values():
-            if isinstance(
-                typed(attribute, dict).get("s"), list
-            ):  # the first converters wrote bytes as numbers
-                content = bytes(typed(number, int) for number in attribute["s"])
+            text = typed(attribute, dict).get("s")
+            if isinstance(text, list):  # the first converters wrote bytes as numbers
+                content = bytes(typed(number, int) for number in text)
                 attribute["s"] = base64.b64encode(content).decode()
     return json_format.ParseDict(topology, GraphDef(), ignore_unknown_fields=True)
 

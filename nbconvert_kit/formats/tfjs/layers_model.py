@@ -13,7 +13,7 @@ from nbconvert_kit.core.limits import check_nesting
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.keras.format import FORMAT as KERAS
-from nbconvert_kit.formats.tfjs.manifest import Json, typed
+from nbconvert_kit.hub.json_types import Json, typed
 
 _KERAS_2 = "2.15.0"
 """TensorFlow.js writes its own version into a config that is Keras 2's."""
@@ -37,7 +37,9 @@ def read(
 ) -> ModelFile:
     config = typed(topology.get("model_config", topology), dict)
     version = str(topology.get("keras_version", ""))
-    version = version if version[:1].isdigit() else _KERAS_2
+    if not version[:1].isdigit():
+        version = _KERAS_2
+        _match_tfjs(config)
     groups = _grouped(config, weights)
 
     folder = Blob(is_scratch=True)
@@ -45,9 +47,24 @@ def read(
     architecture, weights_file = folder.path / "model.json", folder.path / "model.h5"
     content = {"class_name": config["class_name"], "keras_version": version, "config": config["config"]}
     architecture.write_text(json.dumps(content))
-    _write(weights_file, groups, weights)
+    _write(weights_file, groups, weights, version)
     assert KERAS.loader
     return KERAS.loader.read(architecture, weights=weights_file, trust=trust, custom_objects=custom_objects)
+
+
+def _match_tfjs(config: Json) -> None:
+    """Make a model that TensorFlow.js saved compute as it did there, where two layers differ from Keras's."""
+    leaves = [leaf for layer in _layers(config) for leaf in _leaves(layer, depth=0)]
+    for layer in map(_unwrapped, leaves):
+        kind, settings = layer.get("class_name"), typed(layer["config"], dict)
+        if kind == "DepthwiseConv2D":  # TensorFlow.js ignores its dilation
+            settings["dilation_rate"] = [1, 1]
+        if kind == "UpSampling2D" and settings.get("interpolation") == "bilinear":
+            raise ModelError(
+                f"The layer {_name(layer)!r} enlarges bilinearly, and TensorFlow.js samples half a pixel "
+                "away from where Keras does. If the model was trained in Keras, or that is close enough, "
+                f'set "keras_version" in the JSON file to "{_KERAS_2}".'
+            )
 
 
 def _grouped(config: Json, weights: Mapping[str, Array]) -> dict[str, list[str]]:
@@ -92,8 +109,7 @@ def _leaves(layer: Json, depth: int) -> Iterator[Json]:
     """
     check_nesting(depth)
     config = typed(layer["config"], dict)
-    wrapped = config.get("layer") if layer.get("class_name") == "TimeDistributed" else None
-    inner = wrapped if isinstance(wrapped, dict) else layer
+    inner = _unwrapped(layer)
     is_model = inner.get("class_name") in _MODELS
     if (depth or is_model) and "trainable" in config:  # an InputLayer takes no such setting
         config["trainable"] = True
@@ -102,6 +118,12 @@ def _leaves(layer: Json, depth: int) -> Iterator[Json]:
             yield from _leaves(member, depth + 1)
     else:
         yield layer
+
+
+def _unwrapped(layer: Json) -> Json:
+    """What a TimeDistributed applies, or else the layer itself."""
+    wrapped = layer["config"].get("layer") if layer.get("class_name") == "TimeDistributed" else None
+    return wrapped if isinstance(wrapped, dict) else layer
 
 
 def _owner(weight: str, layers: Mapping[str, object]) -> str:
@@ -133,8 +155,9 @@ def _last_part(name: str) -> str:
     return name.rpartition("/")[2]
 
 
-def _write(path: Path, groups: Mapping[str, list[str]], weights: Mapping[str, Array]) -> None:
+def _write(path: Path, groups: Mapping[str, list[str]], weights: Mapping[str, Array], version: str) -> None:
     with h5py.File(path, "w") as file:
+        file.attrs["keras_version"] = version  # without one, Keras transposes kernels as if from Keras 1
         file.attrs["layer_names"] = [name for name, names in groups.items() if names]
         for name, names in groups.items():
             if names:

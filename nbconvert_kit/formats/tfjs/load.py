@@ -10,7 +10,7 @@ from pathlib import Path
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.formats.tfjs import manifest
-from nbconvert_kit.formats.tfjs.manifest import typed
+from nbconvert_kit.hub.json_types import typed
 
 SEARCHED_BYTES = 1 << 20
 _KEY = re.compile(rb'"(modelTopology|weightsManifest)"\s*:')

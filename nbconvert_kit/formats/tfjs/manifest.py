@@ -5,7 +5,6 @@ Each group's shards are one stream of bytes, cut anywhere, that holds its weight
 
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,18 +12,11 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.files import inside
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import listed, printable
-
-Json = Any
+from nbconvert_kit.hub.json_types import Json, typed
 
 _DTYPES = {"float32": "<f4", "int32": "<i4", "bool": "?", "complex64": "<c8"}
 _QUANTIZED_DTYPES = {"uint8": "u1", "uint16": "<u2", "float16": "<f2"}
 _ADVICE = "Download the JSON file and all its shards again, from one export."
-
-
-def typed(value: Json, kind: type) -> Json:
-    if type(value) is not kind:  # True is no size
-        raise ValueError(f"the JSON has a {type(value).__name__} where a {kind.__name__} belongs")
-    return value
 
 
 def shards_of(group: Json) -> list[str]:
@@ -75,9 +67,10 @@ def _weight(entry: Json, stream: _Stream) -> Array:
         raise ValueError(f"{name!r} has the shape {shape}")
     count = math.prod(shape)
     if kind == "string":  # each has its length before it
-        texts = [
-            bytes(stream.take(int.from_bytes(stream.take(4, name), "little"), name)) for _ in range(count)
-        ]
+        texts = []
+        for _ in range(count):
+            length = int.from_bytes(stream.take(4, name), "little")
+            texts.append(bytes(stream.take(length, name)))
         return np.array(texts, object).reshape(shape)
 
     dtype = np.dtype(_DTYPES[kind])

@@ -2,7 +2,7 @@
 
 from nbconvert_kit.core.findings import BlockedError, Finding
 from nbconvert_kit.hub.layered.model import LayeredFile
-from nbconvert_kit.hub.layered.step import WeightsError
+from nbconvert_kit.hub.layered.refusals import WeightsError
 
 
 def findings(file: LayeredFile, target: str | None) -> list[Finding]:

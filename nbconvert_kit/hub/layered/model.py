@@ -20,6 +20,10 @@ from nbconvert_kit.hub.layered.step import Rule
 from nbconvert_kit.hub.layered.tracing import Trace
 
 
+def text_of(description: Blob) -> str:
+    return description.path.read_text("utf-8-sig", errors="replace")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class LayeredFile(ModelFile):
     rules: ClassVar[Mapping[str, Rule]]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import counted, listed, printable
 from nbconvert_kit.hub.builder import Builder, Operand
 from nbconvert_kit.hub.layered.layer import Layer, Shape
+from nbconvert_kit.hub.layered.refusals import InvalidLayerError, WeightsError
 from nbconvert_kit.hub.values import AttributeValue
 
 
@@ -26,16 +26,6 @@ class Tensor:
 
 Rule = Callable[..., Tensor | list[Tensor]]
 """Takes a Step and the layer's inputs, and gives its outputs."""
-
-
-class WeightsError(UnsupportedError):
-    code: ClassVar[str] = "weights-do-not-fit"
-
-
-class InvalidLayerError(UnsupportedError):
-    """The layer's own framework would refuse it too."""
-
-    code: ClassVar[str] = "invalid-layer"
 
 
 class Step:

@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Mapping, Sequence
 
 from nbconvert_kit.core.blobs import Blob
-from nbconvert_kit.core.findings import Finding
 from nbconvert_kit.core.refusals import Refusal, Refusals, UnsupportedError
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import counted, printable
 from nbconvert_kit.hub.builder import Builder
 from nbconvert_kit.hub.layered.layer import FLOAT32, Layer, Shape
-from nbconvert_kit.hub.layered.step import InvalidLayerError, Rule, Step, Tensor, WeightsError
+from nbconvert_kit.hub.layered.refusals import InvalidLayerError, WeightsError, unknown_shape
+from nbconvert_kit.hub.layered.step import Rule, Step, Tensor
 
 
 class Trace:
@@ -36,7 +36,7 @@ class Trace:
         self.steps: dict[str, Step] = {}
         for name, shape in input_shapes.items():
             if shape is None:
-                self.builder.refusals.add_finding(_unknown_shape(name))
+                self.builder.refusals.add_finding(unknown_shape(name))
             else:
                 self.tensors[name] = Tensor(self.builder.input(TensorSpec(name, FLOAT32, shape)), shape)
         for layer in layers:
@@ -46,12 +46,8 @@ class Trace:
     def _translate(self, layer: Layer) -> None:
         if layer.kind not in self._rules:
             raise UnsupportedError("is a kind of layer that can't be translated")
-        try:
-            inspect.signature(self._rules[layer.kind]).bind("step", *layer.inputs)
-        except TypeError:
-            raise UnsupportedError(
-                f"can't be translated with {counted(len(layer.inputs), 'input')}"
-            ) from None
+        if not _takes(self._rules[layer.kind], layer.inputs):
+            raise UnsupportedError(f"can't be translated with {counted(len(layer.inputs), 'input')}")
         for name in layer.inputs:
             if name not in self._defined:
                 raise InvalidLayerError(f"reads {name!r}, which no layer before it makes")
@@ -73,12 +69,12 @@ class Trace:
         self.steps[layer.name] = step
 
 
-def _unknown_shape(name: str) -> Finding:
-    message = (
-        f"The file doesn't give the size of the input {name!r}. Give the one that the model was trained on, "
-        f"as in nk.load(..., inputs={{{name!r}: [1, 3, 224, 224]}})."
-    )
-    return Finding("unknown-input-shape", "error", message)
+def _takes(rule: Rule, inputs: Sequence[str]) -> bool:
+    try:
+        inspect.signature(rule).bind("step", *inputs)
+    except TypeError:
+        return False
+    return True
 
 
 def _advice(refusal: Refusal) -> str:

@@ -214,9 +214,9 @@ class Graph:
                     stack.append((op, True))
                     if op.controls or not done.issuperset(op.inputs):
                         before = (ops.get(name) for name in (*op.controls, *reversed(self.parents(op))))
-                        stack += [
-                            (parent, False) for parent in before if parent and parent.kind != "NextIteration"
-                        ]
+                        for parent in before:
+                            if parent and parent.kind != "NextIteration":
+                                stack.append((parent, False))
         return ordered
 
     def needed(

@@ -100,7 +100,7 @@ def test_a_conversion_is_unchecked_until_it_is_given_a_recording(recordings):
 
 
 def test_a_shape_that_nothing_tells_is_asked_for(recordings):
-    with pytest.raises(nk.ModelError, match=r"shape of 'data'.*inputs=\{'data'"):
+    with pytest.raises(nk.ModelError, match=r"shape of the input 'data'.*inputs=\{'data'"):
         nk.load(recordings / "activations-symbol.json").convert("onnx")
 
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -32,13 +34,27 @@ def test_the_verdict_says_who_built_the_file_and_who_ran_it(monkeypatch):
 
 
 def test_what_the_rules_miss_and_the_parser_refuses_is_a_finding_by_layer(monkeypatch):
-    monkeypatch.setattr(findings, "lacks", lambda subject: [])
+    monkeypatch.setattr(findings, "violations", lambda subject: [])
     model = loaded("g (float[1,4,4] x) => (float[1] y) { r = Relu(x) y = Det(r) }")
     [finding] = model.diagnose("tensorrt")
     assert (finding.severity, finding.nodes) == ("error", ("block/y",))
     with pytest.raises(nk.ModelError, match=r"refuses Det \(block/y\)"):
         model.convert("tensorrt")
     assert model.convert("tensorrt", check=False).comparison.verdict == "unchecked"
+
+
+def test_diagnosing_and_then_converting_builds_once(monkeypatch):
+    profiles, worker = [], devices.worker
+
+    def build(model, profile, engine):
+        profiles.append(profile)
+        return worker.build(model, profile, engine)
+
+    monkeypatch.setattr(devices, "worker", SimpleNamespace(version=worker.version, build=build))
+    model = loaded(RELU)
+    model.diagnose("tensorrt")
+    assert "built an engine" in model.convert("tensorrt").comparison.reason
+    assert profiles == [{"x": ((1, 4), (1, 4), (8, 4))}]
 
 
 def test_ranges_that_the_model_doesnt_take_get_a_command_that_builds():

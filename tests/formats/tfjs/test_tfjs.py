@@ -69,6 +69,22 @@ def test_a_layers_model_takes_its_weights_by_name(tmp_path):
     assert model.convert("onnx").comparison.verdict == "agrees"
 
 
+def test_convolutions_compute_as_in_tensorflow_js(tmp_path):
+    recorded = recording("convolutions")
+    assert_gives(nk.load(write(tmp_path, recorded)), recorded)
+
+
+def test_bilinear_upsampling_is_refused_until_keras_is_said_to_have_trained_it(tmp_path):
+    path = write(tmp_path, recording("convolutions"))
+    model = json.loads(path.read_text().replace('"nearest"', '"bilinear"'))
+    path.write_text(json.dumps(model))
+    with pytest.raises(nk.ModelError, match=r'"keras_version" in the JSON file to "2\.15\.0"'):
+        nk.load(path)
+    model["modelTopology"]["keras_version"] = "2.15.0"
+    path.write_text(json.dumps(model))
+    assert nk.load(path).format == "keras"
+
+
 @pytest.mark.parametrize("name", ["shard1", ""])
 def test_a_shard_or_the_folder_opens_the_model(tmp_path, name):
     write(tmp_path, recording("graph"))

@@ -30,13 +30,14 @@ def reshape(program: Program, x: Var, *, shape: Sizes) -> Var:
         single = x if tuple(x.shape) == (1,) else program.add("reshape", [1], x=x, shape=[1])
         return program.add("squeeze", (), x=single, axes=[0])
     if 0 in shape:  # to Core ML a zero means "as before"
-        return _empty(program, x, shape)
+        return _filled(program, x, shape)
     # Also for a scalar: Core ML gives some of them an axis, and `expand_dims` would then add one too many.
     return program.add("reshape", x=x, shape=program.vector(shape))
 
 
-def _empty(program: Program, x: Var, shape: Sizes) -> Var:
-    return program.add("fill", None, x.dtype, shape=program.vector(shape), value=program.number(0, x.dtype))
+def _filled(program: Program, like: Var, shape: Sizes, number: float = 0) -> Var:
+    filling = program.number(number, like.dtype)
+    return program.add("fill", None, like.dtype, shape=program.vector(shape), value=filling)
 
 
 @writes("Pack")
@@ -67,7 +68,7 @@ def strided_slice(
     program: Program, x: Var, *, starts: Sizes, ends: Sequence[int | Var | None], steps: Sequence[int]
 ) -> Var:
     if 0 in program.shape and None not in program.shape:
-        return _empty(program, x, [size or 0 for size in program.shape])
+        return _filled(program, x, [size or 0 for size in program.shape])
     return program.add(
         "slice_by_index",
         x=x,
@@ -111,15 +112,12 @@ def tile(program: Program, x: Var, *, repeats: Sizes) -> Var:
 @writes("Expand")
 def expand(program: Program, x: Var, *, shape: Sizes) -> Var:
     if x.data is not None and x.data.size == 1:
-        return program.add(
-            "fill", None, x.dtype, shape=program.vector(shape), value=program.number(x.data.item(), x.dtype)
-        )
+        return _filled(program, x, shape, x.data.item())
     if 0 in shape:
-        return _empty(program, x, shape)
+        return _filled(program, x, shape)
     if None not in x.shape:
-        return tile(
-            program, x, repeats=[new if old == 1 else 1 for old, new in zip(x.shape, shape, strict=True)]
-        )
+        counts = [new if old == 1 else 1 for old, new in zip(x.shape, shape, strict=True)]
+        return tile(program, x, repeats=counts)
     repeats = program.add("floor_div", [x.rank], INT, x=program.vector(shape), y=program.shape_of(x))
     return program.add("tile", x=x, reps=repeats)
 
@@ -139,10 +137,8 @@ def gather(program: Program, x: Var, indices: Var, *, axis: int) -> Var:
 @writes("Scatter")
 def scatter(program: Program, x: Var, indices: Var, updates: Var, *, reduction: str) -> Var:
     if x.dtype == BOOL:
-        return program.cast(
-            scatter(program, program.cast(x, INT), indices, program.cast(updates, INT), reduction=reduction),
-            BOOL,
-        )
+        x, updates = program.cast(x, INT), program.cast(updates, INT)
+        return program.cast(scatter(program, x, indices, updates, reduction=reduction), BOOL)
     mode = "update" if reduction == "none" else reduction
     return program.add("scatter", data=x, indices=indices, updates=updates, axis=0, mode=mode)
 

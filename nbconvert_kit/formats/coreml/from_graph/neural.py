@@ -39,9 +39,8 @@ def _biased(program: Program, kind: str, x: Var, bias: Var | None, **parameters:
 
 def _computed_weights(node: Node) -> str | None:
     weight = node.inputs[1]
-    may_be_computed = (
-        node.op == "Conv" and weight.is_static and weight.rank < 5 and max(node["dilations"]) == 1
-    )
+    is_plain = node.op == "Conv" and weight.rank < 5 and max(node["dilations"]) == 1
+    may_be_computed = is_plain and weight.is_static
     return "of this kind needs constant weights" if weight.data is None and not may_be_computed else None
 
 

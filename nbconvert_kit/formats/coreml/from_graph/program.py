@@ -248,9 +248,9 @@ class Program:
         value.blobFileValue.fileName = storage.FILE_NAME
         if in_four_bits:
             value.type.tensorType.dataType = mil.INT4
-        value.blobFileValue.offset = (
-            self.weights.append_int4(data) if in_four_bits else self.weights.append(data)
-        )
+            value.blobFileValue.offset = self.weights.append_int4(data)
+        else:
+            value.blobFileValue.offset = self.weights.append(data)
 
     def rename(self, x: Var, name: str) -> None:
         """Give a claimed name to `x`, which the last operation made."""

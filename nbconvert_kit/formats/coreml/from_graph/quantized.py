@@ -41,11 +41,14 @@ def version_for(graph: Graph) -> int:
     """The first that holds a quantized source's steps and integers; 0 for any other source."""
     versions = [0]
     for node in graph.walk():
-        steps = [value.quantization for value in node.reads() if value.quantization]
-        versions += [BLOCKS_VERSION if each.block else WEIGHTS_VERSION for each in steps]
+        versions += [_version_holding(value.quantization) for value in node.reads() if value.quantization]
         if node.op == "Rounded":
             versions.append(ACTIVATIONS_VERSION)
     return max(versions)
+
+
+def _version_holding(weight_steps: Quantization) -> int:
+    return BLOCKS_VERSION if weight_steps.block else WEIGHTS_VERSION
 
 
 @dataclass
@@ -103,9 +106,7 @@ class Operands:
             is_large = value.data.size >= FEWEST_WEIGHTS
             self._found[value] = self.source_weights.find(value.data, axis) if is_large else None
         found = self._found[value]
-        if found is None or self._program.version < (
-            BLOCKS_VERSION if found.steps.block else WEIGHTS_VERSION
-        ):
+        if found is None or self._program.version < _version_holding(found.steps):
             return None
         is_cut_short = found.steps.block and found.integers.shape[found.steps.axis] % found.steps.block
         return None if is_cut_short else found
@@ -114,10 +115,7 @@ class Operands:
         if weight.values.size < QUANTIZED_ELEMENTS or not weight.suits_int8:
             return None
         in_int4 = node in self._shrinking.int4_weights and weight.suits_int4(1)
-        chosen = self._choices.rounded.get(operand)
-        if chosen and bool(chosen.steps.block) == in_int4:
-            return chosen
-        return Rounded(*(weight.int4(1) if in_int4 else weight.int8(axis)))
+        return self._choices.integers(operand, weight, axis, in_int4=in_int4)
 
     def _expanded(self, rounded: Rounded, var: Var) -> Var:
         """Layers that share a weight share its integers too."""

@@ -30,13 +30,15 @@ from nbconvert_kit.lowering.target import Target
 
 
 def _objection(node: Node) -> str | None:
-    if node.op == "If" and any(
-        map(_differ_in_shape, node["then_branch"].outputs, node["else_branch"].outputs)
-    ):
+    if node.op == "If" and _has_uneven_branches(node):
         return "has branches whose results differ in shape"
     if node.op == "Reshape" and max(node.inputs[0].rank, node.output.rank) > MAX_RANK:
         return f"has a rank over Core ML's {MAX_RANK}, which holds for inputs and outputs too"
     return OBJECTIONS[node.op](node) if node.op in OBJECTIONS else None
+
+
+def _has_uneven_branches(node: Node) -> bool:
+    return any(map(_differ_in_shape, node["then_branch"].outputs, node["else_branch"].outputs))
 
 
 def _differ_in_shape(first: Value, second: Value) -> bool:

@@ -37,6 +37,8 @@ class Builder(hub.Builder):
         super().__init__(reserved=names, mapped=mapped, refusals=refusals)
         self.folded: set[str] = set()
         """The results of layers that turned out to be constants."""
+        self.lacks_batch_axis = False
+        """Whether a neural network's [sequence, batch, channels, height, width] is being read at rank 4."""
         # By the array's id. The array is kept with its name, so that no other can take that id.
         self._weight_names: dict[int, tuple[str, Array]] = {}
 
@@ -58,6 +60,12 @@ class Builder(hub.Builder):
     def spec(self, value: Operand) -> TensorSpec:
         spec = super().spec(value)
         return spec if isinstance(value, str) else widened_spec(spec)
+
+    def dtype(self, value: Operand) -> np.dtype:
+        dtype = self.spec(value).dtype
+        if dtype is None:
+            raise UnsupportedError("reads a tensor of unknown type")
+        return dtype
 
     def fixed_sizes(self, value: Operand, start: int = 0, end: int | None = None) -> list[int]:
         """The sizes of the axes from `start` to `end`, for a rule that can't do without them."""

@@ -10,6 +10,7 @@ from nbconvert_kit.formats.coreml.op_names import BINARY, REDUCTIONS, UNARY
 from nbconvert_kit.formats.coreml.to_onnx.builder import Builder, Value, widened
 from nbconvert_kit.formats.coreml.to_onnx.table import OPERATORS, reads
 from nbconvert_kit.formats.coreml.values import DTYPE_NAMES
+from nbconvert_kit.hub import composites
 
 
 def _same_operator(op: str) -> Callable[..., Value]:
@@ -64,38 +65,17 @@ def not_equal(builder: Builder, x: Value, y: Value) -> Value:
 
 @reads("floor_div")
 def floor_div(builder: Builder, x: Value, y: Value) -> Value:
-    quotient = builder.add("Div", x, y)
-    if builder.spec(x).dtype == np.float32:
-        return builder.add("Floor", quotient)
-    # ONNX divides integers toward zero, which is one too high for a negative quotient with a remainder.
-    remainder = builder.add("Sub", x, builder.add("Mul", quotient, y))
-    is_too_high = _have_opposite_signs(builder, remainder, y)
-    return builder.add("Sub", quotient, builder.cast(is_too_high, builder.spec(x).dtype or np.int32))
-
-
-def _have_opposite_signs(builder: Builder, x: Value, y: Value) -> Value:
-    product = builder.add("Mul", builder.add("Sign", x), builder.add("Sign", y))
-    return builder.add("Less", product, builder.like(y, 0))
+    return composites.floor_divide(builder, x, y, builder.dtype(x))
 
 
 @reads("mod")
 def mod(builder: Builder, x: Value, y: Value) -> Value:
-    """With the sign of the divisor, which ONNX's Mod gives only for integers."""
-    if builder.spec(x).dtype != np.float32:
-        return builder.add("Mod", x, y)
-    remainder = builder.add("Mod", x, y, fmod=1)
-    has_wrong_sign = _have_opposite_signs(builder, remainder, y)
-    return builder.add("Where", has_wrong_sign, builder.add("Add", remainder, y), remainder)
+    return composites.floor_mod(builder, x, y, builder.dtype(x))
 
 
 @reads("select")
 def select(builder: Builder, cond: Value, a: Value, b: Value) -> Value:
-    if builder.spec(a).dtype != bool:
-        return builder.add("Where", cond, a, b)
-    # onnxruntime's Where has no kernel for bools.
-    from_a = builder.add("And", cond, a)
-    from_b = builder.add("And", builder.add("Not", cond), b)
-    return builder.add("Or", from_a, from_b)
+    return composites.where(builder, cond, a, b, builder.dtype(a))
 
 
 @reads("square")

@@ -85,11 +85,9 @@ def one_hot(
     along_axis = builder.reshape(classes, [-1] + [1] * (rank - axis % rank - 1))
     wanted = builder.add("Unsqueeze", builder.cast(indices, np.int64), [axis])
     chosen = builder.add("Equal", wanted, along_axis)
-    return (
-        builder.cast(chosen, np.int32)
-        if on_value is None
-        else builder.add("Where", chosen, on_value, off_value)
-    )
+    if on_value is None:
+        return builder.add("Cast", chosen, to=np.dtype(np.int32))
+    return builder.add("Where", chosen, on_value, off_value)
 
 
 @reads("non_zero")

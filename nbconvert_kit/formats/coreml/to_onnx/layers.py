@@ -47,18 +47,18 @@ REDUCTIONS = {
 AXES = {"C": CHANNELS, "H": HEIGHT, "W": WIDTH}
 
 
-def planar(function: Callable[..., Value]) -> Callable[..., Value]:
+def at_rank_four(function: Callable[..., Value]) -> Callable[..., Value]:
     """For a layer that ONNX has at rank 4 only: the leading axes become one."""
 
     @functools.wraps(function)
-    def at_rank_four(builder: Builder, params: Message, x: Value, *others: Value) -> Value:
+    def rule(builder: Builder, params: Message, x: Value, *others: Value) -> Value:
         if builder.rank(x) == 4:
             return function(builder, params, x, *others)
         images = builder.reshape(x, [-1], builder.sizes(x, CHANNELS))
         y = function(builder, params, images, *others)
         return builder.reshape(y, builder.sizes(x, 0, CHANNELS), builder.sizes(y, 1))
 
-    return at_rank_four
+    return rule
 
 
 def bias_of(params: Message) -> Array | None:
@@ -81,7 +81,7 @@ def _window(params: Message) -> Attributes:
 
 
 @layer("convolution")
-@planar
+@at_rank_four
 def convolution(builder: Builder, params: Message, x: Value, weights: Value | None = None) -> Value:
     groups, kernel = params.nGroups or 1, list(params.kernelSize) or [3, 3]
     options: Attributes = _window(params) | {"dilations": list(params.dilationFactor), "groups": groups}
@@ -98,7 +98,7 @@ def convolution(builder: Builder, params: Message, x: Value, weights: Value | No
 
 
 @layer("pooling")
-@planar
+@at_rank_four
 def pooling(builder: Builder, params: Message, x: Value) -> Value:
     if params.globalPooling:
         return builder.add(GLOBAL_POOLS[enum_name(params, "type")], x, [HEIGHT, WIDTH])
@@ -145,7 +145,7 @@ def embedding(builder: Builder, params: Message, x: Value) -> Value:
 
 
 @layer("batchnorm")
-@planar
+@at_rank_four
 def batchnorm(builder: Builder, params: Message, x: Value) -> Value:
     gamma, beta, epsilon = weight(params.gamma), weight(params.beta), params.epsilon or 1e-5
     if not params.computeMeanVar:
@@ -167,7 +167,7 @@ def mean_variance(builder: Builder, params: Message, x: Value) -> Value:
 
 
 @layer("lrn")
-@planar
+@at_rank_four
 def lrn(builder: Builder, params: Message, x: Value) -> Value:
     return norms.local_response_norm(
         builder, x, size=params.localSize, alpha=params.alpha, beta=params.beta, k=params.k or 1.0
@@ -194,7 +194,7 @@ def padding(builder: Builder, params: Message, x: Value) -> Value:
 
 
 @layer("upsample")
-@planar
+@at_rank_four
 def upsample(builder: Builder, params: Message, x: Value) -> Value:
     height, width = params.fractionalScalingFactor or params.scalingFactor or (1, 1)
     options: Attributes = {"scale_factor_height": height, "scale_factor_width": width}
@@ -206,7 +206,7 @@ def upsample(builder: Builder, params: Message, x: Value) -> Value:
 
 
 @layer("resizeBilinear")
-@planar
+@at_rank_four
 def resize_bilinear(builder: Builder, params: Message, x: Value) -> Value:
     height, width = params.targetSize or (1, 1)
     mode = SAMPLING_MODES[enum_name(params.mode, "samplingMethod")]
@@ -275,7 +275,7 @@ def reduce(builder: Builder, params: Message, x: Value) -> Value:
 
 
 @layer("flatten")
-@planar
+@at_rank_four
 def flatten(builder: Builder, params: Message, x: Value) -> Value:
     if enum_name(params, "mode") == "CHANNEL_LAST":
         x = builder.add("Transpose", x, perm=[0, 2, 3, 1])
@@ -283,7 +283,7 @@ def flatten(builder: Builder, params: Message, x: Value) -> Value:
 
 
 @layer("reshape")
-@planar
+@at_rank_four
 def reshape(builder: Builder, params: Message, x: Value) -> Value:
     channels, height, width = params.targetShape[CHANNELS:]
     if enum_name(params, "mode") == "CHANNEL_FIRST":
@@ -308,7 +308,7 @@ def split(builder: Builder, params: Message, x: Value) -> list[str]:
 
 
 @layer("reorganizeData")
-@planar
+@at_rank_four
 def reorganize(builder: Builder, params: Message, x: Value) -> Value:
     if enum_name(params, "mode") == "PIXEL_SHUFFLE":
         return spatial.pixel_shuffle(builder, x, upscale_factor=params.blockSize)
@@ -337,7 +337,8 @@ def l2_normalize(builder: Builder, params: Message, x: Value) -> Value:
 
 @layer("loadConstant")
 def load_constant(builder: Builder, params: Message) -> Value:
-    return weight(params.data, 1, *params.shape)
+    leading_sizes = [1] if builder.lacks_batch_axis else [1, 1]
+    return weight(params.data, *leading_sizes, *params.shape)
 
 
 @layer("sequenceRepeat")

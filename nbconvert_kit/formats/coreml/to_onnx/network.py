@@ -33,6 +33,7 @@ def read_network(
 ) -> dict[str, Value]:
     network = network_of(model)
     assert network is not None
+    builder.lacks_batch_axis = not network.arrayInputShapeMapping
     known: dict[str, Value] = {}
     for feature in model.description.input:
         with builder.layer(feature.name, "The input"):

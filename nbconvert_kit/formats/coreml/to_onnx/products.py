@@ -30,9 +30,9 @@ def _transposed(builder: Builder, x: Value) -> Value:
 def matmul(
     builder: Builder, x: Value, y: Value, *, transpose_x: bool = False, transpose_y: bool = False
 ) -> Value:
-    return builder.add(
-        "MatMul", _transposed(builder, x) if transpose_x else x, _transposed(builder, y) if transpose_y else y
-    )
+    left = _transposed(builder, x) if transpose_x else x
+    right = _transposed(builder, y) if transpose_y else y
+    return builder.add("MatMul", left, right)
 
 
 @reads("einsum")

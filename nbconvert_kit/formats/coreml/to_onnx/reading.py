@@ -76,11 +76,8 @@ def read(
         with builder.layer(str(stage.WhichOneof("Type")), "A model"):
             made = _read_stage(stage, ProgramReader(builder, views, rounding, outputs, dict(known)))
         if stage is not model:  # a pipeline sees only the outputs of its stages
-            made = {
-                feature.name: made[feature.name]
-                for feature in stage.description.output
-                if feature.name in made
-            }
+            stage_outputs = [feature.name for feature in stage.description.output]
+            made = {name: made[name] for name in stage_outputs if name in made}
         known |= made
     return Reading(builder, known)
 
@@ -135,12 +132,8 @@ def _last_readable_tensors(model: Message, refused: set[str]) -> list[str]:
         if node.inside is None:  # a refusal inside a branch or a loop is one of the whole
             operands = node.inputs
         if node.name in refused or node.op in refused:
-            computed = [
-                spec for spec in outline.specs(dict.fromkeys(operands)) if spec.name in outline.producers
-            ]
-            return [
-                spec.name for spec in computed if spec.dtype is None or spec.dtype in features.ARRAY_CODES
-            ]
+            specs = outline.specs(name for name in dict.fromkeys(operands) if name in outline.producers)
+            return [spec.name for spec in specs if spec.dtype is None or spec.dtype in features.ARRAY_CODES]
     if later and refused.isdisjoint(feature.name for feature in first.description.input):
         return [feature.name for feature in first.description.output]
     return []

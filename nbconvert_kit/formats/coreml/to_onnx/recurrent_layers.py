@@ -76,9 +76,9 @@ def _lstm(
     bias = np.repeat(np.array([0, options.forgetBias, 0, 0], np.float32), width)
     if options.hasBiasVectors:
         bias += _joined(stored, LSTM_GATES, "BiasVector", width)
-    peephole = (
-        _joined(stored, LSTM_GATES[:3], "PeepholeVector", width) if options.hasPeepholeVectors else None
-    )
+    peephole = None
+    if options.hasPeepholeVectors:
+        peephole = _joined(stored, LSTM_GATES[:3], "PeepholeVector", width)
     sequence = _as_sequence(builder, params, x)
     hidden, cell = [*states, None, None][:2]
     gate_activation, cell_activation, output_activation = map(_activation_name, activations)

@@ -8,22 +8,15 @@ import numpy as np
 
 from nbconvert_kit.formats.coreml.to_onnx.builder import Builder, Value
 from nbconvert_kit.formats.coreml.to_onnx.table import OPERATORS, reads
-from nbconvert_kit.formats.coreml.to_onnx.tensors import PAST_THE_END
+from nbconvert_kit.hub import windows
+from nbconvert_kit.hub.composites import END
 
 Ints = Sequence[int]
 Attributes = dict[str, Any]
 """Keywords to pass on, which differ in type."""
 
 
-def _extents(builder: Builder, weight: Value, dilations: Ints) -> list[int]:
-    """How far the dilated kernel reaches along each axis."""
-    kernel = builder.fixed_sizes(weight, 2)
-    return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-
-
-def _padding(
-    builder: Builder, x: Value, pad_type: str, pad: Ints, extents: Ints, strides: Ints
-) -> Attributes:
+def _padding(builder: Builder, x: Value, pad_type: str, pad: Ints, spans: Ints, strides: Ints) -> Attributes:
     """ONNX's attributes for Core ML's `pad_type` and `pad`."""
     pad_type = pad_type.lower()
     if pad_type == "valid":
@@ -31,17 +24,12 @@ def _padding(
     if pad_type == "custom":
         return {"pads": [*pad[::2], *pad[1::2]] or None}
     is_lower = {"same": False, "same_lower": True}[pad_type]
-    totals = []
-    for size, extent, stride in zip(builder.shape(x)[-len(extents) :], extents, strides, strict=True):
-        if isinstance(size, int):
-            totals.append(max(extent - (size % stride or stride), 0))
-        elif stride == 1:
-            totals.append(extent - 1)
-        else:
-            return {"auto_pad": "SAME_LOWER" if is_lower else "SAME_UPPER"}
-    smaller_halves = [total // 2 for total in totals]
-    larger_halves = [total - total // 2 for total in totals]
-    return {"pads": larger_halves + smaller_halves if is_lower else smaller_halves + larger_halves}
+    paddings = windows.same_padding(builder.shape(x)[-len(spans) :], spans, strides)
+    if paddings is None:
+        return {"auto_pad": "SAME_LOWER" if is_lower else "SAME_UPPER"}
+    if is_lower:
+        paddings = [(larger, smaller) for smaller, larger in paddings]
+    return {"pads": windows.as_pads(paddings)}
 
 
 @reads("conv")
@@ -59,7 +47,8 @@ def conv(
 ) -> Value:
     ones = [1] * (builder.rank(weight) - 2)
     strides, dilations = strides or ones, dilations or ones
-    padding = _padding(builder, x, pad_type, pad, _extents(builder, weight, dilations), strides)
+    spans = windows.spans(builder.fixed_sizes(weight, 2), dilations)
+    padding = _padding(builder, x, pad_type, pad, spans, strides)
     return builder.add("Conv", x, weight, bias, strides=strides, dilations=dilations, group=groups, **padding)
 
 
@@ -79,28 +68,22 @@ def conv_transpose(
 ) -> Value:
     rank = builder.rank(weight) - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    starts, ends = [], []
-    for axis, (extent, stride) in enumerate(zip(_extents(builder, weight, dilations), strides, strict=True)):
+    spans = windows.spans(builder.fixed_sizes(weight, 2), dilations)
+    is_same = pad_type in ("same", "same_lower")
+    surpluses, before = [], []
+    for axis, (span, stride) in enumerate(zip(spans, strides, strict=True)):
         start, end = pad[2 * axis : 2 * axis + 2] if pad_type == "custom" else (0, 0)
-        cropped = extent - stride if pad_type == "same" else start + end
+        surplus = span - stride if is_same else start + end
         size = builder.shape(x)[axis - rank]
         if output_shape and isinstance(size, int):
-            cropped = (size - 1) * stride + extent - output_shape[axis - rank]
-        starts.append(max(cropped, 0) // 2 if pad_type == "same" else start)
-        ends.append(cropped - starts[-1])
-    # A negative amount to crop at the end is padding.
-    pads = starts + [max(end, 0) for end in ends]
-    output_padding = [max(-end, 0) for end in ends]
+            surplus = (size - 1) * stride + span - output_shape[axis - rank]
+        if is_same and surplus > 0:
+            start = (surplus + 1) // 2 if pad_type == "same_lower" else surplus // 2
+        surpluses.append(surplus)
+        before.append(start)
+    options: Attributes = windows.transposed_padding(surpluses, before)
     return builder.add(
-        "ConvTranspose",
-        x,
-        weight,
-        bias,
-        strides=strides,
-        dilations=dilations,
-        group=groups,
-        pads=pads,
-        output_padding=output_padding,
+        "ConvTranspose", x, weight, bias, strides=strides, dilations=dilations, group=groups, **options
     )
 
 
@@ -131,7 +114,7 @@ OPERATORS["l2_pool"] = partial(pool, "LpPool")
 @reads("crop")
 def crop(builder: Builder, x: Value, *, crop_height: Ints, crop_width: Ints) -> Value:
     starts, ends = zip(crop_height, crop_width, strict=True)
-    return builder.add("Slice", x, starts, [-end or PAST_THE_END for end in ends], [-2, -1])
+    return builder.add("Slice", x, starts, [-end or END for end in ends], [-2, -1])
 
 
 @reads("depth_to_space")
@@ -162,7 +145,7 @@ def space_to_batch(builder: Builder, x: Value, *, block_shape: Ints, paddings: S
     (top, bottom), (left, right) = paddings
     padded = builder.add("Pad", x, [0, 0, top, left, 0, 0, bottom, right])
     blocks = [
-        builder.add("Slice", padded, start, [PAST_THE_END] * 2, [2, 3], block_shape)
+        builder.add("Slice", padded, start, [END] * 2, [2, 3], block_shape)
         for start in np.ndindex(*block_shape)
     ]
     return builder.add("Concat", *blocks, axis=0)

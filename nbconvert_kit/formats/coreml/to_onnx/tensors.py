@@ -7,10 +7,11 @@ import numpy as np
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.coreml.to_onnx.builder import Builder, Value
 from nbconvert_kit.formats.coreml.to_onnx.table import reads
+from nbconvert_kit.hub import composites
+from nbconvert_kit.hub.composites import BEFORE_START, END
 
 Ints = Sequence[int]
 Mask = Sequence[bool]
-PAST_THE_END = np.iinfo(np.int64).max
 ZERO = np.zeros((), np.float32)
 
 
@@ -120,7 +121,7 @@ def split(
 def _sliced(builder: Builder, x: Value, starts: Value, ends: Value, steps: Array) -> Value:
     if isinstance(starts, str) or isinstance(ends, str):
         return builder.add("Slice", x, starts, ends, np.arange(len(steps)), steps)
-    axes = np.flatnonzero((starts != 0) | (ends != PAST_THE_END) | (steps != 1))
+    axes = np.flatnonzero((starts != 0) | (ends != END) | (steps != 1))
     return builder.add("Slice", x, starts[axes], ends[axes], axes, steps[axes]) if axes.size else x
 
 
@@ -140,7 +141,7 @@ def slice_by_index(
     is_squeezed = np.array(squeeze_mask or unmasked)
     steps = np.where(is_squeezed, 1, stride or 1).astype(np.int64)
     open_starts = np.where(steps > 0, 0, -1)
-    open_ends = np.where(steps > 0, PAST_THE_END, -PAST_THE_END)
+    open_ends = np.where(steps > 0, END, BEFORE_START)
     starts = builder.fold(
         "Where", np.array(begin_mask or unmasked), open_starts, builder.cast(begin, np.int64)
     )
@@ -149,7 +150,7 @@ def slice_by_index(
         return _sliced(builder, x, starts, ends, steps)
     # A squeezed axis takes the one element at its start.
     is_last = builder.fold("Equal", starts, -1)
-    after_starts = builder.fold("Where", is_last, PAST_THE_END, builder.fold("Add", starts, 1))
+    after_starts = builder.fold("Where", is_last, END, builder.fold("Add", starts, 1))
     ends = builder.fold("Where", is_squeezed, after_starts, ends)
     return builder.add("Squeeze", _sliced(builder, x, starts, ends, steps), np.flatnonzero(is_squeezed))
 
@@ -161,7 +162,7 @@ def slice_by_size(builder: Builder, x: Value, begin: Value, size: Value) -> Valu
         from_the_end = builder.fold("Add", begin, builder.sizes(x))
         begin = builder.fold("Where", builder.fold("Less", begin, 0), from_the_end, begin)
     takes_the_rest = builder.fold("Equal", size, -1)
-    ends = builder.fold("Where", takes_the_rest, PAST_THE_END, builder.fold("Add", begin, size))
+    ends = builder.fold("Where", takes_the_rest, END, builder.fold("Add", begin, size))
     return _sliced(builder, x, begin, ends, np.ones(builder.rank(x), np.int64))
 
 
@@ -198,9 +199,7 @@ def slice_update(
 @reads("reverse")
 def reverse(builder: Builder, x: Value, *, axes: Ints | None = None) -> Value:
     axes = range(builder.rank(x)) if axes is None else axes
-    return builder.add(
-        "Slice", x, [-1] * len(axes), [-PAST_THE_END] * len(axes), list(axes), [-1] * len(axes)
-    )
+    return builder.add("Slice", x, [-1] * len(axes), [BEFORE_START] * len(axes), list(axes), [-1] * len(axes))
 
 
 @reads("reverse_sequence")
@@ -237,5 +236,5 @@ def sliding_windows(builder: Builder, x: Value, *, axis: int, size: int, stride:
 
 @reads("band_part")
 def band_part(builder: Builder, x: Value, *, lower: int = -1, upper: int = -1) -> Value:
-    y = x if lower < 0 else builder.add("Trilu", x, -lower, upper=1)
-    return y if upper < 0 else builder.add("Trilu", y, upper, upper=0)
+    banded: Value = composites.band(builder, x, lower, upper)
+    return banded

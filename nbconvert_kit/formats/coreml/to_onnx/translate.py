@@ -20,6 +20,7 @@ def to_onnx(file: CoreMLPackage, *, trainable: bool = False) -> Translation[Onnx
 
 @cached
 def _translation(file: CoreMLPackage) -> Translation[OnnxFile]:
+    """Kept here too, since diagnosis and simulation can't ask the registry, which imports them."""
     reading = read(file.proto, file.files, file.inputs, frozenset(spec.name for spec in file.outputs))
     origins = {spec.name: Origin(spec.name) for spec in file.inputs + file.outputs}
     for name, value in reading.known.items():

@@ -7,10 +7,9 @@ from typing import NamedTuple, TypeVar
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.hub.tensorflow.analysis.facts import Dim, Free, Sizes
 from nbconvert_kit.hub.tensorflow.graph import Attributes
+from nbconvert_kit.hub.windows import Padding, same_padding, spans
 
 Item = TypeVar("Item")
-Padding = tuple[int, int]
-"""Before and after."""
 
 
 class Cut(NamedTuple):
@@ -92,27 +91,19 @@ class Window:
         self.is_same = attrs["padding"] == "SAME"
         self.strides: list[int] = self.of(attrs.get("strides") or [1] * self.rank)
         self.dilations: list[int] = self.of(attrs.get("dilations") or [1] * self.rank)
-        self.spans = [(size - 1) * dilation + 1 for size, dilation in zip(sizes, self.dilations, strict=True)]
+        self.spans = spans(sizes, self.dilations)
         flat_pads = attrs.get("explicit_paddings") or [0] * 2 * self.rank
         self.explicit_pads: list[Padding] = self.of(list(zip(flat_pads[0::2], flat_pads[1::2], strict=True)))
 
     def of(self, values: Sequence[Item]) -> list[Item]:
+        """The entries for its spatial axes."""
         return spatial(values, self.data_format)
 
     def pads_for(self, shape: Sizes) -> list[Padding] | None:
         """None where they depend on a free size."""
         if not self.is_same:
             return self.explicit_pads
-        pads = []
-        for size, span, stride in zip(self.of(shape), self.spans, self.strides, strict=True):
-            if stride == 1 or span == 1:
-                total = span - 1
-            elif isinstance(size, int):
-                total = max(span - (size % stride or stride), 0)
-            else:
-                return None
-            pads.append((total // 2, total - total // 2))
-        return pads
+        return same_padding(self.of(shape), self.spans, self.strides)
 
     def result_sizes(self, shape: Sizes) -> list[Dim]:
         sizes = []

@@ -252,9 +252,8 @@ def _can_fold(op: Op, inputs: Sequence[Fact], results: Sequence[Fact]) -> bool:
 def _folded(op: Op, inputs: Sequence[Fact], dtypes: Sequence[DType | None]) -> list[Fact] | None:
     arrays = [np.asarray(fact.value) for fact in inputs]
     if op.kind in ARITHMETIC and not all(fact.is_constant for fact in inputs):
-        arrays = [
-            array.astype(object) for array in arrays
-        ]  # Python's integers add to a Free, and numpy's don't
+        # Python's integers add to a Free, and numpy's don't.
+        arrays = [array.astype(object) for array in arrays]
     try:
         computed = fold.apply(op.kind, arrays, op.attrs)
         if computed is None:

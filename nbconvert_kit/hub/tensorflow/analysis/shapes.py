@@ -7,6 +7,7 @@ those. It may assume that ranks and constants are known: if it fails, nothing is
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -312,11 +313,9 @@ def _sliced_size(whole: Dim, part: slice) -> Dim | None:
     is_all_forwards = part.start in (None, 0) and part.stop in (None, whole) and part.step in (None, 1)
     if is_all_forwards or part == slice(None, None, -1):
         return whole
-    if isinstance(whole, Free) or any(
-        isinstance(bound, Free) for bound in (part.start, part.stop, part.step)
-    ):
+    if any(isinstance(number, Free) for number in (whole, part.start, part.stop, part.step)):
         return None
-    return len(range(whole)[part])
+    return len(range(cast(int, whole))[part])
 
 
 @rule("Pad PadV2 MirrorPad")

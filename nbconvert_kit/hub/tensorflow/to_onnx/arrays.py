@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from nbconvert_kit.core.refusals import UnsupportedError
+from nbconvert_kit.hub import composites
 from nbconvert_kit.hub.builder import Operand
+from nbconvert_kit.hub.composites import BEFORE_START
 from nbconvert_kit.hub.tensorflow.analysis.shapes import is_square
 from nbconvert_kit.hub.tensorflow.graph import COPIES
-from nbconvert_kit.hub.tensorflow.to_onnx.elementwise import Formula, shared_layout, where
+from nbconvert_kit.hub.tensorflow.to_onnx.elementwise import Formula, shared_layout
 from nbconvert_kit.hub.tensorflow.to_onnx.emitter import Emitter
-from nbconvert_kit.hub.tensorflow.to_onnx.indexing import BEFORE_START
 from nbconvert_kit.hub.tensorflow.to_onnx.table import (
     Entry,
     Laid,
@@ -238,9 +239,11 @@ def one_hot(
 ) -> Operand:
     # ONNX's own OneHot wraps a negative index round, where TensorFlow's gives no class.
     [count] = builder.entries(depth)
-    classes = (
-        np.arange(count) if isinstance(count, int) else builder.add("Range", 0, builder.scalar(count), 1)
-    )
+    classes: Operand
+    if isinstance(count, int):
+        classes = np.arange(count)
+    else:
+        classes = builder.add("Range", 0, builder.scalar(count), 1)
     if axis != -1 and axis < indices.rank:
         classes = builder.reshaped(classes, [-1] + [1] * (indices.rank - axis))
     is_on = builder.add("Equal", builder.add("Unsqueeze", builder.cast(indices, np.int64), [axis]), classes)
@@ -249,7 +252,7 @@ def one_hot(
     if on.dtype in _WHERE_LACKS:
         chosen = builder.add("Where", is_on, builder.cast(on, np.int64), builder.cast(off, np.int64))
         return builder.cast(chosen, on.dtype)
-    return where(Formula(builder, on.dtype), is_on, on, off)
+    return composites.where(builder, is_on, on, off, on.dtype)
 
 
 @kernel("MatrixDiag MatrixDiagV2 MatrixDiagV3")
@@ -265,10 +268,5 @@ def diagonal_matrix(builder: Emitter, x: Tensor, *form: Tensor) -> str:
 
 @kernel("MatrixBandPart")
 def band(builder: Emitter, x: Tensor, below: Tensor, above: Tensor) -> Result:
-    """A negative count keeps that whole triangle."""
-    result: Result = x
-    if below.value >= 0:
-        result = builder.add("Trilu", result, -below.value.item(), upper=1)
-    if above.value >= 0:
-        result = builder.add("Trilu", result, above.value.item(), upper=0)
+    result: Result = composites.band(builder, x, below.value.item(), above.value.item())
     return result

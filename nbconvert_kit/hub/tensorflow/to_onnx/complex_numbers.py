@@ -115,12 +115,9 @@ def from_parts(builder: Emitter, real: Tensor, imaginary: Tensor) -> Tensor:
     def whole(part: Tensor) -> Result:
         if shape is not None and part.fact.shape == shape:
             return part
-        sizes = (
-            list(shape or ())
-            if is_static(shape)
-            else builder.add("Shape", builder.add("Add", real, imaginary))
-        )
-        return builder.add("Expand", part, sizes)
+        if is_static(shape):
+            return builder.add("Expand", part, list(shape or ()))
+        return builder.add("Expand", part, builder.add("Shape", builder.add("Add", real, imaginary)))
 
     return joined(builder, whole(real), whole(imaginary))
 

@@ -66,9 +66,8 @@ def _sampling(f: Formula, boxes: Tensor, axis: int, count: int, length: Entry, m
         below = f.Floor(clamped)
         upper_share = f.Sub(clamped, below)
         taps = [(below, f.Sub(1, upper_share)), (f.Ceil(clamped), upper_share)]
-    return _Sampling(
-        [(builder.cast(pixel, np.int64), share) for pixel, share in taps], f.Equal(place, clamped)
-    )
+    whole_taps = [(builder.cast(pixel, np.int64), share) for pixel, share in taps]
+    return _Sampling(whole_taps, is_inside=f.Equal(place, clamped))
 
 
 @kernel("NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5")

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from nbconvert_kit.core.refusals import UnsupportedError
+from nbconvert_kit.hub import composites
 from nbconvert_kit.hub.builder import Operand
 from nbconvert_kit.hub.tensorflow.analysis.facts import Fact, Free
 from nbconvert_kit.hub.tensorflow.analysis.geometry import channel_axis
@@ -86,28 +87,8 @@ for _kind, _op in _OTHER_NAME.items():
     formula(_kind, _one_node(_op))
 
 
-def where(f: Formula, condition: Operand, x: Operand, y: Operand) -> str:
-    if f.dtype == bool:  # which runtimes' Where lacks
-        return f.Or(f.And(condition, x), f.And(f.Not(condition), y))
-    return f.Where(condition, x, y)
-
-
-def _floor_mod(f: Formula, x: str, y: str) -> str:
-    if not f.is_float:
-        return f.Mod(x, y)
-    # C's fmod is exact, where x - floor(x / y) * y can be off by the whole divisor. It has the sign of x.
-    remainder = f.Mod(x, y, fmod=1)
-    has_wrong_sign = f.Less(f.Mul(remainder, f.Sign(y)), 0)
-    return f.Where(has_wrong_sign, f.Add(remainder, y), remainder)
-
-
-def _floor_divide(f: Formula, x: str, y: str) -> str:
-    quotient = f.Div(x, y)
-    if f.is_float:
-        return f.Floor(quotient)
-    # Div rounds integers towards zero. Subtracting the remainder from x first could overflow.
-    was_rounded_up = f.Not(f.Equal(f.Sub(x, f.Mul(quotient, y)), f.Mod(x, y)))
-    return f.Sub(quotient, f.Cast(was_rounded_up, to=f.dtype))
+def _composite(build: Callable[..., str]) -> Callable[..., str]:
+    return lambda f, *operands: build(f.builder, *operands, f.dtype)
 
 
 def _truncate_divide(f: Formula, x: str, y: str) -> str:
@@ -165,7 +146,7 @@ formula("IsFinite", lambda f, x: f.Not(f.Or(f.IsInf(x), f.IsNaN(x))))
 formula("NotEqual", lambda f, x, y: f.Not(f.Equal(x, y)))
 formula("SquaredDifference", _squared_difference)
 formula("TruncateDiv", _truncate_divide)
-formula("FloorMod", _floor_mod)
+formula("FloorMod", _composite(composites.floor_mod))
 formula("Mod TruncateMod", _one_node("Mod", fmod=1))
 formula("DivNoNan", lambda f, x, y: f.Where(f.Equal(y, 0), 0, f.Div(x, y)))
 formula("MulNoNan", lambda f, x, y: f.Where(f.Equal(y, 0), 0, f.Mul(x, y)))
@@ -174,15 +155,14 @@ formula("Xlogy", lambda f, x, y: f.Where(f.Equal(x, 0), 0, f.Mul(x, f.Log(y))))
 formula("ClipByValue", lambda f, x, low, high: f.Max(f.Min(x, high), low))
 formula("Atan2", atan2)
 formula("AddN", _add_all)
-formula("SelectV2", where)
+formula("SelectV2", _composite(composites.where))
 
 
 @kernel("FloorDiv")
 def floor_divide(builder: Emitter, x: Tensor, y: Tensor) -> Laid:
     rounds_down_anyway = _is_natural(x) and _is_natural(y)
-    return computed(
-        Formula(builder, y.dtype), _one_node("Div") if rounds_down_anyway else _floor_divide, x, y
-    )
+    divide = _one_node("Div") if rounds_down_anyway else _composite(composites.floor_divide)
+    return computed(Formula(builder, y.dtype), divide, x, y)
 
 
 def _is_natural(x: Tensor) -> bool:
@@ -211,7 +191,7 @@ def select(builder: Emitter, condition: Tensor, x: Tensor, y: Tensor) -> Laid:
     if chooses_rows:
         rows = builder.add("Unsqueeze", condition, list(range(1, x.rank)))
         condition = Tensor(Fact(condition.dtype, condition.shape + (1,) * (x.rank - 1)), rows)
-    return computed(Formula(builder, y.dtype), where, condition, x, y)
+    return computed(Formula(builder, y.dtype), _composite(composites.where), condition, x, y)
 
 
 @kernel("Cast")

@@ -25,7 +25,7 @@ from nbconvert_kit.hub.tensorflow.to_onnx import (
     arrays,  # noqa: F401
     audio,  # noqa: F401
     control,  # noqa: F401
-    cuts,
+    cut_advice,
     detection,  # noqa: F401
     fourier,  # noqa: F401
     fusing,
@@ -144,7 +144,7 @@ def _findings(attempt: _Attempt, source: Graph) -> list[Finding]:
     refused = {name for refusal in refusals for name in refusal.layers}
     outputs = list(attempt.results)
     source = source.pruned(outputs)
-    cut = cuts.advice(source, infer(source), outputs, refused)
+    cut = cut_advice.advice(source, infer(source), outputs, refused)
     if cut:
         last = findings[-1].message.removesuffix(advise_cutting(refusals[-1]))
         findings[-1] = replace(findings[-1], message=last + cut)
@@ -152,9 +152,8 @@ def _findings(attempt: _Attempt, source: Graph) -> list[Finding]:
 
 
 def _bfloat16_ends(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> list[Finding]:
-    names = [
-        name for name in (*(spec.name for spec in inputs), *outputs) if dtype_of(graph, name) == BFLOAT16
-    ]
+    ends = [*(spec.name for spec in inputs), *outputs]
+    names = [name for name in ends if dtype_of(graph, name) == BFLOAT16]
     if not names:
         return []
     fixes = ", ".join(f"nk.fixes.set_dtype({name!r}, 'float32')" for name in names)
@@ -174,9 +173,8 @@ def _unsupported_outputs(results: Mapping[str, Tensor]) -> list[Finding]:
 
 
 def _is_array(fact: Fact) -> bool:
-    return (
-        not fact.items and fact.shape is not None and fact.dtype is not None and fact.dtype.kind not in "cV"
-    )
+    is_plain_type = fact.dtype is not None and fact.dtype.kind not in "cV"
+    return is_plain_type and not fact.items and fact.shape is not None
 
 
 def _notes(folded_count: int, ungrouped: Sequence[str]) -> tuple[str, ...]:

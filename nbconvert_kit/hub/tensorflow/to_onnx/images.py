@@ -59,11 +59,12 @@ def resize(
             image = _cubic_along(builder, image, axis, old, new, coordinates)
         return Laid(image, layout)
 
+    target: list[Operand]
     if all(factors):
         target = [np.array([1, 1, *factors], FLOAT)]
     else:
         batch, _, _, channels = builder.shape_entries(x)
-        target = [None, builder.vector([batch, channels, *builder.entries(size)])]  # type: ignore[list-item]
+        target = [None, builder.vector([batch, channels, *builder.entries(size)])]
     [resized] = builder.add_many(
         "Resize", image, None, *target, outputs=1, **_resize_options(mode, coordinates)
     )
@@ -106,9 +107,8 @@ def _picks_alike(old: Dim, new: Dim, coordinates: Coordinates) -> bool:
     if isinstance(old, Free) or isinstance(new, Free) or not old or not new:
         return False
     picked = _tensorflow_pixels(old, new, coordinates)
-    return all(
-        np.array_equal(picked, _onnx_pixels(old, new, coordinates, t)) for t in (np.float32, np.float64)
-    )
+    in_each_type = (_onnx_pixels(old, new, coordinates, real) for real in (np.float32, np.float64))
+    return all(np.array_equal(picked, pixels) for pixels in in_each_type)
 
 
 def _tensorflow_pixels(old: int, new: int, coordinates: Coordinates) -> Array:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbconvert_kit.hub.composites import BEFORE_START, END
 from nbconvert_kit.hub.tensorflow.analysis.facts import Fact, Free
 from nbconvert_kit.hub.tensorflow.analysis.geometry import Cut, cuts
 from nbconvert_kit.hub.tensorflow.graph import Attributes
@@ -18,8 +19,6 @@ from nbconvert_kit.hub.tensorflow.to_onnx.table import (
     simplified,
     without_axes,
 )
-
-END, BEFORE_START = 2**63 - 1, -(2**63)
 
 
 class Span(NamedTuple):

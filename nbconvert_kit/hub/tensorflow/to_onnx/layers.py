@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbconvert_kit.core.refusals import UnsupportedError
+from nbconvert_kit.hub import windows
 from nbconvert_kit.hub.builder import Operand
+from nbconvert_kit.hub.composites import END
 from nbconvert_kit.hub.tensorflow.analysis.facts import Fact, Free
 from nbconvert_kit.hub.tensorflow.analysis.geometry import Window, channel_axis, einsum_terms, spatial
 from nbconvert_kit.hub.tensorflow.graph import Attributes
 from nbconvert_kit.hub.tensorflow.to_onnx.elementwise import Formula
 from nbconvert_kit.hub.tensorflow.to_onnx.emitter import Emitter
-from nbconvert_kit.hub.tensorflow.to_onnx.indexing import END
 from nbconvert_kit.hub.tensorflow.to_onnx.table import (
     Entry,
     Laid,
@@ -45,7 +46,7 @@ def _window_attributes(window: Window, x: Tensor) -> dict[str, Operand]:
     if pads is None:
         attributes["auto_pad"] = "SAME_UPPER"
     else:
-        attributes["pads"] = [before for before, _ in pads] + [after for _, after in pads]
+        attributes["pads"] = windows.as_pads(pads)
     return attributes
 
 
@@ -138,11 +139,7 @@ def _transposed_padding(window: Window, surpluses: Sequence[int]) -> dict[str, l
         before = [max(surplus, 0) // 2 for surplus in surpluses]
     else:
         before = [first for first, _ in window.explicit_pads]
-    after = [surplus - first for surplus, first in zip(surpluses, before, strict=True)]
-    return {
-        "pads": before + [max(count, 0) for count in after],
-        "output_padding": [max(-count, 0) for count in after],
-    }
+    return windows.transposed_padding(surpluses, before)
 
 
 def _cut_to_size(builder: Emitter, whole: str, window: Window, x: Tensor, wanted: Sequence[Entry]) -> str:
@@ -181,9 +178,8 @@ def _pool_everywhere_and_pick(builder: Emitter, op: str, window: Window, x: Tens
     dense_window = Window(window.sizes, {"padding": "SAME", "data_format": window.data_format})
     dense = builder.add(op, builder.laid(x, _layout(window)), **_window_attributes(dense_window, x))
     starts = []
-    for size, width, stride in zip(
-        window.of(builder.shape_entries(x)), window.sizes, window.strides, strict=True
-    ):
+    sizes = window.of(builder.shape_entries(x))
+    for size, width, stride in zip(sizes, window.sizes, window.strides, strict=True):
         past_last_start = builder.compute("Mod", builder.compute("Sub", size, 1), stride)
         padding = builder.compute("Max", builder.compute("Sub", width - 1, past_last_start), 0)
         starts.append(builder.compute("Sub", (width - 1) // 2, builder.compute("Div", padding, 2)))
@@ -225,9 +221,10 @@ def first_batch_norm(
     mean, variance, shift, scale = weights
     if not scale_after_normalization:
         scale = constant(np.ones_like(scale.value))
-    return batch_norm(builder, x, scale, shift, mean, variance, epsilon=variance_epsilon, is_training=False)[
-        0
-    ]
+    results = batch_norm(
+        builder, x, scale, shift, mean, variance, epsilon=variance_epsilon, is_training=False
+    )
+    return results[0]
 
 
 @kernel("LRN")

@@ -65,9 +65,9 @@ def _is_every_index(builder: Emitter, indices: Tensor, length: Dim) -> bool:
 @kernel("TensorListGather")
 def gather(builder: Emitter, items: Tensor, indices: Tensor, *_: Tensor) -> str:
     whole = stacked(builder, items)
-    return (
-        whole if _is_every_index(builder, indices, items.shape[0]) else builder.add("Gather", whole, indices)
-    )
+    if _is_every_index(builder, indices, items.shape[0]):
+        return whole
+    return builder.add("Gather", whole, indices)
 
 
 @kernel("TensorListGetItem")

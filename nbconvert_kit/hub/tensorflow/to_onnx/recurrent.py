@@ -30,12 +30,8 @@ def cudnn_rnn(
 ) -> list[str]:
     """`params` holds each gate's input weights, then each one's recurrent weights, then both biases."""
     layers, _, units = hidden.shape
-    if (
-        rnn_mode not in _CUDNN_CELLS
-        or layers != 1
-        or input_mode != "linear_input"
-        or not isinstance(units, int)
-    ):
+    is_one_plain_layer = rnn_mode in _CUDNN_CELLS and layers == 1 and input_mode == "linear_input"
+    if not is_one_plain_layer or not isinstance(units, int):
         raise UnsupportedError("has several layers or directions, a ReLU, or no input weights")
     op, order = _CUDNN_CELLS[rnn_mode]
     rows = len(order) * units

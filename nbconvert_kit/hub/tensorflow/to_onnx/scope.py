@@ -69,9 +69,9 @@ class Scope:
         return [self._tensor(name) for name in self.results]
 
     def follows_refusal(self, op: Op) -> bool:
-        return bool(self.untranslated) and not self.untranslated.isdisjoint(
-            [op.name, *self.graph.parents(op)]
-        )
+        if not self.untranslated:
+            return False
+        return not self.untranslated.isdisjoint([op.name, *self.graph.parents(op)])
 
     def _tensor(self, name: str) -> Tensor:
         return self.tensors.get(name) or Tensor(UNKNOWN, name)
