@@ -1,7 +1,6 @@
 """Repairs and hand edits for `Model.patch`."""
 
 from nbconvert_kit.core import edits as _edits
-from nbconvert_kit.core import resetting as _resetting
 from nbconvert_kit.core import softmax as _softmax
 from nbconvert_kit.core import state as _state
 from nbconvert_kit.core import training as _training
@@ -31,7 +30,7 @@ remove_dropout = _training.RemoveDropout
 use_learned_statistics = _training.UseLearnedStatistics
 
 expose_state = _state.ExposeState
-reset_state = _resetting.ResetState
+reset_state = _state.ResetState
 
 assume_opset = _onnx.AssumeOpset
 drop_unused_nodes = _onnx.DropUnusedNodes

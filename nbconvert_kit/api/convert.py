@@ -136,7 +136,8 @@ def _layers_for(model: Model, signature: str, layers: str | Iterable[str]) -> Se
         outline = part.file.outline
         names[name] = {*outline.producers, *(node.name for node in outline.nodes)}
     only_in_others = set().union(*names.values()) - names[signature]
-    return [layer for layer in as_list(layers) if layer not in only_in_others]
+    wanted: list[str] = as_list(layers)
+    return [layer for layer in wanted if layer not in only_in_others]
 
 
 def _errors(findings: Sequence[Finding]) -> list[Finding]:

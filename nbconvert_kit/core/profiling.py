@@ -1,9 +1,9 @@
-"""What a runtime's own profiler reports."""
+"""How every runtime measures latency, and what its own profiler reports."""
 
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +38,18 @@ class Cost(NamedTuple):
     """Median seconds for one call on one thread."""
     peak_memory: int | None
     """The bytes by which opening and running it grow that process; None where the system doesn't say."""
+
+
+def median_seconds(run: Callable[[], object], budget: float = 0.3) -> float:
+    """The median over at least three runs and about `budget` seconds, after a warm-up."""
+    run()
+    times: list[float] = []
+    deadline = time.perf_counter() + budget
+    while len(times) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
 def runs() -> Iterator[int]:

@@ -10,9 +10,9 @@ import onnxruntime
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import ModelError, attempt
+from nbconvert_kit.core.profiling import median_seconds
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Feeds, Results, Size
-from nbconvert_kit.core.timing import median_seconds
 
 onnxruntime.disable_telemetry_events()
 

@@ -13,12 +13,13 @@ import numpy as np
 
 from nbconvert_kit.core import generation
 from nbconvert_kit.core.combined import CombinedFile
-from nbconvert_kit.core.generation import Continuation, DrivesSignatures, Made, Prompt
+from nbconvert_kit.core.generation import Continuation, Prompt
 from nbconvert_kit.core.metrics import peak
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.runtime import Call, Runtime
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.core.text import counted
+from nbconvert_kit.core.token_loop import DrivesSignatures, Made, continue_prompts
 from nbconvert_kit.formats import registry
 from nbconvert_kit.verify import tolerances
 from nbconvert_kit.verify.observations import Measurement, Observations
@@ -42,7 +43,7 @@ def continuations(
         else _runtimes(file)
     )
     interface = generation.interface_of(file.signatures)
-    return generation.continue_prompts(interface, runtimes, prompts, keeps_logits=keeps_logits)
+    return continue_prompts(interface, runtimes, prompts, keeps_logits=keeps_logits)
 
 
 def _runtimes(file: ModelFile) -> dict[str, Runtime]:
@@ -149,7 +150,7 @@ def texts(pairs: Sequence[Pair], titles: tuple[str, str], spell: Spell) -> Itera
 def calls_by_signature(file: ModelFile, prompts: Sequence[Prompt]) -> dict[str, list[Feeds]]:
     """Some of what each signature is fed while the model continues these prompts."""
     runtimes = {name: _Overheard(runtime) for name, runtime in _runtimes(file).items()}
-    generation.continue_prompts(generation.interface_of(file.signatures), runtimes, prompts)
+    continue_prompts(generation.interface_of(file.signatures), runtimes, prompts)
     return {name: runtime.calls for name, runtime in runtimes.items()}
 
 

@@ -64,7 +64,7 @@ class Runner:
     def key_of(self, sample: Feeds, tensors: Sequence[str] | None) -> Hashable:
         """All that the results of `run` depend on, besides the file."""
         names = [spec.name for spec in self.outputs] if tensors is None else tensors
-        return type(self), tuple(names), fingerprint({**self.bound, **sample})
+        return type(self).__name__, tuple(names), fingerprint({**self.bound, **sample})
 
     def run_saved(self, samples: Sequence[Feeds]) -> list[Results]:
         """The saved bytes in the stock loader, which must give the names and types that the Model shows."""

@@ -1,7 +1,7 @@
 """What keeps a Core ML model from converting."""
 
 from nbconvert_kit.core.findings import BlockedError, Finding
-from nbconvert_kit.core.resetting import state_finding
+from nbconvert_kit.core.state import state_finding
 from nbconvert_kit.formats.coreml import state
 from nbconvert_kit.formats.coreml.model import CoreMLPackage
 from nbconvert_kit.formats.coreml.to_onnx.translate import to_onnx

@@ -4,8 +4,8 @@ import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import cached
-from nbconvert_kit.core.resetting import state_finding
 from nbconvert_kit.core.specs import Array, TensorSpec
+from nbconvert_kit.core.state import state_finding
 from nbconvert_kit.formats.coreml import features, values
 from nbconvert_kit.formats.coreml.from_graph.names import Identifiers
 from nbconvert_kit.formats.coreml.model import CoreMLPackage

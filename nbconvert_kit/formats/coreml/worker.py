@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from nbconvert_kit.core import progress
+from nbconvert_kit.core.profiling import median_seconds
 from nbconvert_kit.core.specs import Array, Feeds, Results, TensorSpec
-from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.formats.coreml.features import labels_of
 from nbconvert_kit.formats.coreml.proto import ImageType, Message, interface_of, keep_function
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from nbconvert_kit.core.findings import Finding
-from nbconvert_kit.core.resetting import state_finding
+from nbconvert_kit.core.state import state_finding
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.training import Choice, batch_norm_finding, dropout_finding
 from nbconvert_kit.formats.keras import versions

@@ -16,8 +16,8 @@ import tensorflow as tf
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import ExhaustedError, ModelError
 from nbconvert_kit.core.garbage_collection import defer_full_gc
+from nbconvert_kit.core.profiling import median_seconds
 from nbconvert_kit.core.specs import Array, Results, Size, TensorSpec
-from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.formats.keras import encoding_tracing, fused_layer_tracing, watching
 from nbconvert_kit.formats.keras.aliases import KerasModel
 from nbconvert_kit.formats.keras.defaults import without_unset_keys

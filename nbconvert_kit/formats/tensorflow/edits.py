@@ -9,8 +9,8 @@ from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import InputChoice
 from nbconvert_kit.core.names import resolve
 from nbconvert_kit.core.refusals import UnsupportedError
-from nbconvert_kit.core.resetting import state_finding
 from nbconvert_kit.core.specs import Array, Size
+from nbconvert_kit.core.state import state_finding
 from nbconvert_kit.formats.tensorflow import outline, parsing
 from nbconvert_kit.formats.tensorflow.checkpoint import with_values
 from nbconvert_kit.formats.tensorflow.inlining import inline_calls

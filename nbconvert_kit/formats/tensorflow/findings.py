@@ -9,7 +9,7 @@ from nbconvert_kit.core.edits import Bind
 from nbconvert_kit.core.findings import Finding, Severity
 from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.refusals import UnsupportedError
-from nbconvert_kit.core.resetting import frozen_state_note, state_finding
+from nbconvert_kit.core.state import frozen_state_note, state_finding
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.core.training import augmentation_finding, batch_norm_finding, dropout_finding
 from nbconvert_kit.formats.tensorflow import fixes

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nbconvert_kit.core.findings import BlockedError
-from nbconvert_kit.core.resetting import frozen_state_note
+from nbconvert_kit.core.state import frozen_state_note
 from nbconvert_kit.core.translation import Translation
 from nbconvert_kit.formats.tensorflow.findings import blockers
 from nbconvert_kit.formats.tensorflow.model import TensorFlowGraph

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nbconvert_kit.core.findings import Finding
-from nbconvert_kit.core.resetting import frozen_state_note, state_finding
+from nbconvert_kit.core.state import frozen_state_note, state_finding
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.quantized.kernels import is_dynamic_int8

@@ -10,9 +10,9 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
 from nbconvert_kit.core import progress
+from nbconvert_kit.core.profiling import median_seconds
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Array, Feeds, Results
-from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.formats.tflite.ports import Interface, Port
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ import numpy as np
 from nbconvert_kit.codegen.running import Script
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.garbage_collection import defer_full_gc
+from nbconvert_kit.core.profiling import median_seconds
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Feeds, Results
-from nbconvert_kit.core.timing import median_seconds
 
 with defer_full_gc():  # collections are a tenth of this import's time
     import torch

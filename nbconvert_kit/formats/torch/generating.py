@@ -1,4 +1,4 @@
-"""A transformers model that generates, as the signatures that `core/generation.py` runs."""
+"""A transformers model that generates, as the signatures that `core/generation.py` describes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -10,8 +10,8 @@ import numpy as np
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import UnavailableError
+from nbconvert_kit.core.profiling import median_seconds
 from nbconvert_kit.core.specs import Feeds, Results
-from nbconvert_kit.core.timing import median_seconds
 
 Net = Any
 """A `cv2.dnn.Net`."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from nbconvert_kit.core import progress
+from nbconvert_kit.core.profiling import median_seconds
 from nbconvert_kit.core.specs import Array, Feeds
-from nbconvert_kit.core.timing import median_seconds
 from nbconvert_kit.formats.tensorflow.plan import Plan
 from nbconvert_kit.formats.tensorflow.worker import c_library
 from nbconvert_kit.formats.tensorflow.worker.session import Session
