@@ -1,6 +1,8 @@
 """The seeded models and samples that `interfaces.py` times, in two sizes."""
 
+import json
 import shutil
+import struct
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ import transformers
 from PIL import Image
 
 import nbconvert_kit as nk
+from nbconvert_kit.core import wire
 
 CLASSES = 10
 PHOTOS = 16
@@ -25,7 +28,16 @@ class Size(NamedTuple):
     vocabulary: int
 
 
+class Convolution(NamedTuple):
+    """3 by 3, with a stride of 2 and a ReLU. The filters are [out, in, row, column]."""
+
+    name: str
+    filters: np.ndarray
+    bias: np.ndarray
+
+
 SIZES = {"small": Size(64, 2, 96, 256), "large": Size(768, 4, 224, 8192)}
+CONVOLUTION_SIDE = 32
 
 
 def write(size_name: str, destination: str) -> None:
@@ -39,9 +51,13 @@ def write(size_name: str, destination: str) -> None:
     _write_classifier(size, folder)
     _write_photos(size, folder)
     _write_language_model(size, folder / "language_model")
-    _write_program(size, folder / "program.pt2")
+    _write_programs(size, folder)
     _write_stateful(size, folder / "stateful.keras")
-    _write_darknet(size, folder / "darknet.cfg")
+    convolutions = _convolutions(size)
+    _write_darknet(convolutions, folder / "darknet.cfg")
+    _write_caffe(convolutions, folder / "caffe.prototxt")
+    _write_mxnet(convolutions, folder / "mxnet-symbol.json", folder / "mxnet-0000.params")
+    _write_tfjs(convolutions, folder / "tfjs.json")
     folder.rename(destination)
 
 
@@ -55,7 +71,7 @@ def _transformer_sizes(size: Size) -> dict[str, int]:
 
 
 def _write_classifier(size: Size, folder: Path) -> None:
-    """A vision transformer, as a Hugging Face folder and as ONNX, and the names of its classes."""
+    """A vision transformer as a Hugging Face folder and as ONNX, with its labels and one recorded call."""
     labels = [f"class {number}" for number in range(CLASSES)]
     (folder / "labels.txt").write_text("\n".join(labels))
     config = transformers.ViTConfig(
@@ -64,10 +80,12 @@ def _write_classifier(size: Size, folder: Path) -> None:
         id2label=dict(enumerate(labels)),
         **_transformer_sizes(size),
     )
-    module = transformers.ViTForImageClassification(config)
+    module = transformers.ViTForImageClassification(config).eval()
     module.save_pretrained(folder / "classifier")
     example = torch.rand(1, 3, size.image_side, size.image_side)
     nk.load(module, inputs=example).save(folder / "classifier.onnx")
+    np.save(folder / "recorded_input.npy", example.numpy())
+    np.save(folder / "recorded_output.npy", module(example).logits.detach().numpy())
 
 
 def _write_photos(size: Size, folder: Path) -> None:
@@ -89,10 +107,14 @@ def _write_language_model(size: Size, folder: Path) -> None:
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 
-def _write_program(size: Size, path: Path) -> None:
+def _write_programs(size: Size, folder: Path) -> None:
+    """One transformer, exported and as TorchScript."""
     layer = torch.nn.TransformerEncoderLayer(size.width, size.width // 32, 4 * size.width, batch_first=True)
     module = torch.nn.TransformerEncoder(layer, size.layers).eval()
-    torch.export.save(torch.export.export(module, (torch.rand(1, 16, size.width),)), path)
+    example = (torch.rand(1, 16, size.width),)
+    torch.export.save(torch.export.export(module, example), folder / "program.pt2")
+    torch.jit.trace(module, example, check_trace=False).save(folder / "script.pt")
+    (folder / "script_inputs.json").write_text(json.dumps({"src": example[0].shape}))
 
 
 def _write_stateful(size: Size, path: Path) -> None:
@@ -100,16 +122,97 @@ def _write_stateful(size: Size, path: Path) -> None:
     keras.Sequential([keras.Input((4, size.width), batch_size=1), *layers]).save(path)
 
 
-def _write_darknet(size: Size, path: Path) -> None:
-    """Strided convolutions. The weights' file is a header, and then each layer's biases and filters."""
+def _convolutions(size: Size) -> list[Convolution]:
+    """The network that each of the older formats holds."""
     random = np.random.default_rng(0)
-    sections = [f"[net]\nwidth={size.image_side // 4}\nheight={size.image_side // 4}\nchannels=3"]
-    weights = [np.array([0, 2, 0, 0, 0], np.int32)]
+    convolutions = []
     channels = 3
-    for _ in range(size.layers + 1):
-        sections.append(f"[convolutional]\nfilters={size.width}\nsize=3\nstride=2\npad=1\nactivation=leaky")
-        fan_in = 9 * channels
-        weights.append(random.normal(0, fan_in**-0.5, size.width * (1 + fan_in)).astype(np.float32))
+    for number in range(size.layers):
+        filters = random.normal(0, (2 / (9 * channels)) ** 0.5, (size.width, channels, 3, 3))
+        bias = random.normal(0, 0.1, size.width)
+        convolutions.append(Convolution(f"conv{number}", filters.astype("<f4"), bias.astype("<f4")))
         channels = size.width
+    return convolutions
+
+
+def _write_darknet(convolutions: list[Convolution], path: Path) -> None:
+    sections = [f"[net]\nwidth={CONVOLUTION_SIDE}\nheight={CONVOLUTION_SIDE}\nchannels=3"]
+    weights = struct.pack("<3iq", 0, 2, 0, 0)  # the version, and the images seen in training
+    for _, filters, bias in convolutions:
+        sections.append(f"[convolutional]\nfilters={len(bias)}\nsize=3\nstride=2\npad=1\nactivation=relu")
+        weights += bias.tobytes() + filters.tobytes()
     path.write_text("\n\n".join(sections))
-    path.with_suffix(".weights").write_bytes(b"".join(array.tobytes() for array in weights))
+    path.with_suffix(".weights").write_bytes(weights)
+
+
+def _write_caffe(convolutions: list[Convolution], path: Path) -> None:
+    """The numbers are those of the fields in caffe.proto."""
+
+    def field(number: int, content: bytes) -> bytes:
+        return wire.header(number, len(content)) + content
+
+    def blob(array: np.ndarray) -> bytes:
+        sizes = b"".join(wire.header(0, size)[1:] for size in array.shape)  # each as a bare varint
+        return field(7, field(7, field(1, sizes)) + field(5, array.tobytes()))
+
+    lines = [f'input: "data" input_shape {{ dim: [1, 3, {CONVOLUTION_SIDE}, {CONVOLUTION_SIDE}] }}']
+    weights = field(1, b"net")
+    previous = "data"
+    for name, filters, bias in convolutions:
+        settings = f"convolution_param {{ num_output: {len(bias)} kernel_size: 3 stride: 2 pad: 1 }}"
+        ends = f'bottom: "{previous}" top: "{name}"'
+        lines.append(f'layer {{ name: "{name}" type: "Convolution" {ends} {settings} }}')
+        lines.append(f'layer {{ name: "{name}_relu" type: "ReLU" bottom: "{name}" top: "{name}" }}')
+        weights += field(100, field(1, name.encode()) + field(2, b"Convolution") + blob(filters) + blob(bias))
+        previous = name
+    path.write_text("\n".join(lines))
+    path.with_suffix(".caffemodel").write_bytes(weights)
+
+
+def _write_mxnet(convolutions: list[Convolution], symbol: Path, params: Path) -> None:
+    nodes = []
+
+    def add(op: str, name: str, *inputs: list[int], **attributes: str) -> list[int]:
+        nodes.append({"op": op, "name": name, "inputs": inputs, "attrs": attributes})
+        return [len(nodes) - 1, 0, 0]
+
+    arrays = {}
+    x = add("null", "data", __shape__=str((1, 3, CONVOLUTION_SIDE, CONVOLUTION_SIDE)))
+    for name, filters, bias in convolutions:
+        arrays.update({f"arg:{name}_weight": filters, f"arg:{name}_bias": bias})
+        weights = add("null", f"{name}_weight"), add("null", f"{name}_bias")
+        window = {"kernel": "(3, 3)", "stride": "(2, 2)", "pad": "(1, 1)"}
+        x = add("Convolution", name, x, *weights, num_filter=str(len(bias)), **window)
+        x = add("Activation", f"{name}_relu", x, act_type="relu")
+    arguments = [index for index, node in enumerate(nodes) if node["op"] == "null"]
+    symbol.write_text(json.dumps({"nodes": nodes, "arg_nodes": arguments, "heads": [x]}))
+
+    content = struct.pack("<3Q", 0x112, 0, len(arrays))
+    for array in arrays.values():
+        content += struct.pack(f"<{1 + array.ndim}I", array.ndim, *array.shape)
+        content += struct.pack("<3i", 1, 0, 0) + array.tobytes()  # on the first CPU, in float32
+    content += struct.pack("<Q", len(arrays))
+    for name in arrays:
+        content += struct.pack("<Q", len(name)) + name.encode()
+    params.write_bytes(content)
+
+
+def _write_tfjs(convolutions: list[Convolution], path: Path) -> None:
+    """A layers model."""
+    shape = [1, CONVOLUTION_SIDE, CONVOLUTION_SIDE, 3]
+    layers = [{"class_name": "InputLayer", "config": {"name": "data", "batch_input_shape": shape}}]
+    arrays = {}
+    for name, filters, bias in convolutions:
+        window = {"kernel_size": [3, 3], "strides": [2, 2], "padding": "same"}
+        config = {"name": name, "filters": len(bias), "activation": "relu", **window}
+        layers.append({"class_name": "Conv2D", "config": config})
+        arrays.update({f"{name}/kernel": filters.transpose(2, 3, 1, 0), f"{name}/bias": bias})
+    shard = path.with_suffix(".bin")
+    shard.write_bytes(b"".join(array.tobytes() for array in arrays.values()))
+    entries = [{"name": name, "shape": array.shape, "dtype": "float32"} for name, array in arrays.items()]
+    model = {
+        "format": "layers-model",
+        "modelTopology": {"class_name": "Sequential", "config": {"name": "net", "layers": layers}},
+        "weightsManifest": [{"paths": [shard.name], "weights": entries}],
+    }
+    path.write_text(json.dumps(model))

@@ -3,8 +3,8 @@
     python benchmarks/interfaces.py FOLDER [--size small] [--part sources] [--interface command]
 
 FOLDER keeps the models, which `interface_models.py` builds on the first run. The part "classifier" takes one
-ONNX model through the features, and "sources" opens and converts the other kinds of model. Conversions go to
-TFLite, unless the row says otherwise.
+ONNX model through the features. The part "sources" opens and converts the other kinds of model, and takes a
+convolutional one to the integer devices. Conversions go to TFLite, unless the row says otherwise.
 
 The API and the workbench each get a new process for each part, and go down its rows, so a row includes the
 imports and runtimes that it is the first to need. Every result is also drawn, as a notebook would. Each use
@@ -13,8 +13,10 @@ of the command is a new process, which loads its models first. An empty cell has
 
 import argparse
 import json
+import shlex
+import shutil
+import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -23,7 +25,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from measure import cold, cold_python, table
+import numpy as np
+from measure import table
 
 import nbconvert_kit as nk
 
@@ -33,6 +36,16 @@ INTERFACES = ("API", "workbench", "command")
 PLOTS = ("scatter", "layers", "histogram", "maps")
 PROMPT = "the train leaves at"
 CACHE_LENGTH = 64
+PHOTOS = "--samples photos --photos scale=1/255"
+OLDER_FORMATS = {
+    "TensorFlow.js": "tfjs.json",
+    "MXNet": "mxnet-symbol.json",
+    "Caffe": "caffe.prototxt",
+    "Darknet": "darknet.cfg",
+}
+"""The last one goes on to the devices."""
+UNCHECKED = 3
+"""The command's exit status for MXNet, which has no runtime here, and for int4 without samples."""
 
 Result = TypeVar("Result")
 Features = Iterator[str]
@@ -44,7 +57,11 @@ def shown(result: Result) -> Result:
     return result
 
 
-def classifier_in_api(output: Path) -> Features:
+def script_inputs() -> dict[str, list[int]]:
+    return json.loads(Path("script_inputs.json").read_text())
+
+
+def classifier_in_api() -> Features:
     model = shown(nk.load("classifier.onnx"))
     yield "load"
     shown(model.summary())
@@ -61,25 +78,33 @@ def classifier_in_api(output: Path) -> Features:
     yield "edit"
     lite = shown(model.convert("tflite"))
     yield "convert"
-    lite.save(output / "float.tflite")
+    lite.save("output/float.tflite")
     yield "save"
     comparison = shown(nk.compare(model, lite, layers=True))
     yield "compare by layers"
     for kind in PLOTS:
         comparison.plot(kind)._repr_png_()
     yield "plots"
-    nk.report(lite, output / "report.html", comparison)
+    nk.report(lite, "output/report.html", comparison)
     yield "report"
     shown(lite.profile())
     yield "profile"
+    shown(nk.compare(nk.recorded(np.load("recorded_input.npy"), np.load("recorded_output.npy")), lite))
+    yield "recorded results"
     shown(model.convert("tflite", labels="labels.txt"))
     yield "convert with labels"
     shown(model.convert("tflite", device="gpu"))
     yield "convert for a GPU"
-    shown(model.convert("torch")).save(output / "net.py")
+    shown(model.convert("tensorrt"))
+    yield "to TensorRT"
+    shown(model.convert("torch")).save("output/net.py")
     yield "to PyTorch code"
+    shown(model.convert("keras")).save("output/keras_net.py")
+    yield "to Keras code"
     shown(model.convert("tflite", precision="int8-weights"))
     yield "int8 weights"
+    shown(model.convert("tflite", precision="int4-weights"))
+    yield "int4 weights"
     shown(nk.tradeoffs(model, "tflite", ("float32", "float16")))
     yield "trade-offs"
     photos = nk.photos("photos", scale=1 / 255)
@@ -93,14 +118,25 @@ def classifier_in_api(output: Path) -> Features:
     yield "combine"
 
 
-def sources_in_api(output: Path) -> Features:
-    shown(shown(nk.load("darknet.cfg")).convert("tflite"))
-    yield "Darknet"
+def sources_in_api() -> Features:
+    for feature, path in OLDER_FORMATS.items():
+        model = shown(nk.load(path))
+        shown(model.convert("tflite"))
+        yield feature
+    photos = nk.photos("photos", scale=1 / 255)
+    shown(model.convert("tflite", device="npu", samples=photos)).save("output/integer.tflite")
+    yield "convert for an NPU"
+    shown(model.convert("tflite", device="micro", samples=photos))
+    yield "convert for a microcontroller"
+    shown(shown(nk.load("output/integer.tflite")).convert("onnx"))
+    yield "quantized TFLite to ONNX"
     stateful = shown(nk.load("stateful.keras"))
     shown(shown(stateful.patch(nk.fixes.expose_state())).convert("tflite"))
     yield "Keras with state"
     shown(shown(nk.load("program.pt2", trust=True)).convert("tflite"))
     yield "PyTorch program"
+    shown(shown(nk.load("script.pt", inputs=script_inputs(), trust=True)).convert("tflite"))
+    yield "TorchScript"
     shown(shown(nk.load("classifier")).convert("tflite"))
     yield "Hugging Face classifier"
     lite = shown(shown(nk.load("language_model", cache_length=CACHE_LENGTH)).convert("tflite"))
@@ -125,7 +161,7 @@ class User:
             raise RuntimeError(message.text)
 
 
-def classifier_in_workbench(output: Path) -> Features:
+def classifier_in_workbench() -> Features:
     """Opening a model shows its summary and its graph, and a check is shown with its first plot."""
     user = User()
     click = user.click
@@ -145,7 +181,7 @@ def classifier_in_workbench(output: Path) -> Features:
     yield "edit"
     click("convert", source="1")
     yield "convert"
-    click("save", product="model", path=str(output / "float.tflite"))
+    click("save", product="model", path="output/float.tflite")
     yield "save"
     click("compare", reference="1", layers="on")
     yield "compare by layers"
@@ -153,7 +189,7 @@ def classifier_in_workbench(output: Path) -> Features:
         click("choose_plot", kind=kind)
     click("choose_plot", kind=PLOTS[0])
     yield "plots"
-    click("save", product="report", path=str(output / "report.html"))
+    click("save", product="report", path="output/report.html")
     yield "report"
     click("show_tab", name="profile")
     click("profile")
@@ -163,14 +199,24 @@ def classifier_in_workbench(output: Path) -> Features:
     click("choose_device", device="gpu")
     click("convert")
     yield "convert for a GPU"
+    click("choose_target", target="tensorrt")
+    click("convert")
+    yield "to TensorRT"
     click("choose_target", target="torch")
     click("convert")
     click("show_tab", name="code")
-    click("save", product="model", path=str(output / "net.py"))
+    click("save", product="model", path="output/net.py")
     yield "to PyTorch code"
+    click("choose_target", target="keras")
+    click("convert")
+    click("show_tab", name="code")
+    click("save", product="model", path="output/keras_net.py")
+    yield "to Keras code"
     click("choose_target", target="tflite")
     click("convert", precision="int8-weights")
     yield "int8 weights"
+    click("convert", precision="int4-weights")
+    yield "int4 weights"
     click("show_tab", name="tradeoffs")
     click("sweep", targets=["tflite"], precisions=["float32", "float16"])
     yield "trade-offs"
@@ -184,11 +230,26 @@ def classifier_in_workbench(output: Path) -> Features:
     yield "int8 within a budget"
 
 
-def sources_in_workbench(output: Path) -> Features:
+def sources_in_workbench() -> Features:
     click = User().click
-    click("load", source="darknet.cfg")
+    for feature, path in OLDER_FORMATS.items():
+        click("load", source=path)
+        click("convert")
+        yield feature
+    click("choose_samples", path="photos", scale="1/255")
+    click("choose_device", device="npu")
     click("convert")
-    yield "Darknet"
+    click("save", product="model", path="output/integer.tflite")
+    yield "convert for an NPU"
+    click("choose_device", device="micro")
+    click("convert")
+    yield "convert for a microcontroller"
+    click("choose_samples")
+    click("load", source="output/integer.tflite")
+    click("choose_target", target="onnx")
+    click("convert")
+    click("choose_target", target="tflite")
+    yield "quantized TFLite to ONNX"
     click("load", source="stateful.keras")
     click("apply_recommended")
     click("convert")
@@ -196,6 +257,9 @@ def sources_in_workbench(output: Path) -> Features:
     click("load", source="program.pt2", trust="on")
     click("convert")
     yield "PyTorch program"
+    click("load", source="script.pt", inputs=str(script_inputs()), trust="on")
+    click("convert")
+    yield "TorchScript"
     click("load", source="classifier")
     click("convert")
     yield "Hugging Face classifier"
@@ -204,79 +268,81 @@ def sources_in_workbench(output: Path) -> Features:
     yield "language model"
 
 
-def classifier_in_command(output: Path) -> Features:
-    """There is no edit without a further step, so that row also shows a summary."""
-    source, lite, small = "classifier.onnx", output / "float.tflite", output / "small.tflite"
-    photos = ("--samples", "photos", "--photos", "scale=1/255")
-    yield from commands(
+def classifier_in_command() -> Features:
+    source, lite = "classifier.onnx", "output/float.tflite"
+    convert = f"convert {source} output/other.tflite"
+    return commands(
         {
-            "summary": ["summary", source],
-            "find": ["find", source, "--op", "MatMul"],
-            "diagnose": ["diagnose", source, "--to", "tflite"],
-            "diagnose for a GPU": ["diagnose", source, "--to", "tflite", "--device", "gpu"],
-            "edit": ["summary", source, "--fix", "rename('logits', 'scores')"],
-            "convert": ["convert", source, lite],
-            "compare by layers": ["compare", source, lite, "--layers"],
-            "report": ["compare", source, lite, "--report", output / "report.html"],
-            "profile": ["profile", lite],
-            "convert with labels": ["convert", source, small, "--labels", "labels.txt"],
-            "convert for a GPU": ["convert", source, small, "--device", "gpu"],
-            "to PyTorch code": ["convert", source, output / "net.py", "--to", "torch"],
-            "int8 weights": ["convert", source, small, "--precision", "int8-weights"],
-            "trade-offs": ["tradeoffs", source, "--to=tflite", "--precision=float32", "--precision=float16"],
-            "int8 from photos": ["convert", source, small, "--precision", "int8", *photos],
-            "scores": ["compare", source, small, *photos, "--truth", "truth.npy"],
-            "int8 within a budget": [
-                "convert",
-                source,
-                small,
-                "--precision=int8",
-                "--max-error=0.02",
-                *photos,
-            ],
-            "combine": ["combine", f"first={lite}", f"second={lite}", small],
+            "summary": f"summary {source}",
+            "find": f"find {source} --op MatMul",
+            "diagnose": f"diagnose {source} --to tflite",
+            "diagnose for a GPU": f"diagnose {source} --to tflite --device gpu",
+            "edit": f"""patch {source} output/edited.onnx --fix "rename('logits', 'scores')" """,
+            "convert": f"convert {source} {lite}",
+            "compare by layers": f"compare {source} {lite} --layers",
+            "report": f"compare {source} {lite} --report output/report.html",
+            "profile": f"profile {lite}",
+            "recorded results": f"check {lite} --recorded recorded_input.npy recorded_output.npy",
+            "convert with labels": f"{convert} --labels labels.txt",
+            "convert for a GPU": f"{convert} --device gpu",
+            "to TensorRT": f"convert {source} output/tensorrt.onnx --to tensorrt",
+            "to PyTorch code": f"convert {source} output/net.py --to torch",
+            "to Keras code": f"convert {source} output/keras_net.py --to keras",
+            "int8 weights": f"{convert} --precision int8-weights",
+            "int4 weights": f"{convert} --precision int4-weights",
+            "trade-offs": f"tradeoffs {source} --to tflite --precision float32 --precision float16",
+            "int8 from photos": f"{convert} --precision int8 {PHOTOS}",
+            "scores": f"compare {source} output/other.tflite {PHOTOS} --truth truth.npy",
+            "int8 within a budget": f"{convert} --precision int8 --max-error 0.02 {PHOTOS}",
+            "combine": f"combine first={lite} second={lite} output/both.tflite",
         }
     )
 
 
-def sources_in_command(output: Path) -> Features:
-    lite = output / "model.tflite"
-    yield from commands(
-        {
-            "Darknet": ["convert", "darknet.cfg", lite],
-            "Keras with state": ["convert", "stateful.keras", lite, "--fix", "expose_state"],
-            "PyTorch program": ["convert", "program.pt2", lite, "--trust"],
-            "Hugging Face classifier": ["convert", "classifier", lite],
-            "language model": ["convert", "language_model", lite, "--cache-length", CACHE_LENGTH],
-            "generate": ["generate", lite, "--tokenizer", "language_model", "--prompt", PROMPT],
-        }
-    )
+def sources_in_command() -> Features:
+    lite, integer = "output/model.tflite", "output/integer.tflite"
+    lines = {feature: f"convert {path} {lite}" for feature, path in OLDER_FORMATS.items()}
+    lines |= {
+        "convert for an NPU": f"convert darknet.cfg {integer} --device npu {PHOTOS}",
+        "convert for a microcontroller": f"convert darknet.cfg {lite} --device micro {PHOTOS}",
+        "quantized TFLite to ONNX": f"convert {integer} output/integer.onnx",
+        "Keras with state": f"convert stateful.keras {lite} --expose-state",
+        "PyTorch program": f"convert program.pt2 {lite} --trust",
+        "TorchScript": f"""convert script.pt {lite} --trust --load "inputs={script_inputs()}" """,
+        "Hugging Face classifier": f"convert classifier {lite}",
+        "language model": f"convert language_model {lite} --cache-length {CACHE_LENGTH}",
+        "generate": f"generate {lite} --tokenizer language_model --prompt '{PROMPT}'",
+    }
+    return commands(lines)
 
 
-def commands(arguments_by_feature: dict[str, list[object]]) -> Features:
-    program = [sys.executable, "-c", "import sys, nbconvert_kit.cli as cli; sys.exit(cli.main())"]
-    for feature, arguments in arguments_by_feature.items():
-        cost = cold([*program, *arguments])
-        if not cost.succeeded:
-            raise RuntimeError(cost.output[-2000:])
+def commands(line_by_feature: dict[str, str]) -> Features:
+    for feature, line in line_by_feature.items():
+        in_new_process("from nbconvert_kit.cli import main; sys.exit(main())", *shlex.split(line))
         yield feature
 
 
 def print_seconds(part: str, interface: str, models: str) -> None:
     features = globals()[f"{part}_in_{interface.lower()}"]
     seconds = {}
-    with tempfile.TemporaryDirectory() as output, chdir(models):
+    with chdir(models):
+        shutil.rmtree("output", ignore_errors=True)
         start = time.perf_counter()
-        for feature in features(Path(output)):
+        for feature in features():
             seconds[feature] = time.perf_counter() - start
             start = time.perf_counter()
+        shutil.rmtree("output")
     print(json.dumps(seconds))
 
 
 def in_new_process(code: str, *arguments: object) -> str:
     """The last line that the code prints. It can import this folder's scripts."""
-    start = f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parent)!r})"
-    return cold_python(f"{start}; {code}", *arguments).output.rstrip().rpartition("\n")[2]
+    start = f"import sys; sys.path.append({str(Path(__file__).resolve().parent)!r})"
+    command = [sys.executable, "-c", f"{start}; {code}", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode not in (0, UNCHECKED):
+        raise RuntimeError(f"{arguments} failed:\n{result.stdout[-2000:]}{result.stderr[-2000:]}")
+    return result.stdout.rstrip().rpartition("\n")[2]
 
 
 def main() -> None:

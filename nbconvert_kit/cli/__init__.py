@@ -19,7 +19,8 @@ _CLEAR_LINE = "\r\x1b[K"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. Wrong usage exits with 2."""
-    options = parser().parse_args(arguments)
+    words = sys.argv[1:] if arguments is None else arguments
+    options = parser().parse_args(words)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as in a worker
     try:
         try:
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    if hints := options_for(outcome.text, options.flags):
+    if hints := options_for(outcome.text, options.usage(), words):
         _show(hints, sys.stderr)
     return outcome.status
 

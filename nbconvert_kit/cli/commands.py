@@ -60,16 +60,19 @@ def diagnose(options: Namespace) -> Outcome:
     return _outcome(findings, has_failed=any(finding.severity == "error" for finding in findings))
 
 
+def patch(options: Namespace) -> Outcome:
+    """apply fixes, by default the recommended ones, and save in the same format"""
+    model = reading.model(options)
+    if not reading.named_fixes(options):
+        model = model.patch()
+    return _save(options, model, [step.title for step in model.history[1:]] or ["There was nothing to fix."])
+
+
 def convert(options: Namespace) -> Outcome:
     """convert, check and save"""
     from nbconvert_kit.api.save import check_destination
 
-    target = options.to or registry.SUFFIXES.get(Path(options.output).suffix.lower())
-    if target not in registry.TARGETS:
-        choices = ", ".join(registry.TARGETS)
-        raise ModelError(
-            f"The name {options.output} doesn't tell the target. Pass --to, with one of {choices}."
-        )
+    target = options.to or _target_by_suffix(options.output)
     model = reading.model(options)
     if registry.FORMATS[target].loader:  # else its results are files of another format
         check_destination(options.output, target, model.history[0].model.change.files)
@@ -84,11 +87,16 @@ def convert(options: Namespace) -> Outcome:
         advice = _report(options, error.model) or "To look closer, pass --report FILE.html."
         raise ModelError(f"{error}\nThe model was not saved.".replace(error.LOOK_CLOSER, advice)) from None
 
-    saved = _save(converted, options.output)
-    text = _outcome(saved.text, _report(options, converted)).text
-    assert converted.conversion_check
-    statuses = {"agrees": 0, "differs": FAILED, "unchecked": UNCHECKED if options.check else 0}
-    return Outcome(text, statuses[converted.conversion_check.verdict] or saved.status)
+    return _save(options, converted, _steps_before(converted), is_check_wanted=options.check)
+
+
+def _target_by_suffix(output: str) -> str:
+    suffix = Path(output).suffix.lower()
+    target = registry.SUFFIXES.get(suffix, "")
+    if target not in registry.TARGETS:
+        choices = "torch or keras" if suffix == ".py" else f"one of {', '.join(registry.TARGETS)}"
+        raise ModelError(f"The name {output} doesn't tell the target. Pass --to, with {choices}.")
+    return target
 
 
 def compare(options: Namespace) -> Outcome:
@@ -139,9 +147,15 @@ def generate(options: Namespace) -> Outcome:
 
 def profile(options: Namespace) -> Outcome:
     """time each layer, and measure the peak memory"""
+    if options.precision and not options.to:
+        raise ModelError("--precision is for a conversion. Name its target too, as in --to tflite.")
     model = reading.model(options)
-    measured = model.profile(reading.samples(options, model))
-    return _outcome(measured, _plot(options, measured.plot))
+    samples = reading.samples(options, model)
+    if options.to:
+        model = model.convert(options.to, precision=options.precision, samples=samples)
+    measured = model.profile(samples)
+    doubt = _doubt(model)
+    return _outcome(measured, doubt, _plot(options, measured.plot))
 
 
 def tradeoffs(options: Namespace) -> Outcome:
@@ -156,7 +170,8 @@ def tradeoffs(options: Namespace) -> Outcome:
 
 def combine(options: Namespace) -> Outcome:
     """make one model with a signature for each of several"""
-    return _save(reading.combined(options, {}), options.output)
+    combined = reading.combined(options, {})
+    return _save(options, combined, _steps_before(combined))
 
 
 def _outcome(*results: object, has_failed: bool = False) -> Outcome:
@@ -164,13 +179,29 @@ def _outcome(*results: object, has_failed: bool = False) -> Outcome:
     return Outcome("\n".join(texts), FAILED if has_failed else 0)
 
 
-def _save(model: nk.Model, output: str) -> Outcome:
+def _steps_before(model: nk.Model) -> list[str]:
+    """The titles of the repairs between loading and the last step."""
+    return [step.title for step in model.history[1:-1]]
+
+
+def _doubt(model: nk.Model) -> str:
+    check = model.conversion_check
+    return check.headline if check and check.verdict != "agrees" else ""
+
+
+def _save(options: Namespace, model: nk.Model, steps: list[str], *, is_check_wanted: bool = True) -> Outcome:
+    """The status is that of the conversions that led to the model, if there were any."""
     from nbconvert_kit.api.save import noting_doubts, save
 
     with noting_doubts() as doubts:
-        path = save(model, output)  # `Model.save` would warn of the verdict, which the model's text has
-    steps = [step.title for step in model.history[1:-1]]
-    return Outcome("\n".join([*steps, str(model), f"Saved {path}", *doubts]), UNCHECKED if doubts else 0)
+        path = save(model, options.output)  # `Model.save` would warn of the verdict, which the text has
+    outcome = _outcome(*steps, model, f"Saved {path}", *doubts, _report(options, model))
+    verdict = model.conversion_check.verdict if model.conversion_check else None
+    if verdict == "differs":
+        return Outcome(outcome.text, FAILED)
+    if doubts or (verdict == "unchecked" and is_check_wanted):
+        return Outcome(outcome.text, UNCHECKED)
+    return outcome
 
 
 def _report(options: Namespace, model: nk.Model, comparison: nk.Comparison | None = None) -> str:

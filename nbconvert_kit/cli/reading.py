@@ -13,6 +13,7 @@ from nbconvert_kit.core.errors import ModelError
 
 if TYPE_CHECKING:
     from nbconvert_kit.api.recorded import Recorded
+    from nbconvert_kit.core.findings import Fix
 
 Result = TypeVar("Result")
 
@@ -38,9 +39,16 @@ def model(options: Namespace) -> nk.Model:
     loaded = call(nk.load, options.model, keywords | dict(options.load_settings))
     if options.signatures:
         loaded = combined(options, _named_signatures(loaded))
-    if options.fixes:
-        loaded = loaded.patch(*options.fixes)
+    if fixes := named_fixes(options):
+        loaded = loaded.patch(*fixes)
     return loaded.patch() if options.patch else loaded
+
+
+def named_fixes(options: Namespace) -> list[Fix]:
+    fixes = list(options.fixes)
+    if options.expose_state:
+        fixes.append(nk.fixes.expose_state())
+    return fixes
 
 
 def _named_signatures(model: nk.Model) -> Mapping[str, nk.Model]:

@@ -1,6 +1,8 @@
 """The command, with each next step that its messages give."""
 
+import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +10,12 @@ import onnx
 import pytest
 from PIL import Image
 from support.onnx_text import convnet, normal, parsed, run
-from support.tflite_files import in_litert
+from support.tflite_files import in_litert, lstm_file
 
 import nbconvert_kit as nk
 from nbconvert_kit.cli import main
+from nbconvert_kit.cli.arguments import parser
+from nbconvert_kit.cli.hints import options_for
 from nbconvert_kit.formats.tflite import write as tflite
 
 WORDS = ["[UNK]", "zero", "one", "two", "three", "four"]
@@ -88,10 +92,64 @@ def test_advice_in_python_comes_with_the_options_that_follow_it(command):
         Image.fromarray(pixels).save(f"photos/{number}.png")
     line = "convert m.onnx small.onnx --precision int8 --no-check"
     assert "--samples PATH" in command(line, status=1)
-    assert "--photos NAME=VALUE" in command(f"{line} --samples photos", status=1)
-    assert "Saved" in command(f"{line} --samples photos --photos scale=1/255")
+    *_, imagenet, _, zero_to_one, _ = command(f"{line} --samples photos", status=1).splitlines()
+    assert "Saved" in command(f"{line} --samples photos {imagenet}")
+    assert "RGB from 0 to 1" in command(f"compare m.onnx m.onnx --samples photos {zero_to_one}")
     assert "--member NAME" in command("summary .", status=1)
     assert "--member" not in command("combine first=. both.onnx", status=1)
+
+
+@pytest.mark.parametrize(
+    "name", ["x", "scope/x:1", "it's", "$(touch made)", "`touch made`'", 'a"b\\', "a=b", "-x", "a) b"]
+)
+def test_a_shell_reads_pasted_options_as_the_call_that_was_advised(command, name):
+    shapes = {name: [None, 3], "flag": []}
+    advice = f"Use nk.load(..., inputs={shapes!r}, outputs=[{name!r}]), and nk.fixes.rename({name!r}, 'y')."
+    _, *lines = options_for(advice, "--input --output --load --fix", []).splitlines()
+    printed = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {' '.join(lines)}"], text=True)
+    options = parser().parse_args(["summary", "m.onnx", *printed.splitlines()])
+    loading = {
+        "inputs": dict(options.inputs or ()),
+        "outputs": options.outputs,
+        **dict(options.load_settings),
+    }
+    assert loading == {"inputs": shapes, "outputs": [name]}
+    assert [fix.code for fix in options.fixes] == [nk.fixes.rename(name, "y").code]
+    assert not Path("made").exists()
+
+
+def test_advice_with_blanks_names_the_option_unless_it_was_given():
+    advice = "Cut it with nk.load(..., inputs=[...]), or use nk.fixes.bind(name, value)."
+    hints = options_for(advice, "--input --fix", [])
+    assert "--input NAME" in hints and "--fix " in hints and "..." not in hints
+    assert options_for(advice, "--input", ["--input=x"]) == ""
+
+
+def test_patch_saves_in_the_same_format(command):
+    broken = convnet()
+    broken.graph.initializer.append(broken.graph.initializer[0])
+    onnx.save(broken, "broken.onnx")
+    command("patch broken.onnx mended.onnx")
+    onnx.checker.check_model("mended.onnx")
+    assert "nothing to fix" in command("patch mended.onnx same.onnx")
+    command("""patch m.onnx halved.onnx --fix "preprocess('image', scale=0.5)" """)
+    image = normal(1, 3, 8, 8)
+    actual, expected = run(onnx.load("halved.onnx"), image=image), run(convnet(), image=image / 2)
+    np.testing.assert_allclose(actual[0], expected[0], atol=1e-6)
+    assert "never replaced" in command("patch m.onnx m.onnx", status=1)
+
+
+def test_state_is_exposed_on_request(command):
+    lstm_file(Path("lstm.tflite"))
+    assert "--fix expose_state" in command("convert lstm.tflite lstm.onnx", status=1)
+    command("convert lstm.tflite lstm.onnx --expose-state")
+    assert "lstm_state_0_next" in [output.name for output in onnx.load("lstm.onnx").graph.output]
+
+
+def test_a_conversion_is_profiled_under_the_names_of_its_source(command):
+    printed = command("profile m.onnx --to tflite")
+    assert "LiteRT" in printed and re.search(r"^conv +Conv ", printed, re.MULTILINE)
+    assert "--to tflite" in command("profile m.onnx --precision float16", status=1)
 
 
 def test_a_name_that_cannot_be_saved_to_is_refused_before_converting(command, monkeypatch):
