@@ -57,14 +57,10 @@ def role_of(file: ModelFile, spec: TensorSpec) -> Role:
 
 
 def _compared_with(file: ModelFile, name: str) -> tuple[float, ...]:
-    outline = file.outline
-    found = [
-        _scalar(file, other)
-        for node, read in readers(outline, [name], lambda node: kind(node) in MOVES_VALUES)
-        if kind(node) in ("equal", "notequal")
-        for other in node.inputs
-        if other != read
-    ]
+    found = []
+    for node, read in readers(file.outline, [name], lambda node: kind(node) in MOVES_VALUES):
+        if kind(node) in ("equal", "notequal"):
+            found += [_scalar(file, other) for other in node.inputs if other != read]
     return tuple(dict.fromkeys(value for value in found if value is not None))
 
 
@@ -114,21 +110,24 @@ def _scalar(file: ModelFile, name: str) -> float | None:
 
 def _table_rows(outline: Outline, name: str) -> int | None:
     """The rows of the smallest table that this input indexes."""
-    found = (
-        _rows(outline, node, read) for node, read in readers(outline, [name], lambda n: kind(n) in _KEEPS_IDS)
-    )
+    uses = readers(outline, [name], lambda node: kind(node) in _KEEPS_IDS)
+    found = [_rows(outline, node, read) for node, read in uses]
     return min(filter(None, found), default=None)
 
 
 def _rows(outline: Outline, node: Node, ids: str) -> int | None:
     if kind(node) == "embedding":
         return node.attributes.get("input_dim")
-    ids_first = kind(node) == "embeddinglookup"
-    if kind(node) not in LOOKUPS or len(node.inputs) < 2 or node.inputs[not ids_first] != ids:
+    if kind(node) not in LOOKUPS or len(node.inputs) < 2:
         return None
-    table = node.inputs[ids_first]
+    table, indices = node.inputs[:2]
+    if kind(node) == "embeddinglookup":
+        table, indices = indices, table
+    if indices != ids:
+        return None
     for name in (table, source_of(outline, table, _WRAPS_TABLE)):
         spec, axis = outline.tensors.get(name), node.attributes.get("axis", 0)
         if spec and spec.shape and -len(spec.shape) <= axis < len(spec.shape):
-            return rows if isinstance(rows := spec.shape[axis], int) else None
+            rows = spec.shape[axis]
+            return rows if isinstance(rows, int) else None
     return None
