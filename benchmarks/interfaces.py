@@ -218,7 +218,7 @@ def classifier_in_workbench() -> Features:
     click("convert", precision="int4-weights")
     yield "int4 weights"
     click("show_tab", name="tradeoffs")
-    click("sweep", targets=["tflite"], precisions=["float32", "float16"])
+    click("measure_tradeoffs", targets=["tflite"], precisions=["float32", "float16"])
     yield "trade-offs"
     click("show_tab", name="samples")
     click("choose_samples", path="photos", scale="1/255")

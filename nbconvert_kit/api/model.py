@@ -314,7 +314,7 @@ class Model(Shown):
         return min(checks, key=lambda check: WORST_FIRST.index(check.verdict))
 
     def __repr__(self) -> str:
-        from nbconvert_kit.inspect.summary import interface_rows, interfaces
+        from nbconvert_kit.inspect.interfaces import interface_rows, interfaces
 
         ends = interface_rows(interfaces(self.file))
         try:

@@ -63,7 +63,7 @@ class Profile(Shown):
     @public_call()
     def plot(self) -> Figure:
         """The slowest layers, and the time of each kind of layer."""
-        from nbconvert_kit.display.plots_profile import plot
+        from nbconvert_kit.display.plots.profile import plot
 
         return plot(self)
 

@@ -94,7 +94,7 @@ class Changes(Shown):
     @public_call()
     def plot(self) -> Figure:
         """The first of the samples as pictures, each with both models' answers."""
-        from nbconvert_kit.display.plots_changes import plot
+        from nbconvert_kit.display.plots.changes import plot
 
         return plot(self)
 

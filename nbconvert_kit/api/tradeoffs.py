@@ -155,7 +155,7 @@ class Tradeoffs(tuple[Option, ...], Shown):
         return pandas.DataFrame(rows, columns=columns)
 
     def plot(self) -> Figure:
-        from nbconvert_kit.display.plots_tradeoffs import plot
+        from nbconvert_kit.display.plots.tradeoffs import plot
 
         return plot([option for option in self if option.model])
 

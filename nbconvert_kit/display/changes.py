@@ -48,8 +48,10 @@ def last_step(model: Model, side: Side) -> Changes:
 
     changed: list[str] = []
     if before.format == model.format:  # or every operator is another one, and a mark would say nothing
-        changed = [pair[position].name for pair in _changed_nodes(before.file, model.file, pairs)]
-        changed = changed or _changed_ends(shown.file, other.file)
+        changed_pairs = _changed_nodes(before.file, model.file, pairs)
+        changed = [pair[position].name for pair in changed_pairs]
+        if not changed:
+            changed = _changed_ends(shown.file, other.file)
     if not changed and not unpaired:
         changed = _with_other_readers(shown.file.outline, other.file.outline)
 

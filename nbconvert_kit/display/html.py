@@ -1,6 +1,5 @@
 """Results as plain HTML: no scripts, every text escaped, readable in any theme and with no kernel."""
 
-import base64
 import io
 from functools import cache
 from pathlib import Path
@@ -13,10 +12,11 @@ from markupsafe import Markup
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import byte_size, counted, listed
-from nbconvert_kit.display import labels
+from nbconvert_kit.display import descriptions
+from nbconvert_kit.display.pictures import png_address
 from nbconvert_kit.display.scene import MOST_VALUES_SHOWN, attribute_text
 from nbconvert_kit.formats import registry
-from nbconvert_kit.inspect.summary import abridged, scaling_text
+from nbconvert_kit.inspect.interfaces import abridged, scaling_text
 from nbconvert_kit.verify.verdict import percent
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def picture(figure: "Figure") -> str:
     """A matplotlib figure as the address of an image that holds it."""
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=130)
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    return png_address(png.getvalue())
 
 
 def _highlighted(code: str) -> Markup:
@@ -71,10 +71,21 @@ def _environment() -> Environment:
     environment.globals["TITLES"] = registry.TITLES
     environment.globals["TARGETS"] = registry.TARGETS
     environment.globals["runtime"] = registry.runtime
-    environment.filters.update(bytes=byte_size, counted=counted, listed=listed, number="{:,}".format)
-    environment.filters.update(attribute_text=attribute_text, statistics=_statistics, percent=percent)
-    environment.filters.update(described=labels.described, tone=labels.tone, effect=labels.effect)
-    environment.filters.update(abridged=abridged, scaling=scaling_text, highlighted=_highlighted)
+    environment.filters.update(
+        abridged=abridged,
+        attribute_text=attribute_text,
+        bytes=byte_size,
+        counted=counted,
+        described=descriptions.described,
+        effect=descriptions.effect,
+        highlighted=_highlighted,
+        listed=listed,
+        number="{:,}".format,
+        percent=percent,
+        scaling=scaling_text,
+        statistics=_statistics,
+        tone=descriptions.tone,
+    )
     return environment
 
 

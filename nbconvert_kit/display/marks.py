@@ -30,7 +30,7 @@ class Mark:
 
     label: str
     fill: str
-    text: str
+    text_colour: str
     names: tuple[str, ...]
 
 
@@ -40,7 +40,8 @@ def packed(scene: Scene, marks: Iterable[Mark], visit: Iterable[str]) -> str:
     for mark in marks:
         nodes = scene.locate(mark.names)
         if nodes:
-            placed.append({"label": mark.label, "fill": mark.fill, "text": mark.text, "nodes": nodes})
+            colours = {"fill": mark.fill, "text": mark.text_colour}
+            placed.append({"label": mark.label, **colours, "nodes": nodes})
     return pack({"marks": placed, "visit": scene.locate(visit)})
 
 
@@ -57,9 +58,8 @@ def state(names: Iterable[str]) -> Mark:
 
 
 def by_error(errors: Mapping[str, float]) -> list[Mark]:
-    return _banded(
-        {name: math.inf if math.isnan(error) else error for name, error in errors.items()}, ERROR_BANDS
-    )
+    nan_as_worst = {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
+    return _banded(nan_as_worst, ERROR_BANDS)
 
 
 def by_time(times: Mapping[str, float]) -> list[Mark]:

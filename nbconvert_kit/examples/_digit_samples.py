@@ -21,12 +21,12 @@ def draw(count: int, seed: int) -> Array:
     """float32[count, 1, SIDE, SIDE] in 0..1, each digit turned, moved and speckled."""
     random = np.random.default_rng(seed)
     glyphs = [[_glyph(digit, font) for digit in range(10)] for font in _fonts()]
-    pictures = [
-        glyphs[random.integers(len(glyphs))][index % 10]
-        .rotate(random.uniform(-20, 20), Image.Resampling.BILINEAR, translate=tuple(random.uniform(-3, 3, 2)))
-        .reduce(2)
-        for index in range(count)
-    ]
+    pictures = []
+    for index in range(count):
+        glyph = glyphs[random.integers(len(glyphs))][index % 10]
+        degrees = random.uniform(-20, 20)
+        shift = tuple(random.uniform(-3, 3, 2))
+        pictures.append(glyph.rotate(degrees, Image.Resampling.BILINEAR, translate=shift).reduce(2))
     clean = np.array(pictures, np.float32).reshape(count, 1, SIDE, SIDE) / 255
     return np.clip(clean + random.normal(0, 0.08, clean.shape), 0, 1).astype(np.float32)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -13,17 +13,16 @@ from nbconvert_kit.core.errors import reading
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.outline import Outline
 from nbconvert_kit.core.public_call import public_call
-from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.shown import Shown
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import byte_size, counted, listed, table
 from nbconvert_kit.formats import registry
+from nbconvert_kit.inspect.interfaces import interface_rows, interfaces
 
 if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS: tuple[str, ...] = ("name", "op", "inputs", "outputs", "parameters", "multiply_adds")
-SHORTEST_SERIES = 5
 _MULTIPLYING = re.compile(r"conv(?!ert)|matmul|gemm", re.IGNORECASE)
 _PACKED_INPUTS = {"MatMulNBits": 1, "GatherBlockQuantized": 0}
 """onnxruntime's operators that take narrow integers packed into bytes, with the position of that input."""
@@ -49,67 +48,6 @@ class Layer:
         return self.name, self.op, inputs, outputs, self.parameters, self.multiply_adds
 
 
-@dataclass(frozen=True)
-class Interface:
-    """One signature, with the scales of the inputs and outputs that hold quantized integers."""
-
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    state: tuple[TensorSpec, ...]
-    scalings: Mapping[str, Quantization]
-
-
-def interfaces(file: ModelFile) -> dict[str, Interface]:
-    """By the name of the signature, the default one first."""
-    found: dict[str, Interface] = {}
-    for name, signature in file.signatures.items():
-        alone = file.with_signature(name) if found else file
-        found[name] = Interface(signature.inputs, signature.outputs, signature.state, alone.quantization)
-    return found
-
-
-def abridged(specs: Sequence[TensorSpec], kept_apart: Container[str] = ()) -> list[TensorSpec]:
-    """Many tensors of one type whose names differ only in a number, as a cache's do, make one entry."""
-    series: dict[object, list[TensorSpec]] = {}
-    for spec in specs:
-        pattern = spec.name if spec.name in kept_apart else re.sub(r"\d+", "#", spec.name)
-        series.setdefault((pattern, spec.dtype, spec.shape), []).append(spec)
-    position = {spec.name: index for index, spec in enumerate(specs)}
-    entries = {}
-    for members in series.values():
-        first, last = members[0], members[-1]
-        if len(members) < SHORTEST_SERIES:
-            entries.update({position[spec.name]: spec for spec in members})
-        else:
-            entries[position[first.name]] = replace(
-                first, name=f"{first.name} … {last.name} ({len(members)})"
-            )
-    return [entries[index] for index in sorted(entries)]
-
-
-def interface_rows(signatures: Mapping[str, Interface]) -> list[tuple[str, str]]:
-    """The signatures as rows of a table of text."""
-    rows = []
-    for name, interface in signatures.items():
-        if len(signatures) > 1:
-            rows.append(("signature", name))
-        for role, specs in (("input", interface.inputs), ("output", interface.outputs)):
-            for spec in abridged(specs, interface.scalings):
-                scaling = interface.scalings.get(spec.name)
-                rows.append((role, f"{spec}, {scaling_text(scaling)}" if scaling else str(spec)))
-        if interface.state:
-            rows.append(("state", listed(abridged(interface.state), 4)))
-    return rows
-
-
-def scaling_text(quantization: Quantization) -> str:
-    """With enough digits to give the stored float32 back, since people copy it into their app."""
-    if quantization.scale.size > 1:
-        return f"a scale and a zero point for each index along axis {quantization.axis}"
-    scale = str(quantization.scale.astype("float32").flat[0])
-    return f"scale {scale}, zero point {quantization.zero_point.flat[0]}"
-
-
 class Summary(Shown):
     """Reads no weights. Shapes are worked out when `layers` or `multiply_adds` is first used."""
 
@@ -126,9 +64,8 @@ class Summary(Shown):
         self.parameters = sum(self._weight_sizes.values())
         self.control_edges = sum(len(node.control_inputs) for node in outline.nodes)
         paths = (node.name.lstrip("/").split("/", 1) for node in outline.nodes)
-        self.scopes: Mapping[str, int] = dict(
-            _most_frequent_first(path[0] for path in paths if len(path) > 1)
-        )
+        top_scopes = [path[0] for path in paths if len(path) > 1]
+        self.scopes: Mapping[str, int] = dict(_most_frequent_first(top_scopes))
         """The number of nodes under each top-level name scope."""
 
     @cached_property
@@ -170,7 +107,7 @@ class Summary(Shown):
         return pd.DataFrame(rows, columns=COLUMNS).astype({"multiply_adds": "Int64"})
 
     @property
-    def scope(self) -> str:
+    def count_suffix(self) -> str:
         """What to say after a count, since only the size covers every signature."""
         default, *others = self.signatures
         return f" in {default!r}" if others else ""
@@ -179,7 +116,7 @@ class Summary(Shown):
     def headline(self) -> str:
         amounts = (
             counted(self.node_count, "node"),
-            counted(self.parameters, "parameter") + self.scope,
+            counted(self.parameters, "parameter") + self.count_suffix,
             byte_size(self.size),
         )
         return f"{registry.TITLES[self.format]} model: {', '.join(amounts)}"

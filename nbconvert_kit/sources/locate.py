@@ -42,7 +42,7 @@ class Found:
 
 def locate(path: Path, label: str, member: str | None = None, depth: int = 0) -> Found:
     """`label` is what messages call `path`. `member` chooses among the models of a folder or an archive."""
-    path = _where_its_parts_are(_existing(path, label))
+    path = _beside_its_parts(_existing(path, label))
     if path.is_file():
         unsupported_files.refuse_placeholder(path, label)
     name = format_of(path) if member is None else None
@@ -88,7 +88,7 @@ def _in_folder(folder: Path, label: str, member: str | None, depth: int) -> Foun
         relative = Path(os.path.relpath(path, folder)).as_posix()
         return locate(path, f"{printable(relative)} in {label}", member, depth)
 
-    if member and _meant_by(folder / member):
+    if member and _intended_path(folder / member):
         return inner(folder / member)
     models, others = _models(folder, label)
     if models:
@@ -114,7 +114,7 @@ def _check_parts(name: str, path: Path) -> None:
         unsupported_files.refuse_pointer(file, file.name)
 
 
-def _meant_by(path: Path) -> Path | None:
+def _intended_path(path: Path) -> Path | None:
     """A pasted path may bring quotes and spaces, and a checkpoint is named by the stem of its files."""
     for form in (path, Path(urls.as_pasted(str(path)) or path)):
         if os.path.isfile(form) or os.path.isdir(form):
@@ -128,7 +128,7 @@ def _meant_by(path: Path) -> Path | None:
 
 
 def _existing(path: Path, label: str) -> Path:
-    meant = _meant_by(path)
+    meant = _intended_path(path)
     if meant is not None:
         return meant
     if os.path.exists(path):
@@ -140,16 +140,18 @@ def _existing(path: Path, label: str) -> Path:
     raise ModelError(f"{label} does not exist. {did_you_mean(path.name, nearby) or otherwise}")
 
 
-def _where_its_parts_are(path: Path) -> Path:
+def _beside_its_parts(path: Path) -> Path:
     """A model's other files lie beside a link in a download cache, but beside its target for a shortcut."""
     for format in registry.FORMATS.values():
         if path.name in format.folder_files and format_of(path.parent) == format.name:
             return path.parent
-    is_shortcut = path.is_symlink() and path.is_file() and not _has_namesakes(path)
-    return path.resolve() if is_shortcut and _has_namesakes(path.resolve()) else path
+    is_shortcut = path.is_symlink() and path.is_file() and not _has_files_of_same_stem(path)
+    if is_shortcut and _has_files_of_same_stem(path.resolve()):
+        return path.resolve()
+    return path
 
 
-def _has_namesakes(file: Path) -> bool:
+def _has_files_of_same_stem(file: Path) -> bool:
     stem = glob.escape(file.name.partition(".")[0])
     return any(other != file for other in file.parent.glob(f"{stem}.*"))
 
@@ -175,10 +177,11 @@ def _only_model(folder: Path, models: dict[Path, str], label: str) -> Path:
     are_siblings = len({version.parent for version in by_version}) == 1
     if are_numbered and are_siblings and len(by_version) == len(models):
         return by_version[max(by_version, key=lambda version: int(version.name))]
-    raise _choice(folder, {path: registry.TITLES[name] for path, name in models.items()}, "models", label)
+    titles = {path: registry.TITLES[name] for path, name in models.items()}
+    raise _several_models_error(folder, titles, "models", label)
 
 
-def _choice(folder: Path, kinds: dict[Path, str], noun: str, label: str) -> ModelError:
+def _several_models_error(folder: Path, kinds: dict[Path, str], noun: str, label: str) -> ModelError:
     members = {path.relative_to(folder).as_posix(): kind for path, kind in kinds.items()}
     return SeveralModelsError(f"{label} holds {len(members):,} {noun}", members)
 
@@ -194,7 +197,7 @@ def _next_to_try(folder: Path, entries: list[Path], label: str) -> Path:
         if path.suffix.lower() in MODEL_SUFFIXES:
             return path
     if archives:
-        raise _choice(folder, dict.fromkeys(archives, "archive"), "archives", label)
+        raise _several_models_error(folder, dict.fromkeys(archives, "archive"), "archives", label)
     linked_folders = [path for path in entries if path.is_dir()]
     if len(linked_folders) == 1:
         return linked_folders[0]
@@ -212,7 +215,7 @@ def _contents(root: Path, label: str) -> Iterator[tuple[Path, str | None]]:
         searched = []
         for name in sorted(folders):
             folder = here / name
-            if not _is_worth_a_look(folder, resolved_root):
+            if not _is_searched(folder, resolved_root):
                 continue
             format = format_of(folder)
             if format or folder.is_symlink():
@@ -220,14 +223,14 @@ def _contents(root: Path, label: str) -> Iterator[tuple[Path, str | None]]:
             else:
                 searched.append(name)
         folders[:] = searched if len(here.relative_to(root).parts) < FOLDER_DEPTH else []
-        paths += [here / name for name in sorted(files) if _is_worth_a_look(here / name, resolved_root)]
+        paths += [here / name for name in sorted(files) if _is_searched(here / name, resolved_root)]
         if len(paths) > limits.MAX_FILES:
             raise ModelError(f"{label} holds over {limits.MAX_FILES:,} files. Give the model's own path.")
     for path in filter(Path.is_file, paths):
         yield path, format_of(path) if path.stat().st_size else None
 
 
-def _is_worth_a_look(path: Path, root: Path) -> bool:
+def _is_searched(path: Path, root: Path) -> bool:
     if parts.is_litter(path.name) or parts.is_cache_store(path):
         return False
     if not os.access(path, os.R_OK):  # such as lost+found

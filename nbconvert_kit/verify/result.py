@@ -293,7 +293,7 @@ class Comparison(Shown):
     @public_call()
     def plot(self, kind: str = "overview", of: str | None = None) -> Figure:
         """One of "overview", "layers", "scatter", "histogram", "maps" and "top_k", of an output or layer."""
-        from nbconvert_kit.display.plots import plot
+        from nbconvert_kit.display.plots.comparison import plot
 
         return plot(self, kind, of)
 

@@ -26,7 +26,7 @@ class Listing:
     entries: list[Entry]
     first: int
     total: int
-    trouble: str = ""
+    problem: str = ""
 
     @property
     def place(self) -> str:

@@ -24,7 +24,7 @@ SOURCES = [format.title for format in registry.FORMATS.values() if format.loader
 LOWER_PRECISIONS = ("float16", "int8-weights", "int8-weights-only", "int8", "int4-weights")
 PRECISIONS = {name: name for name in ("float32", *LOWER_PRECISIONS)}
 USUAL_PRECISIONS = ("float32", "float16", "int8-weights")
-"""Ticked for a sweep at first: they need no samples."""
+"""Ticked under Trade-offs at first: they need no samples."""
 
 OPEN = (
     Field("inputs", read=text_or_literal, hint="a name, or {'image': [1, 224, 224, 3]}"),
@@ -33,6 +33,7 @@ OPEN = (
     Field("weights", read=str, hint="their file, if it is not found"),
     Field("checkpoint", read=str, hint="of a TensorFlow graph"),
     Field("signature", read=str, hint="all, or the name of one"),
+    Field("free", hint="of a transformers model; {} loads faster"),
     Field("cache_length", hint="tokens, for a model that generates"),
 )
 BUDGETS = (

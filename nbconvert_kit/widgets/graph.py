@@ -40,7 +40,7 @@ class Graph(AnyWidget):
             return
         measured = {
             "errors": session.comparison,
-            "time": id(session.profiles.get(session.model)),
+            "time": session.profiles.get(session.model),
             "cpu": session.nodes_on_cpu,
         }
         wanted = (session.model, focus.overlay, focus.highlighted, measured.get(focus.overlay))

@@ -9,14 +9,14 @@ from nbconvert_kit.core.errors import ModelError
 
 
 class Job:
-    """`moved` is called whenever `stage` or `done` does."""
+    """`progressed` is called whenever `stage` or `done` changes."""
 
-    def __init__(self, title: str, work: Callable[[], object], moved: Callable[[], None]) -> None:
+    def __init__(self, title: str, work: Callable[[], object], progressed: Callable[[], None]) -> None:
         self.title = title
         self.stage = ""
         self.done = 0.0
         self._work = work
-        self._moved = moved
+        self._progressed = progressed
         self._listener = progress.Listener(self._advance)
 
     def run(self) -> None:
@@ -29,7 +29,7 @@ class Job:
 
     def _advance(self, stage: str, done: float) -> None:
         self.stage, self.done = stage, done
-        self._moved()
+        self._progressed()
 
 
 class Jobs:

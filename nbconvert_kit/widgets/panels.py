@@ -13,7 +13,7 @@ from nbconvert_kit.api.model import Model
 from nbconvert_kit.core.code import call
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.display import html
-from nbconvert_kit.widgets import files, forms, plots, scatter
+from nbconvert_kit.widgets import files, forms, plots, tradeoff_chart
 from nbconvert_kit.widgets.actions.next_steps import with_controls
 from nbconvert_kit.widgets.details import details
 from nbconvert_kit.widgets.messages import Message
@@ -106,6 +106,6 @@ _HELPERS = {
     "forms": forms,
     "message": _message,
     "plots": plots,
-    "scatter": scatter,
+    "tradeoff_chart": tradeoff_chart,
     "tabs": _tabs,
 }

@@ -33,7 +33,7 @@ def kinds(comparison: Comparison) -> dict[str, str]:
 
 def images(comparison: Comparison, kind: str) -> tuple[list[str], str]:
     """The addresses of the images, or else why there are none."""
-    from nbconvert_kit.display.plots import plot
+    from nbconvert_kit.display.plots.comparison import plot
 
     try:
         if kind == "changed" and comparison.changed:

@@ -1,6 +1,5 @@
 """The first samples as a model gets them, after all preprocessing."""
 
-import base64
 import io
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,7 +11,7 @@ from nbconvert_kit.api.model import Model
 from nbconvert_kit.api.samples import samples_for
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array, Feeds
-from nbconvert_kit.samples.pixels import channel_axis
+from nbconvert_kit.display.pictures import as_picture, png_address
 
 SAMPLES_SHOWN = 6
 THUMBNAIL_PIXELS = 192
@@ -24,7 +23,7 @@ class Preview:
     images: tuple[str, ...] = ()
     """Addresses of pictures, in which the least value is black and the greatest white."""
     notes: tuple[str, ...] = ()
-    trouble: str = ""
+    problem: str = ""
 
 
 def preview(model: Model, source: object) -> Preview:
@@ -32,19 +31,10 @@ def preview(model: Model, source: object) -> Preview:
         samples = samples_for(model, source)
         feeds = list(islice(samples, SAMPLES_SHOWN))
     except ModelError as error:
-        return Preview(trouble=str(error))
-    pictures = [_as_picture(array) for sample in feeds for array in sample.values()]
+        return Preview(problem=str(error))
+    pictures = [as_picture(array) for sample in feeds for array in sample.values()]
     images = _images([picture for picture in pictures if picture is not None][:SAMPLES_SHOWN])
     return Preview(feeds[0], images, tuple(samples.notes))
-
-
-def _as_picture(array: Array) -> Array | None:
-    """The first of a batch as [height, width, channel], with the channels in the order that they are fed."""
-    axis = channel_axis(array.shape)
-    if axis is None or array.ndim > 4 or array.dtype.kind not in "fiu" or not array.size:
-        return None
-    picture = np.moveaxis(array, axis, -1)[..., :3]
-    return np.nan_to_num((picture[0] if picture.ndim == 4 else picture).astype(np.float32))
 
 
 def _images(pictures: list[Array]) -> tuple[str, ...]:
@@ -55,8 +45,8 @@ def _images(pictures: list[Array]) -> tuple[str, ...]:
 
 
 def _address(picture: Array) -> str:
-    pixels = np.broadcast_to(np.rint(255 * picture), (*picture.shape[:2], 3)).astype(np.uint8)
-    image, png = Image.fromarray(pixels), io.BytesIO()
+    image = Image.fromarray(np.rint(255 * picture).astype(np.uint8))
     image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+    png = io.BytesIO()
     image.save(png, "png")
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    return png_address(png.getvalue())

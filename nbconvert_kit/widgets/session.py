@@ -67,10 +67,10 @@ class Opening:
 
 
 class Session:
-    """`changed` draws all panels again, and `moved` only the bar that shows progress."""
+    """`changed` draws all panels again, and `progressed` only the bar that shows progress."""
 
-    def __init__(self, changed: Callable[[], None], moved: Callable[[], None]) -> None:
-        self.changed, self.moved = changed, moved
+    def __init__(self, changed: Callable[[], None], progressed: Callable[[], None]) -> None:
+        self.changed, self.progressed = changed, progressed
         self.stages = Stages()
         self.jobs = Jobs(changed)
         self.transfers: dict[str, Upload | Download] = {}
@@ -90,10 +90,10 @@ class Session:
         self.openings: dict[Model, Opening] = {}
         self.diagnoses: dict[tuple[Model, Goal | None], Findings] = {}
         self.comparisons: dict[Model, Comparison] = {}
-        self.refutations: dict[Model, Comparison] = {}
+        self.failed_rechecks: dict[Model, Comparison] = {}
         """Comparisons made here in which a converted model differed from its source after all."""
         self.profiles: dict[Model, Profile] = {}
-        self.sweeps: dict[Model, Tradeoffs] = {}
+        self.tradeoffs: dict[Model, Tradeoffs] = {}
         self.saved: dict[Model, Path] = {}
 
     # The current stage
@@ -126,9 +126,12 @@ class Session:
         return self.comparisons.get(self.model, self.model.comparison)
 
     @property
-    def swept(self) -> Model | None:
+    def tradeoffs_source(self) -> Model | None:
         """The latest stage on the way to the current one whose trade-offs were measured."""
-        return next((step.model for step in reversed(self.model.history) if step.model in self.sweeps), None)
+        for step in reversed(self.model.history):
+            if step.model in self.tradeoffs:
+                return step.model
+        return None
 
     @property
     def is_diagnosed_for_goal(self) -> bool:
@@ -161,7 +164,7 @@ class Session:
 
     def check_of(self, model: Model) -> Comparison | None:
         """The verdict to show beside a converted model."""
-        return self.refutations.get(model, model.conversion_check)
+        return self.failed_rechecks.get(model, model.conversion_check)
 
     # What actions share
 
@@ -180,7 +183,7 @@ class Session:
             self.message = None
             self.attempt(work)
 
-        self.jobs.start(Job(title, run, self.moved), may_wait=may_wait)
+        self.jobs.start(Job(title, run, self.progressed), may_wait=may_wait)
 
     def attempt(self, work: Callable[[], None]) -> None:
         """An error in a widget's handler would go to a log that nobody sees."""

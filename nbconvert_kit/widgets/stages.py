@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nbconvert_kit.api.model import Model
-from nbconvert_kit.display.labels import described, source_name
+from nbconvert_kit.display.descriptions import described, source_name
 
 
 @dataclass(frozen=True)

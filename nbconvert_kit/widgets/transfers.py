@@ -26,7 +26,7 @@ class Upload:
             raise ModelError("Each uploaded file needs a name of its own. Pack them as a zip instead.")
         self.title = f"Uploading {self._names[0] if len(names) == 1 else counted(len(names), 'file')}"
         self.size = size
-        self.moved = 0
+        self.bytes_done = 0
         UPLOADS.mkdir(exist_ok=True)
         self._temporary = tempfile.TemporaryDirectory(prefix=".", dir=UPLOADS.absolute())
         self._folder = Path(self._temporary.name, "files")
@@ -36,7 +36,7 @@ class Upload:
 
     def append(self, index: int, piece: bytes) -> None:
         with (self._folder / self._names[index]).open("ab") as file:
-            self.moved += file.write(piece)
+            self.bytes_done += file.write(piece)
 
     def finish(self, folder_name: str = "") -> Path:
         """The file or, if there are several, their new folder, by default named after the first."""
@@ -63,6 +63,8 @@ class Download:
     def __init__(self) -> None:
         self._temporary = tempfile.TemporaryDirectory()
         self.folder = Path(self._temporary.name, "files")
+        self.name = self.title = ""
+        self.size = self.bytes_done = 0
         self.outcome: Message | None = None
         """What to say once the last piece has gone."""
 
@@ -74,13 +76,12 @@ class Download:
         self.name = name
         self.title = f"Downloading {name}"
         self.size = self._file.stat().st_size
-        self.moved = 0
 
     def next_piece(self) -> bytes:
         with self._file.open("rb") as file:
-            file.seek(self.moved)
+            file.seek(self.bytes_done)
             piece = file.read(PIECE_BYTES)
-        self.moved += len(piece)
+        self.bytes_done += len(piece)
         return piece
 
     def close(self) -> None:

@@ -45,7 +45,7 @@ class Workbench(ipywidgets.VBox):
         super().__init__(self._arrange(), _dom_classes=("nk-bench",))
         self.add_class(f"nk-live-{self.model_id}")
         for widget in (self._graph, *self._panels.values()):
-            widget.on_msg(self._hear)
+            widget.on_msg(self._on_message)
         if source is not None:
             session.attempt(lambda: open_now(session, Opening(source)))
         self._refresh()
@@ -76,7 +76,7 @@ class Workbench(ipywidgets.VBox):
         self._body = _box("nk-body", side, _box("nk-column", panels["tools"], self._graph))
         return [panels["timeline"], self._sheets["open"], panels["tabs"], self._body, panels["status"]]
 
-    def _hear(self, sender: ipywidgets.Widget, message: dict[str, Any], buffers: list[bytes]) -> None:
+    def _on_message(self, sender: ipywidgets.Widget, message: dict[str, Any], buffers: list[bytes]) -> None:
         values = dict(message["values"])
         if message.get("wants_reply"):
             values["reply"] = partial(_reply, sender, values["id"])

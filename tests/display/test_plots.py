@@ -6,7 +6,7 @@ from support.compared import model_of, spec, unary
 from support.planted import planted
 
 import nbconvert_kit as nk
-from nbconvert_kit.display.plots import plot
+from nbconvert_kit.display.plots.comparison import plot
 
 KINDS = ["overview", "layers", "scatter", "histogram", "maps", "top_k"]
 

@@ -85,7 +85,9 @@ class User:
     def send(self, action, buffers=(), **values):
         wants_reply = action in ("begin_upload", "upload_piece", "download", "download_piece")
         sender = SimpleNamespace(send=lambda *reply: self.replies.append(reply))
-        self.bench._hear(sender, {"action": action, "values": values, "wants_reply": wants_reply}, buffers)
+        self.bench._on_message(
+            sender, {"action": action, "values": values, "wants_reply": wants_reply}, buffers
+        )
         self.wait()
 
     def wait(self):

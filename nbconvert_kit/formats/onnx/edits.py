@@ -93,7 +93,7 @@ def _inline(draft: Draft, graph: GraphProto, node: NodeProto, branch: GraphProto
 def set_dtype(file: OnnxFile, name: str, dtype: np.dtype[Any]) -> OnnxFile:
     draft = Draft(file)
     input_dtypes = {spec.name: spec.dtype for spec in file.inputs}
-    inner = _intercept(draft, name, dtype)
+    inner = _split_off(draft, name, dtype)
     if name in input_dtypes:
         draft.add(draft.graph, "Cast", name, output=inner, to=input_dtypes[name])
     else:
@@ -119,7 +119,7 @@ def add_softmax(file: OnnxFile, name: str, axis: int) -> OnnxFile:
     """Before opset 13 it spans all later axes too, which have the size 1."""
     draft = Draft(file)
     dtype = next(spec.dtype for spec in file.outputs if spec.name == name)
-    draft.add(draft.graph, "Softmax", _intercept(draft, name, np.dtype(dtype)), output=name, axis=axis)
+    draft.add(draft.graph, "Softmax", _split_off(draft, name, np.dtype(dtype)), output=name, axis=axis)
     return draft.finish()
 
 
@@ -128,7 +128,7 @@ def preprocess(
 ) -> OnnxFile:
     draft = Draft(file)
     graph = draft.graph
-    inner = _intercept(draft, name, dtype)
+    inner = _split_off(draft, name, dtype)
     x = name
     if dtype != mean.dtype:
         x = draft.add(graph, "Cast", x, to=mean.dtype)
@@ -146,7 +146,7 @@ def preprocess(
     return draft.finish()
 
 
-def _intercept(draft: Draft, name: str, dtype: np.dtype[Any]) -> str:
+def _split_off(draft: Draft, name: str, dtype: np.dtype[Any]) -> str:
     """Part an input or an output from the graph, and give it `dtype`. Returns the graph's side of the gap."""
     inner = draft.names.fresh(name)
     is_input = any(info.name == name for info in draft.graph.input)

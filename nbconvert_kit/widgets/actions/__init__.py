@@ -33,6 +33,6 @@ def perform(session: Session, action: str, values: Mapping[str, object]) -> None
     message = session.message
     session.attempt(lambda: ACTIONS[action](session, **values))
     if action in transferring.PIECEWISE and session.message is message and session.transfers:
-        session.moved()
+        session.progressed()
     else:
         session.changed()

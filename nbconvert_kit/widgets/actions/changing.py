@@ -8,7 +8,7 @@ from nbconvert_kit.api.model import Model
 from nbconvert_kit.core.errors import MismatchError, ModelError
 from nbconvert_kit.core.findings import BlockedError, Fix
 from nbconvert_kit.core.text import counted
-from nbconvert_kit.display import labels
+from nbconvert_kit.display import descriptions
 from nbconvert_kit.widgets import forms
 from nbconvert_kit.widgets.actions.looking import show_tab
 from nbconvert_kit.widgets.messages import Message
@@ -59,26 +59,26 @@ def convert(session: Session, source: str = "", precision: str = "", **texts: st
             _show_mismatch(session, error)
         else:
             session.tab = "compare"
-            arrive(session, model, converted)
+            _show_new_stage(session, model, converted)
 
     session.start(f"Converting to {goal.title}", work)
 
 
 def choose_option(session: Session, source: int, index: int) -> None:
-    """Make a result of a sweep a stage."""
-    swept = session.stages.numbered(source)
-    model = session.sweeps[swept][index].model
+    """Make a result of `nk.tradeoffs` a stage."""
+    measured = session.stages.numbered(source)
+    model = session.tradeoffs[measured][index].model
     assert model, "only an option with a model has a button"
-    arrive(session, swept, model)
+    _show_new_stage(session, measured, model)
 
 
-def arrive(session: Session, before: Model, model: Model, overlay: Overlay = "") -> None:
+def _show_new_stage(session: Session, before: Model, model: Model, overlay: Overlay = "") -> None:
     """Show a new stage, and say what its check found."""
     added = model.history[len(before.history) :]
     session.enter(model, Focus(overlay))
-    done = (
-        added[0].title if len(added) == 1 else f"{counted(len(added), 'step')}, the last: {added[-1].title}"
-    )
+    done = added[-1].title
+    if len(added) > 1:
+        done = f"{counted(len(added), 'step')}, the last: {done}"
     session.message = _outcome(session, f"Done: {done}.", model)
 
 
@@ -92,7 +92,7 @@ def _outcome(session: Session, text: str, model: Model) -> Message:
         return Message(text)
     if own.reference is not None:
         text += f" Against {session.stages.label(own.reference)}:"
-    return Message(text, own, labels.tone(own))
+    return Message(text, own, descriptions.tone(own))
 
 
 def _show_blockers(session: Session, model: Model, goal: Goal, error: BlockedError) -> None:
@@ -131,7 +131,7 @@ def _patch(
         if model is before:
             session.message = Message("There was nothing to fix.")
         else:
-            arrive(session, before, model, overlay)
+            _show_new_stage(session, before, model, overlay)
 
     session.start(title, work)
 

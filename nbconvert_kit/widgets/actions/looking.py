@@ -66,14 +66,14 @@ def inspect(session: Session, name: str | None = None, reveal: bool = False) -> 
 
 
 def choose_target(session: Session, target: str) -> None:
-    _aim_at(session, Goal(target))
+    _set_goal(session, Goal(target))
 
 
 def choose_device(session: Session, device: str) -> None:
-    _aim_at(session, Goal(session.goal.target, device or None))
+    _set_goal(session, Goal(session.goal.target, device or None))
 
 
-def _aim_at(session: Session, goal: Goal) -> None:
+def _set_goal(session: Session, goal: Goal) -> None:
     session.goal = goal
     if session.focus.overlay not in session.overlays:
         session.focus = Focus()

@@ -40,7 +40,7 @@ def compare(session: Session, reference: str, layers: str = "", **texts: str) ->
         session.comparisons[model] = result
         check = model.conversion_check
         if check and result.verdict == "differs" and other in (check.reference, model.change.before):
-            session.refutations[model] = result
+            session.failed_rechecks[model] = result
         session.message = Message(f"{stages.label(model)}, against {stages.label(other)}:", result)
         if result.changed:
             session.plot = "changed"
@@ -61,7 +61,7 @@ def profile(session: Session) -> None:
     session.start("Profiling", work)
 
 
-def sweep(session: Session, targets: list[str], precisions: list[str], **texts: str) -> None:
+def measure_tradeoffs(session: Session, targets: list[str], precisions: list[str], **texts: str) -> None:
     if not targets or not precisions:
         raise ModelError("Tick at least one target and one precision.")
     model, samples = session.to_convert, session.samples
@@ -69,11 +69,11 @@ def sweep(session: Session, targets: list[str], precisions: list[str], **texts: 
 
     def work() -> None:
         options = nk.tradeoffs(model, targets, precisions, samples=samples, **budgets)
-        session.sweeps[model] = options
+        session.tradeoffs[model] = options
         made = counted(sum(option.model is not None for option in options), "model")
         session.message = Message(f"Made {made} of {len(options)}. Click one to make it a stage.")
 
     session.start("Measuring trade-offs", work)
 
 
-ACTIONS = (diagnose, choose_samples, compare, profile, sweep)
+ACTIONS = (diagnose, choose_samples, compare, profile, measure_tradeoffs)

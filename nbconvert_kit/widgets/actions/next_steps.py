@@ -15,7 +15,7 @@ def with_controls(session: Session, message: Message) -> Message:
         if message.mentions("samples=", "nk.photos") and session.tab != "samples":
             steps["Choose samples"] = lambda: looking.show_tab(session, "samples")
         if message.mentions("trust=True") and session.loaded in session.openings:
-            steps[opening.TRUST] = opening.again(session, session.openings[session.loaded], trust=True)
+            steps[opening.TRUST] = opening.reopening(session, session.openings[session.loaded], trust=True)
     return replace(message, next_steps={**message.next_steps, **steps})
 
 

@@ -39,7 +39,7 @@ def start_opening(session: Session, opening: Opening, *, may_wait: bool = False)
     session.start("Loading", lambda: open_now(session, opening), may_wait=may_wait)
 
 
-def again(session: Session, opening: Opening, **options: object) -> Callable[[], None]:
+def reopening(session: Session, opening: Opening, **options: object) -> Callable[[], None]:
     """A next step that opens the same source with further options."""
     return lambda: start_opening(session, Opening(opening.source, {**opening.options, **options}))
 
@@ -72,16 +72,16 @@ def _refusal(session: Session, opening: Opening, error: ModelError) -> Message:
     """The error, with a button for the next step that it names."""
     if isinstance(error, SeveralModelsError):
         members = list(error.members.items())[:MODELS_SHOWN]
-        choices = {f"{name} ({kind})": again(session, opening, member=name) for name, kind in members}
+        choices = {f"{name} ({kind})": reopening(session, opening, member=name) for name, kind in members}
         more = " Others can be named as `member`, under Options." if len(error.members) > MODELS_SHOWN else ""
         return Message(f"{error.headline}.{more} Choose one:", next_steps=choices)
 
     message = Message.of(error)
     if message.mentions("trust=True"):
-        return replace(message, next_steps={TRUST: again(session, opening, trust=True)})
+        return replace(message, next_steps={TRUST: reopening(session, opening, trust=True)})
     hub_id = _hub_id(opening.source)
     if hub_id:  # a mistyped path must not go to the network, so this takes a click
-        from_hub = again(session, Opening(f"hf://{hub_id}", opening.options))
+        from_hub = reopening(session, Opening(f"hf://{hub_id}", opening.options))
         text = f"{opening.source} is no model's file. It may be a model on Hugging Face."
         return Message(text, next_steps={f"Download {hub_id} from Hugging Face": from_hub})
     return message

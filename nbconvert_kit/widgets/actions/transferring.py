@@ -49,7 +49,7 @@ def download_piece(session: Session, reply: Reply, id: str) -> None:
     if not isinstance(download, Download):
         return
     reply({}, [download.next_piece()])
-    if download.moved == download.size:
+    if download.bytes_done == download.size:
         session.transfers.pop(id).close()
         session.message = download.outcome
 

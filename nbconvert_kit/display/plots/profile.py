@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nbconvert_kit.core.profiling import milliseconds
-from nbconvert_kit.display.plots_style import BLUE, GREY, Plot, label, shortened
+from nbconvert_kit.display.plots.style import BLUE, GREY, Plot, label, shortened
 
 if TYPE_CHECKING:
     from nbconvert_kit.api.profile import Profile

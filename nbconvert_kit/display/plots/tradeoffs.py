@@ -1,4 +1,4 @@
-"""The plot of a sweep: one row for each model, so that no label can hide another."""
+"""The plot of `nk.tradeoffs`: one row for each model, so that no label can hide another."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.display.plots_style import BLUE, GREY, VERMILION, Plot, label
+from nbconvert_kit.display.plots.style import BLUE, GREY, VERMILION, Plot, label
 from nbconvert_kit.formats import registry
 
 if TYPE_CHECKING:

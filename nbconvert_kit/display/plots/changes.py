@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array, Feeds
-from nbconvert_kit.display.plots_style import Plot, shortened
-from nbconvert_kit.samples.pixels import channel_axis
+from nbconvert_kit.display.pictures import as_picture, middle_plane
+from nbconvert_kit.display.plots.style import Plot, shortened
 from nbconvert_kit.verify.verdict import percent
 
 if TYPE_CHECKING:
@@ -35,8 +35,10 @@ def plot(changes: Changes) -> Figure:
         change = kept.change
         lines = [f"#{change.index}"]
         for role in ("truth", "reference", "candidate"):
-            if getattr(change, role) is not None:
-                lines.append(f"{role}: {shortened(str(getattr(change, role)).partition(',')[0], 14)}")
+            answer = getattr(change, role)
+            if answer is not None:
+                first_name = str(answer).partition(",")[0]  # ImageNet's labels list synonyms
+                lines.append(f"{role}: {shortened(first_name, 14)}")
         _draw(figure.add_subplot(rows, columns, position), _picture(kept.feeds), "\n".join(lines))
     return figure
 
@@ -44,7 +46,7 @@ def plot(changes: Changes) -> Figure:
 def _masks(samples: Sequence[KeptSample]) -> Figure:
     figure = Plot(height=2.3 * len(samples))
     for panels, kept in zip(figure.subplots(len(samples), 4, squeeze=False), samples, strict=True):
-        expected, actual = (_middle_plane(mask) for mask in kept.answers)
+        expected, actual = (middle_plane(mask) for mask in kept.answers)
         _draw(panels[0], _picture(kept.feeds), f"#{kept.change.index}")
         _draw(panels[1], expected % 20, "reference", colours="tab20", largest=19)
         _draw(panels[2], actual % 20, "candidate", colours="tab20", largest=19)
@@ -59,19 +61,9 @@ def _draw(axes: Axes, picture: Array, title: str, colours: str = "gray", largest
 
 
 def _picture(feeds: Feeds) -> Array:
-    """The first input that may be an image, from 0 to 1, with its channels last."""
+    """The first input that may be an image, from 0 to 1."""
     for value in feeds.values():
-        axis = channel_axis(value.shape)
-        if axis is not None and value.dtype.kind in "iuf":
-            planes = np.moveaxis(value, axis, 0)[:3].astype(np.float32)
-            picture = np.stack([_middle_plane(plane) for plane in planes], -1)
-            picture = (picture - picture.min()) / (np.ptp(picture) or 1)
-            return np.asarray(picture if len(planes) == 3 else picture[..., 0])
+        picture = as_picture(value)
+        if picture is not None:
+            return np.asarray((picture - picture.min()) / (np.ptp(picture) or 1))
     raise ModelError("These samples are no pictures. `to_pandas()` gives the index of each.")
-
-
-def _middle_plane(value: Array) -> Array:
-    """Of a batch, a video or a volume."""
-    while value.ndim > 2:
-        value = value[len(value) // 2]
-    return np.atleast_2d(value)

@@ -14,7 +14,7 @@ from nbconvert_kit.core.metrics import TOP_K, peak, real
 from nbconvert_kit.core.quantization import range_of
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import counted, listed
-from nbconvert_kit.display.plots_style import BLUE, GREY, VERMILION, Plot, fitted, label
+from nbconvert_kit.display.plots.style import BLUE, GREY, VERMILION, Plot, fitted, label
 from nbconvert_kit.verify.result import Comparison
 from nbconvert_kit.verify.verdict import percent
 

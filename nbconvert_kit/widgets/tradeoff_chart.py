@@ -1,4 +1,4 @@
-"""Where the results of a sweep stand in the plot of error against cost. Places are percentages."""
+"""Where the results of `nk.tradeoffs` stand in the plot of error against cost. Places are percentages."""
 
 from __future__ import annotations
 
