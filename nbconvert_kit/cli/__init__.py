@@ -1,5 +1,7 @@
 """The `nbconvert-kit` command: the same calls as in a notebook."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +13,7 @@ from nbconvert_kit.cli.commands import FAILED, Outcome
 from nbconvert_kit.cli.hints import options_for
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.garbage_collection import defer_full_gc
 from nbconvert_kit.core.text import printable
 
 INTERRUPTED = 130
@@ -22,9 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if arguments is None else arguments
     options = parser().parse_args(words)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as in a worker
+    atexit.register(gc.freeze)  # or Python spends a second on collecting PyTorch's modules as it exits
     try:
         try:
-            with _stages_shown():
+            with defer_full_gc(), _stages_shown():
                 outcome, stream = options.run(options), sys.stdout
         except ModelError as error:
             outcome, stream = Outcome(str(error), FAILED), sys.stderr
