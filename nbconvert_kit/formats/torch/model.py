@@ -61,7 +61,7 @@ class TorchModule(ModelFile):
 
     def __getstate__(self) -> dict[str, object]:
         """The module and its arguments may be of classes that don't pickle."""
-        return vars(self) | {
+        return super().__getstate__() | {
             "_module": None,
             "_weak_module": None,
             "call": replace(self.call, args=(), kwargs={}),
@@ -141,7 +141,7 @@ class GeneratingModule(CombinedFile):
         self._module, self.recorded = None, recorded
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_module": None}
+        return super().__getstate__() | {"_module": None}
 
     def continuations(self, prompts: Sequence[Prompt]) -> list[Continuation]:
         from nbconvert_kit.formats.torch import greedy

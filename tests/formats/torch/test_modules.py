@@ -55,6 +55,11 @@ def test_is_checked_against_the_module_and_keeps_its_names(loaded):
     assert pickle.loads(pickle.dumps(loaded)).comparison.verdict == "agrees"
 
 
+def test_a_pickle_leaves_out_the_results_that_the_check_kept():
+    model = nk.load(torch.nn.Linear(64, 64, bias=False), inputs=torch.randn(1, 64))
+    assert b"KeptResults" not in pickle.dumps(model)
+
+
 def test_a_live_module_is_compared_as_it_is_now(module, loaded, tmp_path):
     converted = loaded.convert("onnx", layout="channels_last")
     assert nk.compare(module, converted).verdict == "agrees"
