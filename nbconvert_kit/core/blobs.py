@@ -91,6 +91,11 @@ class Blob:
         self.restore(_STORE.folder())
         _copy(self.path, path, shutil.copyfile)
 
+    def link_to(self, path: Path) -> None:
+        """Like `copy_to`, for a temporary copy that nothing writes to."""
+        self.restore(_STORE.folder())
+        _copy(self.path, path, _link)
+
     def seal(self) -> None:
         root = self.path
         for file in _files(root):

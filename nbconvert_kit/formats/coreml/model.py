@@ -197,12 +197,13 @@ class CoreMLPackage(ModelFile):
         model.nbconvert_kit_files = saved  # it reads its weights from there for as long as it lives
         return model
 
-    def saved_copy(self) -> Blob:
+    def saved_copy(self, *, link: bool = False) -> Blob:
+        """With `link`, its weight files are hard links to this model's, and must only be read."""
         saved = Blob(".mlpackage" if self._needs_folder else ".mlmodel", is_scratch=True)
-        self.save(saved.path)
+        self.save(saved.path, link=link)
         return saved
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, *, link: bool = False) -> None:
         """Core ML goes by the suffix: a package is a folder, and `.mlmodel` one file without weight files."""
         suffix = path.suffix.lower()
         if suffix == ".mlmodel" and self._needs_folder:
@@ -211,7 +212,8 @@ class CoreMLPackage(ModelFile):
         specification = self.proto.SerializeToString(deterministic=True)
         if self._needs_folder:
             # Apple's tools look for the weight file even if nothing is stored in it.
-            package.write(path, specification, self.files or {storage.FILE_NAME: storage.WeightFile().blob})
+            weight_files = self.files or {storage.FILE_NAME: storage.WeightFile().blob}
+            package.write(path, specification, weight_files, link=link)
         elif suffix == ".mlpackage":
             package.write(path, specification, {})
         else:

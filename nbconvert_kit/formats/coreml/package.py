@@ -15,14 +15,17 @@ MODEL_FILE = "model.mlmodel"
 ITEMS = {MODEL_FILE: "CoreML Model Specification", "weights": "CoreML Model Weights"}
 
 
-def write(path: Path, specification: bytes, weight_files: Mapping[str, Blob]) -> None:
+def write(path: Path, specification: bytes, weight_files: Mapping[str, Blob], *, link: bool = False) -> None:
     folder = path / DATA / AUTHOR
     folder.mkdir(parents=True)
     (folder / MODEL_FILE).write_bytes(specification)
     for name, blob in weight_files.items():
         destination = folder / relative_path(name)
         destination.parent.mkdir(parents=True, exist_ok=True)
-        blob.copy_to(destination)
+        if link:
+            blob.link_to(destination)
+        else:
+            blob.copy_to(destination)
     (path / MANIFEST).write_text(json.dumps(_manifest(folder), indent=4, sort_keys=True))
 
 

@@ -109,7 +109,7 @@ class SimulatedRuntime(Runtime):
 def _reopened(file: CoreMLPackage) -> CoreMLPackage:
     if file.whole:
         return _reopened(file.whole).with_signature(default_function_name(file.proto))
-    saved = file.saved_copy()
+    saved = file.saved_copy(link=True)
     return load.read(saved.path)
 
 

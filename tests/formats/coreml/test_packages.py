@@ -66,6 +66,11 @@ def test_a_model_outlives_its_files(folder, source):
     assert all(same_results(pickle.loads(pickle.dumps(model)), source) for model in models)
 
 
+def test_a_saved_package_shares_no_file_with_its_model(folder, package, source):
+    (folder / WEIGHTS).write_bytes(b"overwritten")
+    assert same_results(package, source)
+
+
 def test_summary_needs_no_coremltools(folder):
     code = """import sys, nbconvert_kit as nk
 print(nk.load(sys.argv[1]).summary().op_counts["conv"], "coremltools" in sys.modules)"""
