@@ -51,9 +51,10 @@ def write(size_name: str, destination: str) -> None:
     _write_classifier(size, folder)
     _write_photos(size, folder)
     _write_language_model(size, folder / "language_model")
-    _write_programs(size, folder)
+    _write_program(size, folder / "program.pt2")
     _write_stateful(size, folder / "stateful.keras")
     convolutions = _convolutions(size)
+    _write_script(convolutions, folder / "script.pt")
     _write_darknet(convolutions, folder / "darknet.cfg")
     _write_caffe(convolutions, folder / "caffe.prototxt")
     _write_mxnet(convolutions, folder / "mxnet-symbol.json", folder / "mxnet-0000.params")
@@ -107,14 +108,10 @@ def _write_language_model(size: Size, folder: Path) -> None:
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 
-def _write_programs(size: Size, folder: Path) -> None:
-    """One transformer, exported and as TorchScript."""
+def _write_program(size: Size, path: Path) -> None:
     layer = torch.nn.TransformerEncoderLayer(size.width, size.width // 32, 4 * size.width, batch_first=True)
     module = torch.nn.TransformerEncoder(layer, size.layers).eval()
-    example = (torch.rand(1, 16, size.width),)
-    torch.export.save(torch.export.export(module, example), folder / "program.pt2")
-    torch.jit.trace(module, example, check_trace=False).save(folder / "script.pt")
-    (folder / "script_inputs.json").write_text(json.dumps({"src": example[0].shape}))
+    torch.export.save(torch.export.export(module, (torch.rand(1, 16, size.width),)), path)
 
 
 def _write_stateful(size: Size, path: Path) -> None:
@@ -123,7 +120,7 @@ def _write_stateful(size: Size, path: Path) -> None:
 
 
 def _convolutions(size: Size) -> list[Convolution]:
-    """The network that each of the older formats holds."""
+    """The network that TorchScript and each of the older formats hold."""
     random = np.random.default_rng(0)
     convolutions = []
     channels = 3
@@ -133,6 +130,15 @@ def _convolutions(size: Size) -> list[Convolution]:
         convolutions.append(Convolution(f"conv{number}", filters.astype("<f4"), bias.astype("<f4")))
         channels = size.width
     return convolutions
+
+
+def _write_script(convolutions: list[Convolution], path: Path) -> None:
+    module = torch.nn.Sequential()
+    for _, filters, bias in convolutions:
+        layer = torch.nn.Conv2d(filters.shape[1], len(bias), 3, stride=2, padding=1)
+        layer.load_state_dict({"weight": torch.from_numpy(filters), "bias": torch.from_numpy(bias)})
+        module.extend([layer, torch.nn.ReLU()])
+    torch.jit.script(module).save(path)
 
 
 def _write_darknet(convolutions: list[Convolution], path: Path) -> None:

@@ -36,6 +36,7 @@ INTERFACES = ("API", "workbench", "command")
 PLOTS = ("scatter", "layers", "histogram", "maps")
 PROMPT = "the train leaves at"
 CACHE_LENGTH = 64
+SCRIPT_INPUTS = {"input": [1, 3, 32, 32]}
 PHOTOS = "--samples photos --photos scale=1/255"
 OLDER_FORMATS = {
     "TensorFlow.js": "tfjs.json",
@@ -55,10 +56,6 @@ Features = Iterator[str]
 def shown(result: Result) -> Result:
     result._repr_html_()
     return result
-
-
-def script_inputs() -> dict[str, list[int]]:
-    return json.loads(Path("script_inputs.json").read_text())
 
 
 def classifier_in_api() -> Features:
@@ -135,7 +132,7 @@ def sources_in_api() -> Features:
     yield "Keras with state"
     shown(shown(nk.load("program.pt2", trust=True)).convert("tflite"))
     yield "PyTorch program"
-    shown(shown(nk.load("script.pt", inputs=script_inputs(), trust=True)).convert("tflite"))
+    shown(shown(nk.load("script.pt", inputs=SCRIPT_INPUTS, trust=True)).convert("tflite"))
     yield "TorchScript"
     shown(shown(nk.load("classifier")).convert("tflite"))
     yield "Hugging Face classifier"
@@ -257,7 +254,7 @@ def sources_in_workbench() -> Features:
     click("load", source="program.pt2", trust="on")
     click("convert")
     yield "PyTorch program"
-    click("load", source="script.pt", inputs=str(script_inputs()), trust="on")
+    click("load", source="script.pt", inputs=str(SCRIPT_INPUTS), trust="on")
     click("convert")
     yield "TorchScript"
     click("load", source="classifier")
@@ -308,7 +305,7 @@ def sources_in_command() -> Features:
         "quantized TFLite to ONNX": f"convert {integer} output/integer.onnx",
         "Keras with state": f"convert stateful.keras {lite} --expose-state",
         "PyTorch program": f"convert program.pt2 {lite} --trust",
-        "TorchScript": f"""convert script.pt {lite} --trust --load "inputs={script_inputs()}" """,
+        "TorchScript": f"convert script.pt {lite} --trust --input input=1,3,32,32",
         "Hugging Face classifier": f"convert classifier {lite}",
         "language model": f"convert language_model {lite} --cache-length {CACHE_LENGTH}",
         "generate": f"generate {lite} --tokenizer language_model --prompt '{PROMPT}'",
@@ -361,7 +358,9 @@ def main() -> None:
             column = columns[f"{size}: {interface}"] = {}
             for part in options.part:
                 code = "import interfaces; interfaces.print_seconds(*sys.argv[1:])"
-                column.update(json.loads(in_new_process(code, part, interface, models)))
+                seconds = json.loads(in_new_process(code, part, interface, models))
+                print(f"{size}, {interface}, {part}: {sum(seconds.values()):.0f} s", file=sys.stderr)
+                column.update(seconds)
 
     rows = []
     for feature in dict.fromkeys(chain.from_iterable(columns.values())):

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from nbconvert_kit.sources.unsupported_files import ARCHIVE_SUFFIXES, MODEL_SUFF
 FOLDER_DEPTH = 6
 ARCHIVE_DEPTH = 3
 MODELS_SHOWN = 20
+_HUB_ID = re.compile(r"(https://huggingface\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*)/?")
 
 
 class SeveralModelsError(ModelError):
@@ -69,6 +71,14 @@ def format_of(source: object) -> str | None:
 def main_file(name: str, path: Path) -> Path:
     """The one path that stands for all the files of a model."""
     return registry.FORMATS[name].main_file(path)
+
+
+def hub_id_of(source: object) -> str | None:
+    """The Hugging Face id that `org/name` may mean, unless a folder `org` is here, or that of a page."""
+    match = _HUB_ID.fullmatch(source.strip()) if isinstance(source, str) else None
+    if match is None or os.path.lexists(match[0].partition("/")[0]):
+        return None
+    return match["id"]
 
 
 def _in_archive(path: Path, label: str, member: str | None, depth: int) -> Found:
@@ -137,6 +147,8 @@ def _existing(path: Path, label: str) -> Path:
         raise ModelError(f"{label} is a link to {printable(os.readlink(path))}, which does not exist.")
     nearby = sorted(os.listdir(path.parent)) if os.path.isdir(path.parent) else []
     otherwise = "Check the path." if path.is_absolute() else f"Paths are taken from {Path.cwd()}."
+    if hub_id := hub_id_of(label):
+        otherwise += f" For a model on Hugging Face, write hf://{hub_id}."
     raise ModelError(f"{label} does not exist. {did_you_mean(path.name, nearby) or otherwise}")
 
 

@@ -95,6 +95,7 @@ def test_advice_in_python_comes_with_the_options_that_follow_it(command):
     *_, imagenet, _, zero_to_one, _ = command(f"{line} --samples photos", status=1).splitlines()
     assert "Saved" in command(f"{line} --samples photos {imagenet}")
     assert "RGB from 0 to 1" in command(f"compare m.onnx m.onnx --samples photos {zero_to_one}")
+    assert "hf://org/name" in command("summary org/name", status=1)
     assert "--member NAME" in command("summary .", status=1)
     assert "--member" not in command("combine first=. both.onnx", status=1)
 
@@ -123,6 +124,7 @@ def test_advice_with_blanks_names_the_option_unless_it_was_given():
     hints = options_for(advice, "--input --fix", [])
     assert "--input NAME" in hints and "--fix " in hints and "..." not in hints
     assert options_for(advice, "--input", ["--input=x"]) == ""
+    assert "convert MODEL model.onnx" in options_for('Edit model.convert("onnx") instead.', "", [])
 
 
 def test_patch_saves_in_the_same_format(command):

@@ -1,7 +1,6 @@
 """Actions that find a model, and open it."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,14 +9,13 @@ import nbconvert_kit as nk
 from nbconvert_kit.api.model import Model
 from nbconvert_kit.core import urls
 from nbconvert_kit.core.errors import CancelledError, ModelError
-from nbconvert_kit.sources.locate import MODELS_SHOWN, SeveralModelsError
+from nbconvert_kit.sources.locate import MODELS_SHOWN, SeveralModelsError, hub_id_of
 from nbconvert_kit.widgets import forms
 from nbconvert_kit.widgets.files import Browser
 from nbconvert_kit.widgets.messages import Message
 from nbconvert_kit.widgets.session import Opening, Session
 
 TRUST = "Trust its code, and open it again"
-_HUB_ID = re.compile(r"(https://huggingface\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*)/?")
 
 
 def browse(session: Session, folder: str, part: str = "", first: int = 0) -> None:
@@ -79,20 +77,12 @@ def _refusal(session: Session, opening: Opening, error: ModelError) -> Message:
     message = Message.of(error)
     if message.mentions("trust=True"):
         return replace(message, next_steps={TRUST: reopening(session, opening, trust=True)})
-    hub_id = _hub_id(opening.source)
+    hub_id = hub_id_of(opening.source)
     if hub_id:  # a mistyped path must not go to the network, so this takes a click
         from_hub = reopening(session, Opening(f"hf://{hub_id}", opening.options))
         text = f"{opening.source} is no model's file. It may be a model on Hugging Face."
         return Message(text, next_steps={f"Download {hub_id} from Hugging Face": from_hub})
     return message
-
-
-def _hub_id(source: object) -> str | None:
-    """For `org/name`, unless a folder `org` is here, and for the address of a repository's page."""
-    match = _HUB_ID.fullmatch(source.strip()) if isinstance(source, str) else None
-    if match is None or os.path.lexists(match[0].partition("/")[0]):
-        return None
-    return match["id"]
 
 
 ACTIONS = (browse, load)
