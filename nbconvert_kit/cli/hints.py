@@ -71,7 +71,7 @@ def options_for(message: str, usage: str, typed: Collection[str]) -> str:
         flag = option.split()[0]
         if flag in flags - known and re.search(rf"\b{re.escape(python)}", untranslated):
             rows.append((python.rstrip("(."), "is", option))
-    if re.search(r"model\.convert\(.onnx.\)", untranslated):
+    if not lines and re.search(r"model\.convert\(.onnx.\)", message):
         rows.append(('model.convert("onnx")', "is", "nbconvert-kit convert MODEL model.onnx, run first"))
     if rows:
         lines.append(table(rows, indent=2))
