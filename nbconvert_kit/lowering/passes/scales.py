@@ -9,6 +9,8 @@ After:   x * (a * c) + (b * c + d)      x * (a + 1) + b          x
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
 from nbconvert_kit.lowering.passes.affine import is_moderate
 from nbconvert_kit.lowering.rebuild import Rewriter, rewritten
@@ -18,6 +20,7 @@ from nbconvert_kit.lowering.target import Target
 _NEUTRAL = {"Add": 0, "Mul": 1}
 _FEWEST_USES = 8
 """A merged scale must serve this many elements, or computing it saves nothing."""
+_SMALLEST_FACTOR = 1e-9
 
 
 class _Scaled(NamedTuple):
@@ -75,11 +78,20 @@ def _are_small(x: Value, *operands: Value) -> bool:
     return math.prod(repeats) >= _FEWEST_USES
 
 
+def _is_mild(factor: Value) -> bool:
+    """Two other factors may overflow or vanish together, though `x` times each in turn does not."""
+    if factor.data is None or not is_moderate(factor):
+        return False
+    return bool(((factor.data == 0) | (np.abs(factor.data) >= _SMALLEST_FACTOR)).all())
+
+
 def _merged_product(scaled: _Scaled, factor: Value) -> _Scaled | None:
     x, scale, shift = scaled
+    if not _are_small(x, scale, factor):
+        return None
     if shift is None:
-        return _Scaled(x, scale * factor, None) if _are_small(x, scale, factor) else None
-    if factor.is_constant and _are_small(x, scale, shift, factor):
+        return _Scaled(x, scale * factor, None) if _is_mild(scale) or _is_mild(factor) else None
+    if _is_mild(factor) and _are_small(x, scale, shift, factor):
         return _Scaled(x, scale * factor, shift * factor)
     return None
 
@@ -88,6 +100,6 @@ def _merged_sum(scaled: _Scaled, term: Value) -> _Scaled | None:
     x, scale, shift = scaled
     if term is x:
         return _Scaled(x, scale + 1, shift)
-    if shift is not None and term.is_constant and _are_small(x, shift, term):
+    if shift is not None and _are_small(x, shift, term) and is_moderate(term):
         return _Scaled(x, scale, shift + term)
     return None

@@ -13,6 +13,8 @@ from nbconvert_kit.lowering.sizes import same_shape
 _ERFC = op("Sub", "one", op("Erf", "argument"))
 _SHIFTED = op("Add", "scaled", "offset")
 _CLIPPED_RAMP = op("Clip", _SHIFTED)
+_SATURATED = 110.0
+"""A sigmoid is exactly 0 or 1 beyond this. With AVX-512, XNNPACK's is NaN for some far larger numbers."""
 
 
 class _Activation(NamedTuple):
@@ -102,7 +104,8 @@ def mish_gate(node: Node, rewriter: Rewriter) -> Value | None:
     (softplus,) = node.inputs
     if softplus.op != "Softplus":
         return None
-    probability = ops.sigmoid(*softplus.operands("Softplus"))
+    bounded = ops.clip(*softplus.operands("Softplus"), low=-_SATURATED, high=_SATURATED)
+    probability = ops.sigmoid(bounded)
     numerator = probability * (2 - probability)
     return numerator / (2 - numerator)
 
