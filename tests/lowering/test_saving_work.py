@@ -7,6 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.lowered import converted, normal, parsed
+from support.random_graphs import run_onnx
+
+import nbconvert_kit as nk
 
 
 def result_shapes(result, *operators):
@@ -53,6 +56,56 @@ def test_two_slices_of_one_tensor_each_get_their_own_part(cuts):
         row = Flatten <axis = 0> (first)  other = Flatten <axis = 0> (second)
         y = Concat <axis = 1> (row, other)"""
     converted(block_then(tail, **constants))
+
+
+@settings(max_examples=25)
+@given(
+    st.permutations([3, 2, 16]),
+    st.permutations(range(5)),
+    st.sampled_from(["2,5", "n,5"]),
+    st.booleans(),
+)
+def test_a_layer_that_is_read_in_slices_is_split(channel_shape, perm, sizes, bias):
+    axis = perm.index(2 + channel_shape.index(3))
+    model = parsed(
+        f"""g (float[{sizes},4] x) => (y) {{
+            m = MatMul(x, w)  h = {"Add(m, b)" if bias else "Identity(m)"}
+            r = Reshape(h, shape)  t = Transpose <perm = {perm}> (r)
+            q, k, v = Split <axis = {axis}, num_outputs = 3> (t)
+            scaled = Mul(q, scale)  difference = Sub(scaled, k)  y = Max(difference, v)
+        }}""",
+        w=normal(4, 96),
+        b=normal(96),
+        shape=[0, 0, *channel_shape],
+        scale=np.float32(0.3),
+    )
+    result = converted(model, {"x": normal(2, 5, 4)})
+    assert [shape[-1] for shape in result_shapes(result, "FULLY_CONNECTED")] == [32] * 3
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "outputs", "layers"),
+    [
+        ((0, 32), (32, 96), "a, b", 2),
+        ((0, 32), (32, 96), "a, b, h", 1),
+        ((0, 64), (32, 96), "a, b", 1),
+        ((0, 4), (4, 96), "a, b", 1),
+    ],
+    ids=["apart", "also read whole", "overlapping", "narrow"],
+)
+def test_a_convolution_is_split_only_where_no_work_is_added(first, second, outputs, layers):
+    model = parsed(
+        f"""g (float[1,3,5,5] x) => ({outputs}) {{
+            h = Conv(x, w)  a = Slice(h, start0, end0, axis)  b = Slice(h, start1, end1, axis)
+        }}""",
+        w=normal(96, 3, 3, 3),
+        axis=[1],
+        start0=first[:1],
+        end0=first[1:],
+        start1=second[:1],
+        end1=second[1:],
+    )
+    assert len(result_shapes(converted(model), "CONV_2D")) == layers
 
 
 def test_a_tensor_that_is_also_read_whole_is_computed_once():
@@ -144,6 +197,28 @@ def test_any_run_of_scales_and_shifts_keeps_its_values(steps):
     converted(model)
 
 
+@pytest.mark.parametrize(
+    ("steps", "numbers", "magnitude"),
+    [
+        ("Mul Mul", (1e20, 1e20), 1e-20),
+        ("Mul Mul", (1e-25, 1e-25), 1e30),
+        ("Mul Add Mul", (-2, 2, 3e38), 1),
+        ("Mul Add Mul", (-2, 3, np.inf), 1),
+        ("Mul Add Add Sub", (1.3, 0.3, 1.5 * 2**23, 1.5 * 2**23), 1),
+    ],
+    ids=["overflow", "underflow", "a mask's number", "infinity", "rounding by a large sum"],
+)
+def test_extreme_scales_and_shifts_stay_apart(steps, numbers, magnitude):
+    lines = [f"v{n + 1} = {op}(v{n}, c{n})" for n, op in enumerate(steps.split())]
+    model = parsed(
+        f"g (float[2,16] v0) => (v{len(lines)}) {{ {' '.join(lines)} }}",
+        **{f"c{n}": np.full((2, 1), number, np.float32) for n, number in enumerate(numbers)},
+    )
+    feeds = {"v0": np.full((2, 16), magnitude, np.float32)}
+    [found] = nk.load(model).convert("tflite", check=False).run(feeds).values()
+    np.testing.assert_allclose(found, run_onnx(model, feeds)[0], rtol=1e-6)
+
+
 def test_a_norm_and_the_scales_behind_it_read_the_tensor_twice():
     model = parsed(
         """g (float[1,3,16] x) => (y) {
@@ -165,4 +240,4 @@ def test_mish_takes_few_operators_and_keeps_its_small_values(body):
     result = converted(parsed(f"g (float[241] x) => (y) {{ {body} }}"), {"x": x})
     exact = x * np.tanh(np.logaddexp(x.astype(np.float64), 0))
     np.testing.assert_allclose(result.run({"x": x})["y"], exact, rtol=1e-5)
-    assert len(result.file.main.operators) == 6
+    assert len(result.file.main.operators) == 8

@@ -16,7 +16,7 @@ from nbconvert_kit.lowering.sizes import are_fixed, same
 from nbconvert_kit.lowering.target import Target
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """The positions from `start` up to `stop` on one axis. None, in its place, is the whole tensor."""
 
     axis: int
@@ -24,7 +24,7 @@ class _Window(NamedTuple):
     stop: int
 
 
-_Windows = Sequence[_Window | None]
+_Windows = Sequence[Window | None]
 """One for each of a node's inputs."""
 
 
@@ -34,7 +34,7 @@ def crop_early(graph: Graph, target: Target) -> Graph:
         return graph
     rewriter, replaced = Rewriter(), dict[Value, Value]()
 
-    def read(value: Value, window: _Window | None) -> Value:
+    def read(value: Value, window: Window | None) -> Value:
         current, computed = replaced.get(value, value), windows.get(value)
         if window is None or window == computed:
             return current
@@ -54,16 +54,16 @@ def crop_early(graph: Graph, target: Target) -> Graph:
     return Graph(graph.inputs, [replaced.get(value, value) for value in graph.outputs])
 
 
-def _plan(graph: Graph) -> tuple[dict[Value, _Window], dict[Node, _Windows]]:
+def _plan(graph: Graph) -> tuple[dict[Value, Window], dict[Node, _Windows]]:
     """The values of which only a window is to be computed, and the windows that nodes read."""
-    wanted: dict[Value, _Window | None] = dict.fromkeys(graph.outputs)
-    windows: dict[Value, _Window] = {}
+    wanted: dict[Value, Window | None] = dict.fromkeys(graph.outputs)
+    windows: dict[Value, Window] = {}
     input_windows: dict[Node, _Windows] = {}
     for node in reversed(graph.nodes):
         window = wanted.get(node.output)
         if window and _is_small(window, node.output) and (needed := _needed_for(node, window)):
             windows[node.output], input_windows[node] = window, needed
-        elif kept := _kept_by(node):
+        elif kept := kept_by(node):
             input_windows[node] = [kept, None][: len(node.inputs)]
 
         partly_read = list(zip(node.inputs, input_windows.get(node, ()), strict=False))
@@ -73,22 +73,22 @@ def _plan(graph: Graph) -> tuple[dict[Value, _Window], dict[Node, _Windows]]:
     return windows, input_windows
 
 
-def _is_small(window: _Window, x: Value) -> bool:
+def _is_small(window: Window, x: Value) -> bool:
     size = x.shape[window.axis]
     return not are_fixed(size) or 2 * (window.stop - window.start) <= size
 
 
-def _around_both(first: _Window | None, second: _Window | None) -> _Window | None:
+def _around_both(first: Window | None, second: Window | None) -> Window | None:
     if first is None or second is None or first.axis != second.axis:
         return None
-    return _Window(first.axis, min(first.start, second.start), max(first.stop, second.stop))
+    return Window(first.axis, min(first.start, second.start), max(first.stop, second.stop))
 
 
-def _kept_by(node: Node) -> _Window | None:
+def kept_by(node: Node) -> Window | None:
     """What a slice of one fixed axis keeps, or a gather of one position."""
     if node.op == "Gather":
         position = ops.number(node.inputs[1])
-        return None if position is None else _Window(node["axis"], position, position + 1)
+        return None if position is None else Window(node["axis"], position, position + 1)
     if node.op != "Slice" or max(node["steps"]) > 1:
         return None
     before, after = node.inputs[0].shape, node.output.shape
@@ -96,10 +96,10 @@ def _kept_by(node: Node) -> _Window | None:
     start = node["starts"][axis]
     if other_axes or not are_fixed(before[axis], after[axis], start) or not after[axis]:
         return None
-    return _Window(axis, start, start + after[axis])
+    return Window(axis, start, start + after[axis])
 
 
-def _needed_for(node: Node, window: _Window) -> _Windows | None:
+def _needed_for(node: Node, window: Window) -> _Windows | None:
     """What a node must read to give a window of its result; None if it can't give only that."""
     last_axis = node.output.rank - 1
     match node.op:
@@ -121,8 +121,8 @@ def _needed_for(node: Node, window: _Window) -> _Windows | None:
     return None
 
 
-def _broadcast_windows(node: Node, window: _Window) -> _Windows | None:
-    found: list[_Window | None] = []
+def _broadcast_windows(node: Node, window: Window) -> _Windows | None:
+    found: list[Window | None] = []
     for operand in node.inputs:
         if not operand.rank or operand.shape[window.axis] == 1:
             found.append(None)
@@ -139,7 +139,7 @@ def _cut(x: Value, axis: int, start: int, stop: int) -> Value:
     return ops.gather(x, constant(range(start, stop), INT), axis=axis)  # a slice's size would be free
 
 
-def _cropped(node: Node, inputs: Sequence[Value], window: _Window, replaced: dict[Value, Value]) -> Value:
+def _cropped(node: Node, inputs: Sequence[Value], window: Window, replaced: dict[Value, Value]) -> Value:
     if node.op != "Reshape":
         return build(node, inputs)
     shape = [replaced.get(size, size) for size in node["shape"]]

@@ -15,18 +15,72 @@ def written(result):
     return Counter(node.op for node in result.file.outline.nodes)
 
 
-@settings(max_examples=30)
-@given(st.sampled_from([5, 7, 9]), st.integers(3, 8), st.integers(1, 2), st.integers(0, 3))
-def test_large_depthwise_kernels_are_split_without_changing_results(height, width, stride, margin):
+def kernels(result, op):
+    return [operator.inputs[1].spec.shape for operator in result.file.main.operators if operator.op == op]
+
+
+def pairs(low, high):
+    return st.lists(st.integers(low, high), min_size=2, max_size=2)
+
+
+@st.composite
+def windows(draw, *, dilated=True):
+    """The settings of a window, as ONNX text."""
+    strides = draw(pairs(1, 2))
+    if draw(st.booleans()):
+        return f'strides = {strides}, auto_pad = "SAME_UPPER"'
+    dilations = draw(pairs(1, 1 + dilated))
+    return f"strides = {strides}, pads = {draw(pairs(0, 4)) + draw(pairs(0, 4))}, dilations = {dilations}"
+
+
+@settings(max_examples=40)
+@given(pairs(1, 13), windows(), st.integers(1, 3), st.sampled_from(["2,3,27,26", "n,3,27,26"]), st.booleans())
+def test_depthwise_layers_get_one_small_filter_for_each_channel(kernel, window, filters, sizes, bias):
     model = parsed(
-        f"""g (float[1,3,9,9] x) => (float[1,3,?,?] y) {{
-            y = Conv <group = 3, strides = [1,{stride}],
-                pads = [{height // 2},{margin},{height // 2},1]> (x, w, b)
-        }}""",
-        w=normal(3, 1, height, width),
-        b=normal(3),
+        f"""g (float[{sizes}] x) => (y) {{ y = Conv <group = 3, {window}> (x, w{", b" * bias}) }}""",
+        w=normal(3 * filters, 1, *kernel),
+        b=normal(3 * filters),
     )
-    assert written(converted(model))["DEPTHWISE_CONV_2D"] == (height // 2 if height * width > 25 else 1)
+    shapes = kernels(converted(model, {"x": normal(2, 3, 27, 26)}), "DEPTHWISE_CONV_2D")
+    assert shapes
+    assert all(height * width <= 25 and channels == 3 for _, height, width, channels in shapes)
+
+
+@pytest.mark.parametrize("pads", [[15, 15], [30, 0], [0, 30]], ids=["centred", "causal", "ahead"])
+def test_a_long_depthwise_kernel_is_split_for_any_length(pads):
+    model = parsed(
+        f"g (float[1,4,n] x) => (y) {{ h = Conv <group = 4, pads = {pads}> (x, w)  y = Add(h, x) }}",
+        w=normal(4, 1, 31),
+    )
+    result = converted(model, *({"x": normal(1, 4, length)} for length in (1, 2, 40)))
+    assert sorted(kernels(result, "DEPTHWISE_CONV_2D")) == [(1, 1, 15, 4), (1, 1, 16, 4)]
+
+
+@settings(max_examples=25)
+@given(pairs(2, 5), windows(), st.integers(1, 2), st.sampled_from(["2,48,11,10", "n,48,h,w"]), st.booleans())
+def test_a_convolution_with_few_outputs_goes_by_rows(kernel, window, outputs, sizes, bias):
+    model = parsed(
+        f"""g (float[{sizes}] x) => (y) {{ y = Conv <{window}> (x, w{", b" * bias}) }}""",
+        w=normal(outputs, 48, *kernel),
+        b=normal(outputs),
+    )
+    result = converted(model, {"x": normal(2, 48, 11, 10)})
+    assert written(result)["CONV_2D"] == (2 if "strides = [1" in window else 1)
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(["MaxPool", "AveragePool"]), pairs(9, 13), windows(dilated=False))
+def test_a_large_pool_goes_by_rows_and_then_columns(op, kernel, window):
+    model = parsed(f"g (float[2,3,30,21] x) => (y) {{ y = {op} <kernel_shape = {kernel}, {window}> (x) }}")
+    found = written(converted(model))
+    assert found["MAX_POOL_2D"] + found["AVERAGE_POOL_2D"] == 2
+
+
+def test_a_pool_that_does_not_overlap_stays_whole():
+    model = parsed(
+        "g (float[1,3,16,16] x) => (y) { y = MaxPool <kernel_shape = [8,8], strides = [8,8]> (x) }"
+    )
+    assert written(converted(model))["MAX_POOL_2D"] == 1
 
 
 @settings(max_examples=25)

@@ -1,12 +1,12 @@
 """The same computations in forms that XNNPACK, LiteRT's CPU back end, runs faster."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from nbconvert_kit.core.text import counted
+from nbconvert_kit.formats.tflite.from_graph import depthwise, separable
 from nbconvert_kit.formats.tflite.from_graph.gpu_forms import with_flat_positions
 from nbconvert_kit.formats.tflite.from_graph.subpixel import by_phases
 from nbconvert_kit.formats.tflite.from_graph.winograd import by_tiles, tile_heights
@@ -15,11 +15,10 @@ from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value
 from nbconvert_kit.lowering.passes.cropping import crop_early
 from nbconvert_kit.lowering.passes.linear_layers import move_linear_layers
 from nbconvert_kit.lowering.passes.scales import merge_scales
+from nbconvert_kit.lowering.passes.split_layers import split_layers
 from nbconvert_kit.lowering.rebuild import Rewriter, build
 from nbconvert_kit.lowering.target import Target
 
-_DEPTHWISE_TAPS = 25
-"""Past this, a depthwise convolution falls to a general kernel that is many times slower."""
 _CACHED_SCORES = 2**21
 """Attention scores up to this many stay in the cache between the two products."""
 _JOINED_PARTS = 5
@@ -43,7 +42,7 @@ class Tuning:
         self._rewriter = Rewriter(self._rule)
 
     def __call__(self, graph: Graph, target: Target) -> Graph:
-        for save_work in (merge_scales, move_linear_layers, crop_early):
+        for save_work in (split_layers, merge_scales, move_linear_layers, crop_early):
             graph = save_work(graph, target)
         if self._winograd:
             self._tile_heights = tile_heights(graph)
@@ -66,7 +65,9 @@ class Tuning:
             case "Conv" if node.inputs[1] in self._tile_heights:
                 return by_tiles(node, self._tile_heights[node.inputs[1]])
             case "Conv" if node.output.rank == 4 and node.inputs[1].is_constant:
-                return _depthwise_by_rows(node)
+                return depthwise.in_parts(node) if node["group"] > 1 else separable.narrow_convolution(node)
+            case "MaxPool" | "AveragePool" if node.output.rank == 4:
+                return separable.pool(node)
             case "ConvTranspose" if node.output.is_static and node.inputs[1].is_constant:
                 return by_phases(node)
             case "Pad" if node["mode"] == "reflect" and node.output.dtype == FLOAT:
@@ -74,27 +75,6 @@ class Tuning:
             case "Gather" if node.inputs[1].is_constant and node.inputs[1].rank > 1 and node.output.is_static:
                 return with_flat_positions(node)  # which works in any layout, so its channels can stay last
         return None
-
-
-def _depthwise_by_rows(node: Node) -> Value | None:
-    """The kernel's three middle rows, plus each pair of outer rows as a dilated kernel of its own."""
-    x, weight, bias = node.inputs
-    height, width = weight.shape[2:]
-    middle = height // 2
-    is_depthwise = weight.shape[:2] == (node["group"], 1) and node["group"] > 1
-    if not is_depthwise or height * width <= _DEPTHWISE_TAPS or 3 * width > _DEPTHWISE_TAPS:
-        return None
-    is_centred = node["same"] or node["before"][0] == node["after"][0] == middle
-    if not (height % 2 and is_centred and node["strides"][0] == node["dilations"][0] == 1):
-        return None
-    parts: list[Value] = []
-    for reach in range(1, middle + 1):
-        step = 1 if reach == 1 else 2 * reach
-        rows = ops.slice_axis(weight, 2, middle - reach, middle + reach + 1, step)
-        padding = {} if node["same"] else {side: (reach, node[side][1]) for side in ("before", "after")}
-        inputs = [x, rows, bias if reach == 1 else None]
-        parts.append(build(node, inputs, dilations=(step, node["dilations"][1]), **padding))
-    return functools.reduce(ops.add, parts)
 
 
 def _mirrored_by_slices(pad: Node) -> Value | None:

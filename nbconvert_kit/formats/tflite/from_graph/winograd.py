@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbconvert_kit.core.specs import Array
+from nbconvert_kit.formats.tflite.from_graph.separable import OUTPUTS_AT_ONCE
 from nbconvert_kit.lowering import ops
 from nbconvert_kit.lowering.formulas.windows import padding_of
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Shape, Value, constant
@@ -46,7 +47,7 @@ def tile_heights(graph: Graph) -> dict[Value, int]:
     uses: Counter[Value] = Counter()
     for node in graph.walk():
         uses.update(value for value in node.reads() if value.data is not None)
-    options = []
+    options: list[_Option] = []
     for node in graph.walk():
         if _is_plain_convolution(node) and uses[node.inputs[1]] == 1:
             options += filter(None, (_option(node, height) for height in _TILE_HEIGHTS))
@@ -80,7 +81,9 @@ def _option(layer: Node, tile_height: int) -> _Option | None:
     columns = math.prod(layer.output.shape[2:]) // rows
     tiles = math.ceil(rows / tile_height) * columns
     products = tile_height + taps - 1
-    if taps < 3 or products > len(_POINTS) + 1 or tiles < _FEWEST_TILES or not outputs * inputs:
+    if taps < 3 or products > len(_POINTS) + 1 or tiles < _FEWEST_TILES:
+        return None
+    if outputs < OUTPUTS_AT_ONCE or not inputs:
         return None
 
     weights_in_row = math.prod(weight.shape) // taps
