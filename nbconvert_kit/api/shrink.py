@@ -14,7 +14,7 @@ from nbconvert_kit.core.translation import Request, Translation
 from nbconvert_kit.formats import registry
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker
-from nbconvert_kit.quantize.search import Search
+from nbconvert_kit.quantize.search import PlanSearch
 from nbconvert_kit.samples.pixels import with_pixels
 from nbconvert_kit.samples.stacks import count_samples
 from nbconvert_kit.verify.budget import Budget
@@ -65,7 +65,7 @@ def shrink(
         plan: Plan = {layer.name: ladder[0] for layer in shrinker.layers} | pinned
     else:
         budget = Budget(source, precision, max_error, options.min_agreement, options.samples is None)
-        plan = Search(shrinker, registry.runtime, samples, max_error, budget.is_met).best(ladder, pinned)
+        plan = PlanSearch(shrinker, registry.runtime, samples, max_error, budget.is_met).best(ladder, pinned)
     written = shrinker.write(plan)
     notes = _notes(shrinker.layers, plan, ladder, overflowing, set(pinned))
     if calibration and precision != "float16":

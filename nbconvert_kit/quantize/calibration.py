@@ -78,7 +78,7 @@ class Calibration:
 
     def choices(self, plan: Plan) -> Choices:
         """All plans with integers share their scales and rounding, so a search sees only what it changes."""
-        has_integers = self._request.io or any(level.weight_bytes <= 1 for level in plan.values())
+        has_integers = self._request.io or any(level.has_integer_weights for level in plan.values())
         return self._scaled.choices(plan) if has_integers and self._has_samples else Choices()
 
     @cached_property
@@ -134,7 +134,8 @@ class Calibration:
         return dict(statistics.peaks), usable
 
     def _peaks(self, tensor: str) -> Peaks:
-        limits, channels = distinguished_range(self._network, tensor), self._groups.of_tensor.get(tensor)
+        limits = distinguished_range(self._network, tensor)
+        channels = self._groups.of_tensor.get(tensor)
         return Peaks(limits, channels.axis, len(channels.groups)) if channels else Peaks(limits)
 
     def _effort(self, product: Product) -> Effort:
@@ -152,8 +153,8 @@ class Calibration:
             is_own = all(isinstance(user, Lookup) and not self._shared for user in others)
             if product.window is None or not is_own or not weight.suits_int8:
                 continue
-            places, channels = math.prod(product.window.sizes), weight.values.shape[product.weight_axes[-1]]
-            most_channels = self._effort(product).widest_block // places
+            channels = weight.values.shape[product.weight_axes[-1]]
+            most_channels = self._effort(product).widest_block // math.prod(product.window.sizes)
             widths = [width for width in range(1, most_channels + 1) if channels % width == 0]
             if widths:
                 blocks = product.groups * channels // widths[-1]
@@ -199,10 +200,10 @@ class _ScaledNetwork:
     def _bits(self, product: Product, level: Level) -> int | None:
         """None where the weight stays in float."""
         weight = self._network.weight(product)
-        if level.weight_bytes < 1 and product.is_dense and weight.suits_int4(product.weight_axes[1]):
+        if level.has_int4_weights and product.is_dense and weight.suits_int4(product.weight_axes[1]):
             return 4
         is_int8_kernel = level is Level.INT8 and self._is_measured(product)
-        return 8 if is_int8_kernel or (level.weight_bytes <= 1 and weight.is_large) else None
+        return 8 if is_int8_kernel or (level.has_integer_weights and weight.is_large) else None
 
     def _is_measured(self, product: Product) -> bool:
         spans = [self._ranges.get(name) for name in (product.data, product.name)]

@@ -37,6 +37,19 @@ class Level(Enum):
             return 0.5
         return 2 if self in (Level.FLOAT16, Level.STORED_FLOAT16) else 1
 
+    @property
+    def has_integer_weights(self) -> bool:
+        return self.weight_bytes <= 1
+
+    @property
+    def has_int4_weights(self) -> bool:
+        return self.weight_bytes < 1
+
+    @property
+    def quantizes_inputs(self) -> bool:
+        """Whether a layer may round its input to int8: by calibrated steps, or as it runs."""
+        return self in (Level.INT8, Level.DYNAMIC_INT8, Level.DYNAMIC_INT4)
+
 
 Plan = Mapping[str, Level]
 """The level of each layer, by name."""

@@ -16,7 +16,7 @@ from nbconvert_kit.core.runtime import Runtime
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, feeds_for
 
-Trial = Callable[[Sequence[Feeds]], list[Results]]
+RunTrial = Callable[[Sequence[Feeds]], list[Results]]
 """Runs the model at one plan, as the check will."""
 Criterion = Callable[[Sequence[Feeds], Sequence[Results], Sequence[Results]], bool]
 """Whether a trial's results on the samples will pass the check, given those of the float32 conversion."""
@@ -43,7 +43,7 @@ class _Group:
     is_indivisible: bool = False
 
 
-class Search:
+class PlanSearch:
     """The plan that it finds holds the budget on every sample."""
 
     def __init__(
@@ -72,8 +72,9 @@ class Search:
         if are_pins_lossy and not self._holds({**_at(Level.FLOAT32, layers), **pinned}):
             pinned = dict.fromkeys(pinned, Level.FLOAT32)
         uniform = [{**_at(level, layers), **pinned} for level in ladder]
-        holding = (rung for rung, plan in enumerate(uniform[:-1]) if self._holds(plan))
-        rung = next(holding, len(ladder) - 1)
+        rung = 0
+        while rung < len(ladder) - 1 and not self._holds(uniform[rung]):
+            rung += 1
         plan: Plan = uniform[rung]
         for higher, lower in pairwise(ladder[rung::-1]):
             plan = self._lowered(plan, layers, higher, lower)
@@ -83,7 +84,7 @@ class Search:
                 break  # too little of the budget is left for the next level
         return plan
 
-    def _trial(self, plan: Plan) -> Trial:
+    def _trial(self, plan: Plan) -> RunTrial:
         self._trials += 1
         share = self._trials / (self._trials + 30)  # their number isn't known beforehand
         progress.stage(f"Looking for sensitive layers (trial {self._trials})", share)
@@ -129,7 +130,10 @@ class Search:
                     lowered.update(_at(lower, group.layers))
             return lowered
 
-        fewest = bisect_left(range(len(groups)), True, key=lambda count: self._holds(keeping(groups[:count])))
+        def holds_with_first(count: int) -> bool:
+            return self._holds(keeping(groups[:count]))
+
+        fewest = bisect_left(range(len(groups)), True, key=holds_with_first)
         kept = groups[:fewest]
         # The last one kept may have made room for those before it.
         mild = [group for group in kept[:-1] if group.error < harmful]

@@ -65,7 +65,7 @@ class Weight:
         """Bytes for each value under float arithmetic. `axis` is None unless it is a learned matrix."""
         if level is Level.FLOAT32 or not self.is_large or not self.is_moderate:
             return 4
-        if level.weight_bytes <= 1 and axis is not None and self.suits_int8:
+        if level.has_integer_weights and axis is not None and self.suits_int8:
             return 1
         would_lose_digits = 0 < self.peak < FLOAT16_MIN
         return 4 if would_lose_digits else 2

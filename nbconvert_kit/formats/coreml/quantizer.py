@@ -16,7 +16,7 @@ from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.quantize.calibration import Calibration
 from nbconvert_kit.quantize.choices import Choices
 from nbconvert_kit.quantize.onnx.facts import Facts
-from nbconvert_kit.quantize.onnx.network import gather
+from nbconvert_kit.quantize.onnx.gathering import gather
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, as_input
 from nbconvert_kit.quantize.statistics import Statistics
 

@@ -17,13 +17,19 @@ from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tflite import initial_state, metadata
 from nbconvert_kit.formats.tflite.interface import stored_shape
 from nbconvert_kit.formats.tflite.ports import Port
-from nbconvert_kit.formats.tflite.schema import OperatorCodes, SchemaObject, fb, reporting_damage, text_of
-from nbconvert_kit.formats.tflite.versions import stated_release
+from nbconvert_kit.formats.tflite.schema import (
+    OperatorCodes,
+    SchemaObject,
+    fb,
+    metadata_entries,
+    reporting_damage,
+    text_of,
+)
+from nbconvert_kit.formats.tflite.versions import RELEASE_ENTRY, stated_release
 
 if TYPE_CHECKING:
     from nbconvert_kit.formats.tflite.model import TfliteFile
 
-_RELEASE_METADATA = "min_runtime_version"
 _POSITIONAL_METADATA = {"model_control_dependencies", "OfflineMemoryAllocation"}
 """These refer to subgraphs by their numbers, which change. They only order work and place tensors."""
 
@@ -116,10 +122,10 @@ class _Combination:
     def _metadata(self, files: Mapping[str, TfliteFile]) -> list[SchemaObject]:
         """The first file's, but the newest release that any file needs, and the initial state of each."""
         first = next(iter(files.values()))
-        contents = _metadata_of(first)
-        newest = _metadata_of(max(files.values(), key=_release))
-        if _RELEASE_METADATA in newest:
-            contents[_RELEASE_METADATA] = newest[_RELEASE_METADATA]
+        contents = metadata_entries(first.tables)
+        newest = metadata_entries(max(files.values(), key=_release).tables)
+        if RELEASE_ENTRY in newest:
+            contents[RELEASE_ENTRY] = newest[RELEASE_ENTRY]
         if first.interface.subgraph:  # it describes the first subgraph, which was another
             contents.pop(metadata.ENTRY, None)
         contents.pop(initial_state.ENTRY, None)
@@ -138,11 +144,6 @@ def _packing(tensor: SchemaObject) -> Hashable:
     """What XNNPACK packs a weight by. Its cache would mix up two readings of one buffer."""
     scale = tensor.quantization and tensor.quantization.scale
     return tensor.type, stored_shape(tensor), None if scale is None else np.asarray(scale).tobytes()
-
-
-def _metadata_of(file: TfliteFile) -> dict[str, Array | None]:
-    tables = file.tables
-    return {text_of(entry.name): tables.buffers[entry.buffer].data for entry in tables.metadata or ()}
 
 
 def _release(file: TfliteFile) -> list[int]:

@@ -1,7 +1,7 @@
 """Carries images, labels, metadata and the initial state into a TFLite file, and fits the model to them."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -18,8 +18,8 @@ from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.core.translation import Origin, Translation
 from nbconvert_kit.formats.onnx import format as onnx
 from nbconvert_kit.formats.tflite import initial_state, metadata
+from nbconvert_kit.formats.tflite.byte_edits import with_entry
 from nbconvert_kit.formats.tflite.model import TfliteFile
-from nbconvert_kit.formats.tflite.new_root import with_entry
 from nbconvert_kit.hub import describing
 from nbconvert_kit.hub.model import OnnxFile
 
@@ -35,7 +35,9 @@ def prepare(source: OnnxFile, keywords: Mapping[str, object], stated: Descriptio
             notes.append(describing.logits_note(source))
     fitted = Translation(source)
     if keywords.get("images") is None:
-        description = replace(description, images=dict(_statable(description.images, notes)))
+        images, image_notes = _statable(description.images)
+        description = replace(description, images=images)
+        notes += image_notes
     elif description.images:
         fitted, description = _fitted_to_apps(source, description)
     others = {key: value for key, value in keywords.items() if key not in OPTIONS}
@@ -61,15 +63,20 @@ def _bgr_problem(name: str) -> str:
     )
 
 
-def _statable(images: Mapping[str, Image], notes: list[str]) -> Iterator[tuple[str, Image]]:
-    """The source's own images stay as they are, since nobody asked for another interface."""
+def _statable(images: Mapping[str, Image]) -> tuple[dict[str, Image], list[str]]:
+    """Those of the source's own images that the metadata can state, and notes on them.
+
+    They stay as they are, since nobody asked for another interface.
+    """
+    statable, notes = {}, []
     for name, image in images.items():
         if image.color == "BGR":
             notes.append(_bgr_problem(name))
             continue
         if not image.channels_last:
             notes.append(f"{name} keeps its channels first. For MediaPipe, pass layout='channels_last'.")
-        yield name, image
+        statable[name] = image
+    return statable, notes
 
 
 class _TakingPixels(OnnxFile):

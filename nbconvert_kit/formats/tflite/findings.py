@@ -26,8 +26,7 @@ def _frozen_state(file: TfliteFile) -> list[Finding]:
 
 
 def _dynamic_kernels(file: TfliteFile) -> list[Finding]:
-    operators = [operator for graph in file.subgraphs for operator in graph.operators]
-    names = [operator.name for operator in operators if is_dynamic_int8(operator)]
+    names = [operator.name for operator in file.operators if is_dynamic_int8(operator)]
     message = (
         f"The source quantizes the input of {counted(len(names), 'layer')} as it runs ({listed(names, 3)}). "
         "That is read as float32 arithmetic on the same weights, which rounds less and is slower. "

@@ -19,11 +19,11 @@ from nbconvert_kit.core.errors import attempt
 from nbconvert_kit.core.images import Image, images_of
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tflite import metadata_tables as tables
+from nbconvert_kit.formats.tflite.byte_edits import with_entry
 from nbconvert_kit.formats.tflite.metadata_tables import Fields
-from nbconvert_kit.formats.tflite.new_root import with_entry
 from nbconvert_kit.formats.tflite.pack import pack
 from nbconvert_kit.formats.tflite.ports import Interface, Port
-from nbconvert_kit.formats.tflite.schema import SchemaObject, text_of
+from nbconvert_kit.formats.tflite.schema import SchemaObject, metadata_entries
 
 ENTRY = "TFLITE_METADATA"
 SCALING_KEY = "nbconvert_kit.pixel_scaling"
@@ -91,7 +91,7 @@ def _with_files(blob: Blob, files: Mapping[str, bytes]) -> Blob:
 
 def repacked(model: SchemaObject, source: Blob) -> Blob:
     """An `fb.ModelT` made from the file in `source`, with the files of its metadata if it has kept that."""
-    if _content(model) is None:
+    if metadata_entries(model).get(ENTRY) is None:
         return pack(model)
     files = {}
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(source.path) as archive:
@@ -100,21 +100,13 @@ def repacked(model: SchemaObject, source: Blob) -> Blob:
     return _with_files(pack(model), files)
 
 
-def _content(model: SchemaObject) -> bytes | None:
-    for entry in model.metadata or ():
-        data = model.buffers[entry.buffer].data
-        if text_of(entry.name) == ENTRY and data is not None:
-            return bytes(data.tobytes())
-    return None
-
-
 def description_of(model: SchemaObject, blob: Blob, interface: Interface) -> Description:
     """The metadata is about the first subgraph. No runtime needs it, so damage there only leaves it out."""
-    content = _content(model)
+    content = metadata_entries(model).get(ENTRY)
     if content is None or interface.subgraph:
         return Description()
     with suppress(*_DAMAGE):
-        return _description(tables.read(content), blob, interface)
+        return _description(tables.read(content.tobytes()), blob, interface)
     return Description()
 
 

@@ -11,13 +11,13 @@ import numpy as np
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
+from nbconvert_kit.formats.tflite.offsets import OFFSET_BYTES, field_offset, write_list
 from nbconvert_kit.formats.tflite.schema import text_of
 
 Fields = dict[str, Any]
 """A table's values by field, with the types that `_SCHEMA` gives."""
 
 IDENTIFIER = b"M001"
-_OFFSET_BYTES = 4
 _SCHEMA: Mapping[str, Mapping[str, tuple[int, str]]] = {
     # Each field's slot and type. A union is read as the one member that we know, so check its `kind` first.
     "Model": {
@@ -62,19 +62,24 @@ def _write(builder: flatbuffers.Builder, kind: str, value: Any) -> int:
     if kind == "[float]":
         return int(builder.CreateNumpyVector(np.array(value, np.float32)))
     if kind.startswith("["):
-        items = [_write(builder, kind[1:-1], item) for item in value]
-        builder.StartVector(_OFFSET_BYTES, len(items), _OFFSET_BYTES)
-        for item in reversed(items):
-            builder.PrependUOffsetTRelative(item)
-        return int(builder.EndVector())
-    fields = {_SCHEMA[kind][name]: item for name, item in value.items()}
-    offsets = {slot: _write(builder, of, item) for (slot, of), item in fields.items() if of != "byte"}
-    builder.StartObject(1 + max(slot for slot, _ in _SCHEMA[kind].values()))
-    for (slot, of), item in fields.items():
-        if of == "byte":
-            builder.PrependUint8Slot(slot, item, 0)
+        return write_list(builder, [_write(builder, kind[1:-1], item) for item in value])
+    return _write_table(builder, kind, value)
+
+
+def _write_table(builder: flatbuffers.Builder, kind: str, fields: Fields) -> int:
+    schema = _SCHEMA[kind]
+    offsets = {}
+    for name, value in fields.items():  # what a table refers to must be written before it
+        _, field_kind = schema[name]
+        if field_kind != "byte":
+            offsets[name] = _write(builder, field_kind, value)
+    builder.StartObject(1 + max(slot for slot, _ in schema.values()))
+    for name, value in fields.items():
+        slot, _ = schema[name]
+        if name in offsets:
+            builder.PrependUOffsetTRelativeSlot(slot, offsets[name], 0)
         else:
-            builder.PrependUOffsetTRelativeSlot(slot, offsets[slot], 0)
+            builder.PrependUint8Slot(slot, value, 0)
     return int(builder.EndObject())
 
 
@@ -96,15 +101,15 @@ def _read(content: bytes, kind: str, position: int) -> Any:
         return _read_table(Table(content, start), kind)
     count = anywhere.Get(number_types.Uint32Flags, start)
     if kind == "[float]":
-        return np.frombuffer(content, np.float32, count, start + _OFFSET_BYTES).tolist()
-    return [_read(content, kind[1:-1], start + _OFFSET_BYTES * (1 + index)) for index in range(count)]
+        return np.frombuffer(content, np.float32, count, start + OFFSET_BYTES).tolist()
+    return [_read(content, kind[1:-1], start + OFFSET_BYTES * (1 + index)) for index in range(count)]
 
 
 def _read_table(table: Table, kind: str) -> Fields:
     fields: Fields = {}
-    for name, (slot, of) in _SCHEMA[kind].items():
-        offset = table.Offset(4 + 2 * slot)  # a vtable starts with two sizes
-        is_other_member = of in _KNOWN_MEMBERS and fields.get("kind") != _KNOWN_MEMBERS[of]
+    for name, (slot, field_kind) in _SCHEMA[kind].items():
+        offset = field_offset(table, slot)
+        is_other_member = field_kind in _KNOWN_MEMBERS and fields.get("kind") != _KNOWN_MEMBERS[field_kind]
         if offset and not is_other_member:
-            fields[name] = _read(table.Bytes, of, table.Pos + offset)
+            fields[name] = _read(table.Bytes, field_kind, table.Pos + offset)
     return fields

@@ -22,7 +22,7 @@ from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tflite import initial_state, metadata
 from nbconvert_kit.formats.tflite.combine import combine
-from nbconvert_kit.formats.tflite.graph import FileTensor, Subgraph, link, unpack
+from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph, link, unpack
 from nbconvert_kit.formats.tflite.interface import read_interface, signature_defs
 from nbconvert_kit.formats.tflite.outline import outline_of
 from nbconvert_kit.formats.tflite.ports import Interface
@@ -102,6 +102,11 @@ class TfliteFile(ModelFile):
     @property
     def main(self) -> Subgraph:
         return self.subgraphs[self.interface.subgraph]
+
+    @property
+    def operators(self) -> list[Operator]:
+        """Of all subgraphs."""
+        return [operator for graph in self.subgraphs for operator in graph.operators]
 
     @cached_property
     def _own_subgraphs(self) -> list[Subgraph]:
@@ -210,11 +215,8 @@ class TfliteFile(ModelFile):
 
     @cached_property
     def app_description(self) -> Description:
-        texts = {
-            key: text
-            for key, text in self._stored_description.metadata.items()
-            if key != metadata.SCALING_KEY
-        }
+        texts = dict(self._stored_description.metadata)
+        texts.pop(metadata.SCALING_KEY, None)
         return replace(self._stored_description, metadata=texts)
 
     @cached_property

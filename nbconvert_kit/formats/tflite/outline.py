@@ -18,11 +18,10 @@ def outline_of(
     subgraphs: Sequence[Subgraph], interface: Interface, facts: Mapping[str, str], shape_of: ShapeOf
 ) -> Outline:
     """The main graph is the first of `subgraphs`. `shape_of` gives the shapes that multiply-adds count by."""
-    main = subgraphs[0]
+    main, *others = subgraphs
     nodes = [_node(operator, None, shape_of) for operator in main.operators]
-    for graph in subgraphs:
-        if graph is not main:
-            nodes += [_node(operator, graph.name, shape_of) for operator in graph.operators]
+    for graph in others:
+        nodes += [_node(operator, graph.name, shape_of) for operator in graph.operators]
     tensors = [tensor for graph in subgraphs for tensor in graph.tensors]
     specs = {port.spec.name: port.spec for port in interface.outputs}
     specs.update((tensor.name, _shown_spec(tensor)) for tensor in tensors)
@@ -32,9 +31,9 @@ def outline_of(
 
 def _shown_spec(tensor: FileTensor) -> TensorSpec:
     """Four bits are read into int8, but shown as they are stored."""
-    return (
-        replace(tensor.spec, dtype=int4_dtype()) if tensor.table.type == fb.TensorType.INT4 else tensor.spec
-    )
+    if tensor.table.type == fb.TensorType.INT4:
+        return replace(tensor.spec, dtype=int4_dtype())
+    return tensor.spec
 
 
 def _node(operator: Operator, inside: str | None, shape_of: ShapeOf) -> Node:

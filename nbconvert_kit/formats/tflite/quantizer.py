@@ -64,7 +64,7 @@ class TfliteShrinker(Shrinker):
 
     @cached_property
     def layers(self) -> list[Layer]:
-        return [self._layer(operator) for graph in self._base.file.subgraphs for operator in graph.operators]
+        return [self._layer(operator) for operator in self._base.file.operators]
 
     def _layer(self, operator: Operator) -> Layer:
         origins = (self._base.origins.get(tensor.name) for tensor in operator.outputs)
@@ -122,17 +122,21 @@ class TfliteShrinker(Shrinker):
 
 def _weights_of(file: TfliteFile) -> dict[FileTensor, Weight]:
     """Equal tensors share a Weight, and so a buffer, even where an exporter has untied an embedding."""
-    alike: dict[Hashable, list[Weight]] = {}
+    by_fingerprint: dict[Hashable, list[Weight]] = {}
+
+    def first_equal_to(weight: Weight) -> Weight:
+        alike = by_fingerprint.setdefault(weight.fingerprint, [])
+        for earlier in alike:
+            if np.array_equal(earlier.values, weight.values):
+                return earlier
+        alike.append(weight)
+        return weight
+
     weights = {}
     for graph in file.subgraphs:
         for tensor in floats(graph.tensors):
             if tensor.content is not None:
-                weight = Weight(tensor.stored())
-                earlier = alike.setdefault(weight.fingerprint, [])
-                equal = (other for other in earlier if np.array_equal(other.values, weight.values))
-                weights[tensor] = next(equal, weight)
-                if weights[tensor] is weight:
-                    earlier.append(weight)
+                weights[tensor] = first_equal_to(Weight(tensor.stored()))
     return weights
 
 

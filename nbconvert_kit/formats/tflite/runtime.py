@@ -1,6 +1,5 @@
 """Runs a model in LiteRT."""
 
-import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +12,7 @@ from nbconvert_kit.core.errors import ModelError, UnavailableError
 from nbconvert_kit.core.runtime import Call, Result, Runtime
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.core.text import listed
+from nbconvert_kit.formats.tflite.byte_edits import with_outputs
 from nbconvert_kit.formats.tflite.model import TfliteFile
 from nbconvert_kit.formats.tflite.ports import Port
 from nbconvert_kit.formats.tflite.schema import operator_name
@@ -29,8 +29,6 @@ else:
 _KNOWN_CUSTOM_OPERATORS = frozenset(
     {"TFLite_Detection_PostProcess", "Convolution2DTransposeBias", "AudioSpectrogram", "Mfcc"}
 )
-_OUTPUTS_FIELD = 8
-"""Where a SubGraph's vtable holds the offset of its outputs."""
 
 
 def start() -> None:
@@ -135,19 +133,8 @@ def _reporting_missing_kernels(file: TfliteFile) -> Iterator[None]:
 
 
 def _with_more_outputs(file: TfliteFile, ports: Sequence[Port]) -> Blob:
-    """A copy of the file with a longer list of outputs at its end, to which the main graph is pointed."""
     interface = file.interface
     inputs = {port.index for port in interface.inputs}
     added = [port for port in ports if port.index not in inputs]
     indices = list(dict.fromkeys(port.index for port in (*interface.outputs, *added)))
-    table = file.root.Subgraphs(interface.subgraph)._tab
-    field_position = table.Pos + table.Offset(_OUTPUTS_FIELD)
-    list_position = file.size + -file.size % 4
-    copy = Blob(".tflite")
-    file.blob.copy_to(copy.path)
-    with copy.path.open("r+b") as stream:
-        stream.seek(list_position)
-        stream.write(struct.pack(f"<I{len(indices)}i", len(indices), *indices))
-        stream.seek(field_position)
-        stream.write(struct.pack("<I", list_position - field_position))
-    return copy
+    return with_outputs(file.blob, interface.subgraph, indices)

@@ -12,6 +12,7 @@ import numpy as np
 from flatbuffers.number_types import SOffsetTFlags, VOffsetTFlags
 
 from nbconvert_kit.core.errors import UnavailableError, reading
+from nbconvert_kit.core.specs import Array
 
 SchemaObject: TypeAlias = Any
 """An object of a generated class: a view of the bytes, such as `fb.Model`, or a mutable `fb.ModelT`."""
@@ -89,6 +90,11 @@ def operator_name(code: SchemaObject) -> str:
     if number == fb.BuiltinOperator.CUSTOM:
         return text_of(code.customCode)
     return OPERATOR_NAMES.get(number, f"BUILTIN_{number}")
+
+
+def metadata_entries(model: SchemaObject) -> dict[str, Array | None]:
+    """The bytes that an `fb.ModelT` holds under each name."""
+    return {text_of(entry.name): model.buffers[entry.buffer].data for entry in model.metadata or ()}
 
 
 class OperatorCodes:

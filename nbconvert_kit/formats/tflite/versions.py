@@ -16,14 +16,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbconvert_kit.formats.tflite.interface import stored_shape
-from nbconvert_kit.formats.tflite.schema import OperatorCodes, SchemaObject, fb, operator_name, text_of
+from nbconvert_kit.formats.tflite.schema import (
+    OperatorCodes,
+    SchemaObject,
+    fb,
+    metadata_entries,
+    operator_name,
+    text_of,
+)
 
 Release = tuple[int, int]
 OLDEST_RELEASE: Release = (1, 14)
 """It has the first version of every operator that the table doesn't list under `_always`."""
 
-_METADATA_NAME = "min_runtime_version"
-_METADATA_BYTES = 16
+RELEASE_ENTRY = "min_runtime_version"
+_RELEASE_BYTES = 16
 _Type = fb.TensorType
 
 
@@ -220,8 +227,8 @@ def stamp_versions(model: SchemaObject) -> str:
     model.operatorCodes = codes.codes
     newest = max(needing, default=OLDEST_RELEASE)
     release_text = f"{newest[0]}.{newest[1]}"
-    content = f"{release_text}.0".encode().ljust(_METADATA_BYTES, b"\0")
-    model.metadata = [fb.MetadataT(name=_METADATA_NAME, buffer=len(model.buffers))]
+    content = f"{release_text}.0".encode().ljust(_RELEASE_BYTES, b"\0")
+    model.metadata = [fb.MetadataT(name=RELEASE_ENTRY, buffer=len(model.buffers))]
     model.buffers.append(fb.BufferT(data=np.frombuffer(content, np.uint8)))
     reason = "" if newest == OLDEST_RELEASE else f", for {' and '.join(sorted(needing[newest]))}"
     return f"Needs TFLite {release_text} or later{reason}."
@@ -229,8 +236,7 @@ def stamp_versions(model: SchemaObject) -> str:
 
 def stated_release(model: SchemaObject) -> str | None:
     """What the `min_runtime_version` of an `fb.ModelT` says, such as "2.14"."""
-    for entry in model.metadata or ():
-        content = model.buffers[entry.buffer].data
-        if text_of(entry.name) == _METADATA_NAME and content is not None:
-            return text_of(content[:_METADATA_BYTES].tobytes()).rstrip("\0").removesuffix(".0")
-    return None
+    content = metadata_entries(model).get(RELEASE_ENTRY)
+    if content is None:
+        return None
+    return text_of(content[:_RELEASE_BYTES].tobytes()).rstrip("\0").removesuffix(".0")

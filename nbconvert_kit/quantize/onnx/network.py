@@ -1,23 +1,18 @@
-"""Shows calibration a float32 ONNX graph, and runs one for it."""
+"""Shows calibration a float32 ONNX graph."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nbconvert_kit.core.runtime import Call
-from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.proto import NodeProto
-from nbconvert_kit.hub.runtime import OnnxRuntime
 from nbconvert_kit.hub.topology import reads, subgraphs
 from nbconvert_kit.hub.values import attributes_of, own_tensors
 from nbconvert_kit.quantize import network
 from nbconvert_kit.quantize.choices import Operand
 from nbconvert_kit.quantize.network import Common, Curve, Network, Operation, Passage, Product, Window
-from nbconvert_kit.quantize.statistics import Statistics
 from nbconvert_kit.quantize.weight import Weight
 
 CURVES: dict[str, Curve] = {
@@ -29,35 +24,6 @@ CURVES: dict[str, Curve] = {
 }
 POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-
-
-def gather(
-    file: OnnxFile, samples: Sequence[Feeds], statistics: Statistics, names: Mapping[str, str] | None = None
-) -> Statistics:
-    """The statistics, with the samples' tensors added.
-
-    `names` are the file's for them, if they differ. A tensor that it has no name for is left out.
-    """
-    own_names = {tensor: tensor for tensor in statistics.tensors}
-    if names is not None:
-        own_names = {tensor: names[tensor] for tensor in own_names if tensor in names}
-    ports = {spec.name for spec in file.inputs + file.outputs}
-    model = file.draft()
-    for name in dict.fromkeys(own_names.values()):
-        if name not in ports:
-            model.graph.output.add(name=name)
-    return OnnxRuntime(OnnxFile(model, file.blobs)).drive(partial(_add_all, samples, statistics, own_names))
-
-
-def _add_all(
-    samples: Sequence[Feeds], statistics: Statistics, names: Mapping[str, str], call: Call
-) -> Statistics:
-    for feeds in samples:
-        values = {**feeds, **call(feeds)}
-        for tensor, name in names.items():
-            statistics.add(tensor, values[name])
-        del values  # or two samples' tensors would be held at once
-    return statistics
 
 
 def network_of(file: OnnxFile, constants: Mapping[str, Weight]) -> Network:
@@ -96,9 +62,11 @@ class _Reader:
         spec = self._file.tensor_specs.get(name)
         return None if spec is None or spec.shape is None else network.known_sizes(spec.shape)
 
-    def _setting(self, node: NodeProto, attribute: str, default: object = None, position: int = 0) -> Any:
+    def _setting(
+        self, node: NodeProto, attribute: str, default: object = None, position: int | None = None
+    ) -> Any:
         """An attribute, or the input at `position` that newer opsets have for it. None if it is computed."""
-        if not position or not any(node.input[position : position + 1]):
+        if position is None or position >= len(node.input) or not node.input[position]:
             return attributes_of(node).get(attribute, default)
         stored = self._stored.get(node.input[position])
         return None if stored is None else self._file.array(stored).tolist()

@@ -16,7 +16,8 @@ from nbconvert_kit.hub.quantized.storing import BLOCKS_OPSET
 from nbconvert_kit.quantize.calibration import Calibration
 from nbconvert_kit.quantize.onnx.emitter import Job
 from nbconvert_kit.quantize.onnx.facts import Facts
-from nbconvert_kit.quantize.onnx.network import gather, network_of
+from nbconvert_kit.quantize.onnx.gathering import gather
+from nbconvert_kit.quantize.onnx.network import network_of
 from nbconvert_kit.quantize.onnx.rewriter import Rewriter
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, feeds_for
 from nbconvert_kit.quantize.ports import integer_ports

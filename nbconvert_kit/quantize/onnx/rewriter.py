@@ -63,9 +63,9 @@ class Rewriter:
                 Rewriter(inner, self._job, self._emitter).rewrite()
             self._emitter.take_chosen_values(node)
             self._rewrite_node(node, self._job.plan.get(layer_name(node), Level.FLOAT32))
-        integer_ports |= {
-            name: self._integer_output(name) for name in self._ports if name not in self._inputs
-        }
+        for name in self._ports:
+            if name not in self._inputs:
+                integer_ports[name] = self._integer_output(name)
         for info in (*self._graph.input, *self._graph.output):
             if info.name in integer_ports:
                 info.type.tensor_type.elem_type = element_type(self._ports[info.name].dtype)

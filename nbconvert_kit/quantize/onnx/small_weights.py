@@ -30,8 +30,6 @@ CHANNEL_AXES = {
     **{(op, position): 1 for op in ("LSTM", "GRU", "RNN") for position in (1, 2)},
 }
 """For an operator and the position of a learned matrix among its inputs, the axis with a scale each."""
-_INT4_LEVELS = (Level.DYNAMIC_INT4, Level.STORED_INT4)
-_QUANTIZING_INPUTS = (Level.INT8, Level.DYNAMIC_INT8, Level.DYNAMIC_INT4)
 _ACCURACY_LEVELS = {Level.DYNAMIC_INT4: 4, Level.STORED_INT4: 1}
 """MatMulNBits computes in int8 at 4, and in float32 at 1."""
 
@@ -64,7 +62,7 @@ class SmallWeights:
 
     def defers(self, node: NodeProto, level: Level) -> bool:
         """Whether the node is a transposed weight, which the layers that read it take care of."""
-        if not swaps_two_axes(node) or level.weight_bytes > 1 or not self._is_matrix(node.input[0]):
+        if not swaps_two_axes(node) or not level.has_integer_weights or not self._is_matrix(node.input[0]):
             return False
         if self._job.facts.is_only_multiplied(node.output[0]):
             self._transposes[node.output[0]] = node
@@ -78,8 +76,8 @@ class SmallWeights:
     def write(self, node: NodeProto, level: Level) -> None:
         matrix = self._matrix(node)
         fits_int4 = matrix and self._emitter.weight(matrix.name).suits_int4(matrix.summed_axis)
-        is_dynamic = level in _QUANTIZING_INPUTS and not self._job.for_tensorrt
-        if matrix and fits_int4 and level in _INT4_LEVELS:
+        is_dynamic = level.quantizes_inputs and not self._job.for_tensorrt
+        if matrix and fits_int4 and level.has_int4_weights:
             self._in_int4(node, matrix, level)
         elif matrix and is_dynamic and node.op_type != "Gather":
             self._in_dynamic_int8(node, matrix)
@@ -181,11 +179,12 @@ class SmallWeights:
             return
         emitter, (steps, integers) = self._emitter, rounded
         channels, depth = integers.shape[matrix.channel_axis], integers.shape[matrix.summed_axis]
-        is_transposed = matrix.channel_axis == 1
-        packed = emitter.stored_form(
-            matrix.name, integers, _packed_columns if is_transposed else _packed_rows
-        )
-        halves = emitter.stored_form(matrix.name, steps.scale, _half_columns if is_transposed else _half_rows)
+        if matrix.channel_axis == 0:
+            packed = emitter.stored_form(matrix.name, integers, _packed_rows)
+            halves = emitter.stored_form(matrix.name, steps.scale, _half_rows)
+        else:
+            packed = emitter.stored_form(matrix.name, integers, _packed_columns)
+            halves = emitter.stored_form(matrix.name, steps.scale, _half_columns)
         scales = emitter.once((halves, "expanded"), lambda: emitter.add("Cast", halves, to=np.float32))
         add = partial(emitter.add, domain=CONTRIB, bits=4, block_size=BLOCK)
         if node.op_type == "Gather":

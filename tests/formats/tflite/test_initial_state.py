@@ -7,8 +7,8 @@ from support.tflite_files import in_litert
 
 import nbconvert_kit as nk
 from nbconvert_kit.formats.tflite import initial_state
+from nbconvert_kit.formats.tflite.byte_edits import with_entry
 from nbconvert_kit.formats.tflite.model import TfliteFile
-from nbconvert_kit.formats.tflite.new_root import with_entry
 
 FIRST = normal(1, 2, 3, 4, seed=1)
 X = normal(1, 2, 3, 4, seed=2)

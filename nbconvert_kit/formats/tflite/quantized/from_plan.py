@@ -19,7 +19,6 @@ from nbconvert_kit.quantize.ports import IntegerPort
 from nbconvert_kit.quantize.weight import Weight
 
 FEWEST_STEPS_TO_ALIGN = 8
-_QUANTIZING_INPUTS = (Level.INT8, Level.DYNAMIC_INT8, Level.DYNAMIC_INT4)
 _KEEPING_SCALE = kernels.KEEPING_SCALE | kernels.RARELY_KEEPING_SCALE
 _OTHER_INT8 = kernels.RESCALING | kernels.RARELY_RESCALING | kernels.JOINING | kernels.DECIDING
 
@@ -190,7 +189,7 @@ class PlannedCopy:
     # Operators
 
     def _write_float(self, operator: Operator, level: Level) -> None:
-        is_dynamic = level in _QUANTIZING_INPUTS and self._gains_by_quantizing_its_input(operator)
+        is_dynamic = level.quantizes_inputs and self._gains_by_quantizing_its_input(operator)
         if is_dynamic and self._has_integer_weight(operator, 1, level):
             self._forms.write_dynamic(operator, self._rounded(operator, 1, level))
         elif kernels.is_embedding(operator) and self._has_integer_weight(operator, 0, level):
@@ -253,7 +252,7 @@ class PlannedCopy:
             rounded = self._rounded(operator, position, Level.STORED_INT8)
             return self._forms.dequantized(tensor, self._forms.weight(tensor, rounded))
         weight = self._weights[tensor]
-        is_bias_of_integer_kernel = level.weight_bytes <= 1 and weight.values.ndim == 1
+        is_bias_of_integer_kernel = level.has_integer_weights and weight.values.ndim == 1
         if weight.stored_bytes(level, None) == 4 or is_bias_of_integer_kernel:
             return self._forms.own(tensor)
         return self._forms.dequantized(tensor, self._forms.constant(tensor, None, weight.float16))

@@ -79,12 +79,13 @@ def in_integers(
 
 def _kernel_type(file: TfliteFile, job: _Job) -> np.dtype:
     """Only the older kernels, for uint8, take weights with a zero point, and only one scale for all."""
-    operators = (operator for graph in file.subgraphs for operator in graph.operators)
-    layers = [operator for operator in operators if operator.op in kernels.WEIGHTED]
+    layers = [operator for operator in file.operators if operator.op in kernels.WEIGHTED]
     found = (job.weight(layer.inputs[1], kernels.CHANNEL_AXES[layer.op, 1]) for layer in layers)
     steps = [weight.steps for weight in found if weight]
-    is_unsigned = all(each.scale.size == 1 for each in steps) and any(each.zero_point.any() for each in steps)
-    return np.dtype(np.uint8 if is_unsigned and job.steps_by_bounds else np.int8)
+    have_one_scale = all(each.scale.size == 1 for each in steps)
+    have_zero_points = any(each.zero_point.any() for each in steps)
+    rounds_activations = bool(job.steps_by_bounds)
+    return np.dtype(np.uint8 if have_one_scale and have_zero_points and rounds_activations else np.int8)
 
 
 def _ports(source: ModelFile, marked: TfliteFile) -> dict[str, IntegerPort]:
@@ -122,7 +123,7 @@ class _IntegerCopy:
         self._forms = forms
         self._rounded_to = self._later_steps()
 
-    def _mark(self, operator: Operator) -> Quantization:
+    def _marked_steps(self, operator: Operator) -> Quantization:
         """The steps that a FAKE_QUANT rounds to."""
         return self._job.steps_by_bounds[operator.options["min"], operator.options["max"]]
 
@@ -134,7 +135,7 @@ class _IntegerCopy:
         for operator in reversed(self._graph.source.operators):
             steps = None
             if operator.op == "FAKE_QUANT":
-                steps = self._mark(operator)
+                steps = self._marked_steps(operator)
             elif operator.op in _ORDER_KEEPING and len(operator.outputs) == 1:
                 steps = _common(asked[operator.outputs[0]])
             for tensor in floats(operator.inputs) if operator.op != "SHAPE" else ():
@@ -145,7 +146,7 @@ class _IntegerCopy:
     def write(self) -> None:
         for operator in self._graph.source.operators:
             if operator.op == "FAKE_QUANT":
-                [source], steps = floats(operator.inputs), self._mark(operator)
+                [source], steps = floats(operator.inputs), self._marked_steps(operator)
                 self._forms.hold(operator.outputs[0], self._forms.integers(source, steps), steps)
             elif not self._write_integer(operator):
                 self._write_float(operator)
@@ -229,10 +230,13 @@ class _IntegerCopy:
         else:
             inputs = [self._in_float(operator, tensor) for tensor in operator.inputs]
             self._forms.write_unquantized(operator, inputs)
-            operands = activations(operator)
-            is_rounded_after = any(tensor in self._rounded_to for tensor in operator.outputs)
-            if operands and all(map(self._forms.steps, operands)) and is_rounded_after:
+            if self._is_between_roundings(operator):
                 self._job.in_float.append(operator.name)
+
+    def _is_between_roundings(self, operator: Operator) -> bool:
+        operands = activations(operator)
+        is_rounded_before = bool(operands) and all(map(self._forms.steps, operands))
+        return is_rounded_before and any(tensor in self._rounded_to for tensor in operator.outputs)
 
     def _quantizes_its_input(self, operator: Operator, weight: Rounded) -> bool:
         """TFLite's only kernel for weights in blocks does."""

@@ -86,9 +86,14 @@ def biases(operator: Operator) -> list[FileTensor]:
     return [tensor for tensor in floats(operator.inputs[2:]) if tensor.content is not None]
 
 
+def data_position(operator: Operator) -> int:
+    """For one of `WEIGHTED`: which of its inputs it multiplies by its weights."""
+    return 2 if operator.op == "TRANSPOSE_CONV" else 0
+
+
 def has_constant_weights(operator: Operator) -> bool:
     """For one of `WEIGHTED`: whether all but its data is stored."""
-    return activations(operator) == [operator.inputs[2 if operator.op == "TRANSPOSE_CONV" else 0]]
+    return activations(operator) == [operator.inputs[data_position(operator)]]
 
 
 def can_rescale(op: str, inputs: Sequence[Quantization], result: Quantization) -> bool:
@@ -129,7 +134,6 @@ def float_operators(file: TfliteFile) -> list[Operator]:
     """Those that compute on floats, without the conversions to and from integers around them."""
     return [
         operator
-        for graph in file.subgraphs
-        for operator in graph.operators
+        for operator in file.operators
         if operator.op not in ("QUANTIZE", "DEQUANTIZE") and floats(operator.inputs + operator.outputs)
     ]

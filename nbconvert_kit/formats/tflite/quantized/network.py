@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from nbconvert_kit.formats.tflite.graph import FileTensor, Operator, Subgraph
+from nbconvert_kit.formats.tflite.quantized.kernels import data_position
 from nbconvert_kit.quantize import network
 from nbconvert_kit.quantize.network import Common, Network, Operation, Passage, Product, Window
 from nbconvert_kit.quantize.weight import Weight
@@ -66,7 +67,7 @@ def _operation(operator: Operator, weights: Mapping[FileTensor, Weight]) -> Oper
 
 
 def _product(operator: Operator, weights: Mapping[FileTensor, Weight], common: Common) -> Product | None:
-    position = 2 if operator.op == "TRANSPOSE_CONV" else 0
+    position = data_position(operator)
     data, weight = operator.inputs[position], operator.inputs[1]
     bias_position = max(position + 1, 2)
     bias = operator.inputs[bias_position] if bias_position < len(operator.inputs) else None

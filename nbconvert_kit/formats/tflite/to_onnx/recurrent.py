@@ -14,6 +14,9 @@ from nbconvert_kit.hub.tensorflow.to_onnx import table
 from nbconvert_kit.hub.tensorflow.to_onnx.elementwise import Formula
 from nbconvert_kit.hub.tensorflow.to_onnx.emitter import Emitter
 
+_INPUT, _OUTPUT, _FORGET = range(3)
+"""The gates, in ONNX's order."""
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -124,10 +127,10 @@ def _step(builder: Emitter, cell: Cell, hidden: str, memory: str, gates: str) ->
     def clipped(value: str, limit: float) -> str:
         return f.Clip(value, -limit, limit) if limit > 0 else value
 
-    kept = f.Mul(gate(2, memory), memory)
-    written = f.Mul(gate(0, memory), f.Tanh(candidate))
+    kept = f.Mul(gate(_FORGET, memory), memory)
+    written = f.Mul(gate(_INPUT, memory), f.Tanh(candidate))
     memory = clipped(f.Add(kept, written), cell.cell_clip)
-    hidden = f.Mul(gate(1, memory), f.Tanh(memory))
+    hidden = f.Mul(gate(_OUTPUT, memory), f.Tanh(memory))
     if cell.projection is None:
         return hidden, memory
     hidden = f.MatMul(hidden, cell.projection.T)

@@ -69,7 +69,7 @@ def _translate(file: TfliteFile, *, exposes_state: bool) -> Translation[OnnxFile
 
 def _expanded_weights(file: TfliteFile) -> Iterator[KnownWeight]:
     """The quantized constants that the restatement holds as real numbers: all but 8-bit kernels."""
-    for operator in (operator for graph in file.subgraphs for operator in graph.operators):
+    for operator in file.operators:
         for tensor in operator.inputs:
             if not tensor or not tensor.quantization or tensor.content is None:
                 continue
