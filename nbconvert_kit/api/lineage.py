@@ -80,6 +80,10 @@ def initial_state(model: Model) -> dict[str, Array]:
             continue
         shape = [size if isinstance(size, int) else 1 for size in spec.shape or ()]
         value = np.array(known.get(spec.name, np.zeros(shape)))
+        if value.ndim == len(shape):  # a size that was free, and so 1, may have been pinned since
+            value = np.tile(
+                value, [size if own == 1 else 1 for own, size in zip(value.shape, shape, strict=True)]
+            )
         quantization = model.file.quantization.get(spec.name)
         if quantization and spec.dtype and value.dtype.kind == "f":
             value = quantization.quantize(value, spec.dtype)

@@ -1,15 +1,15 @@
 """Inputs and outputs that take and give 8-bit integers in place of real numbers."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.model_file import ModelFile
-from nbconvert_kit.core.quantization import Quantization
+from nbconvert_kit.core.quantization import Quantization, Range
 from nbconvert_kit.core.state import fed_back
 from nbconvert_kit.core.text import listed
-from nbconvert_kit.quantize.choices import Choices
 from nbconvert_kit.quantize.plans import is_moderate
 
 
@@ -22,19 +22,19 @@ class IntegerPort(NamedTuple):
 
 
 def integer_ports(
-    file: ModelFile, io: str | None, choices: Choices, *, symmetric: bool = False
+    file: ModelFile, io: str | None, measured: Mapping[str, Range], *, symmetric: bool = False
 ) -> dict[str, IntegerPort]:
     """For each float32 input and output. State and its next value share their steps."""
     if io is None:
         return {}
     names = [spec.name for spec in file.inputs + file.outputs if spec.dtype == np.float32]
-    unfit = [name for name in names if name not in choices.ranges or not is_moderate(choices.ranges[name])]
+    unfit = [name for name in names if name not in measured or not is_moderate(measured[name])]
     if unfit:
         raise ModelError(
             f"8 bits can't hold {listed(map(repr, unfit))}, which on the samples holds NaN, a mask or other "
             "values beyond 65,504. Leave `io` out, so that inputs and outputs stay float32."
         )
-    ranges = {name: choices.ranges[name] for name in names}
+    ranges = {name: measured[name] for name in names}
     fixed = {spec.name for spec in file.inputs}
     for state, following in fed_back(file).items():
         if state in ranges:

@@ -112,3 +112,23 @@ def test_a_pad_does_not_break_the_chain_of_int8_convolutions_in_onnx():
     small = nk.load(source).convert("onnx", precision="int8", samples=SAMPLES)
     assert "Pad" not in small.summary().op_counts
     np.testing.assert_allclose(run(small.native, **SAMPLES[0])[0], run(source, **SAMPLES[0])[0], atol=0.08)
+
+
+def test_tflite_gives_an_input_back_in_integers(tmp_path):
+    source = parsed(
+        "net (float[1, 8, 6, 6] x) => (float[1, 8, 6, 6] x, float[1, 8, 6, 6] y) { y = Relu (x) }"
+    )
+    small = nk.load(source).convert("tflite", io="int8", samples=SAMPLES)
+    assert [spec.dtype for spec in small.outputs] == [np.int8, np.int8]
+    found = through_integers(small.save(tmp_path / "m.tflite"), np.dtype("int8"), **SAMPLES[0])
+    np.testing.assert_allclose(found["x"], SAMPLES[0]["x"], atol=0.02)
+
+
+def test_onnx_gives_a_constant_output_in_integers():
+    text = """net (float[1, 8, 6, 6] x) => (float[1, 8, 6, 6] y, float[2] anchors) {
+        y = Relu (x) anchors = Constant <value = float[2] {1, 2}> ()
+    }"""
+    small = nk.load(parsed(text)).convert("onnx", io="int8", samples=SAMPLES)
+    steps = small.file.quantization
+    _, anchors = run(small.native, x=steps["x"].quantize(SAMPLES[0]["x"], "int8"))
+    np.testing.assert_allclose(steps["anchors"].dequantize(anchors), [1, 2], atol=0.01)

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from nbconvert_kit.core.signatures import DEFAULT_SIGNATURE
-from nbconvert_kit.core.specs import Feeds
-from nbconvert_kit.formats.tflite.ports import Interface
+from nbconvert_kit.core.specs import Array, Feeds
+from nbconvert_kit.formats.tflite.ports import Interface, Port
 from nbconvert_kit.formats.tflite.schema import SchemaObject, text_of
 
 ENTRY = "nbconvert_kit.initial_state"
@@ -25,9 +25,17 @@ def read(root: SchemaObject, interface: Interface) -> Feeds:
     for entry in map(root.Metadata, range(root.MetadataLength())):
         if text_of(entry.Name()) == ENTRY:
             by_signature = json.loads(bytes(root.Buffers(entry.Buffer()).DataAsNumpy()))
-            state = _checked(by_signature).get(interface.signature or DEFAULT_SIGNATURE, {})
-            return {name: np.array(values) for name, values in _checked(state).items()}
+            state = _checked(_checked(by_signature).get(interface.signature or DEFAULT_SIGNATURE, {}))
+            ports = [port for port in interface.inputs if port.spec.name in state]
+            return {port.spec.name: _array_for(port, state[port.spec.name]) for port in ports}
     return {}
+
+
+def _array_for(port: Port, values: object) -> Array:
+    array = np.array(values)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"its metadata {ENTRY} holds no numbers for {port.spec.name!r}")
+    return array.astype(np.float32 if port.quantization else port.spec.dtype)
 
 
 def _checked(parsed: object) -> dict[str, object]:

@@ -26,7 +26,7 @@ from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.quantize.calibration import Calibration, has_samples
 from nbconvert_kit.quantize.network import Network
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, feeds_for
-from nbconvert_kit.quantize.ports import integer_ports
+from nbconvert_kit.quantize.ports import IntegerPort, integer_ports
 from nbconvert_kit.quantize.ranges import better_in_float
 from nbconvert_kit.quantize.weight import FEWEST_WEIGHTS, Weight
 
@@ -108,7 +108,7 @@ class TfliteShrinker(Shrinker):
     def write(self, plan: Plan) -> Translation[TfliteFile]:
         file, choices = self._base.file, self._calibration.choices(plan)
         job = Job(plan, choices, self._weights, self._tune, self._request.device)
-        ports = integer_ports(file, self._request.io, choices)
+        ports = _by_tensor_name(integer_ports(file, self._request.io, choices.ranges), file)
         draft = Draft(file)
         for graph in draft.subgraphs:
             PlannedCopy(graph, job, ports if graph.source is file.main else {}).write()
@@ -118,6 +118,12 @@ class TfliteShrinker(Shrinker):
         for name in origins.keys() & choices.rescaled.keys():
             origins[name] = replace(origins[name], gains=choices.rescaled[name])
         return Translation(TfliteFile(pack(model)), origins, notes)
+
+
+def _by_tensor_name(ports: Mapping[str, IntegerPort], file: TfliteFile) -> dict[str, IntegerPort]:
+    """An output that has the name of an input is a tensor of another name."""
+    ends = file.interface.inputs + file.interface.outputs
+    return {file.main.tensors[end.index].name: ports[end.spec.name] for end in ends if end.spec.name in ports}
 
 
 def _weights_of(file: TfliteFile) -> dict[FileTensor, Weight]:

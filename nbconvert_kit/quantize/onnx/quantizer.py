@@ -14,13 +14,14 @@ from nbconvert_kit.hub.opsets import allow_unlisted_weights, opset_of
 from nbconvert_kit.hub.quantized.ports import rounding_steps
 from nbconvert_kit.hub.quantized.storing import BLOCKS_OPSET
 from nbconvert_kit.quantize.calibration import Calibration
+from nbconvert_kit.quantize.choices import Choices
 from nbconvert_kit.quantize.onnx.emitter import Job
 from nbconvert_kit.quantize.onnx.facts import Facts
 from nbconvert_kit.quantize.onnx.gathering import gather
 from nbconvert_kit.quantize.onnx.network import network_of
 from nbconvert_kit.quantize.onnx.rewriter import Rewriter
 from nbconvert_kit.quantize.plans import Layer, Level, Plan, Shrinker, feeds_for
-from nbconvert_kit.quantize.ports import integer_ports
+from nbconvert_kit.quantize.ports import IntegerPort, integer_ports
 from nbconvert_kit.quantize.ranges import better_in_float
 
 PER_CHANNEL_OPSET = 13
@@ -48,7 +49,8 @@ class OnnxShrinker(Shrinker):
         self._earlier = request.in_float32
         samples = feeds_for(self._in_float32, request.calibration)
         self._facts = Facts(file, samples)
-        read_network = partial(network_of, file, self._facts.weights(file.proto.graph))
+        self._constants = self._facts.weights(file.proto.graph)
+        read_network = partial(network_of, file, self._constants)
         in_float = None if for_tensorrt else better_in_float
         run_samples = partial(gather, file, samples)
         self._calibration = Calibration(request, read_network, run_samples, in_float=in_float)
@@ -79,13 +81,11 @@ class OnnxShrinker(Shrinker):
 
     def write(self, plan: Plan) -> Translation[OnnxFile]:
         source, choices = self._in_float32, self._calibration.choices(plan)
-        ports = integer_ports(source.file, self._io, choices, symmetric=self._for_tensorrt)
-        if ports:  # those that the source rounds keep its steps
-            for name, steps in rounding_steps(source.file).items():
-                ports[name] = ports[name]._replace(steps=steps)
         model = source.file.draft()
         allow_unlisted_weights(model)
-        job = Job(self._facts, plan, choices, ports, self._for_tensorrt, Names(self._facts.names))
+        job = Job(
+            self._facts, plan, choices, self._ports(choices), self._for_tensorrt, Names(self._facts.names)
+        )
         Rewriter(model.graph, job).rewrite()
         origins = dict(source.origins)
         for node in model.graph.node:
@@ -96,6 +96,18 @@ class OnnxShrinker(Shrinker):
                     origins[name] = replace(origin, gains=choices.rescaled.get(held))
         file = OnnxFile(model, [*source.file.blobs, *job.weights.blobs])
         return self._finish(replace(source, file=file, origins=origins))
+
+    def _ports(self, choices: Choices) -> dict[str, IntegerPort]:
+        if self._io is None:
+            return {}
+        file, ranges = self._in_float32.file, dict(choices.ranges)
+        for spec in file.outputs:
+            if spec.name in self._constants:  # calibration measures only what is computed
+                ranges[spec.name] = self._constants[spec.name].range
+        ports = integer_ports(file, self._io, ranges, symmetric=self._for_tensorrt)
+        for name, steps in rounding_steps(file).items():  # those that the source rounds keep its steps
+            ports[name] = ports[name]._replace(steps=steps)
+        return ports
 
 
 def _oldest_opset(precision: str, for_tensorrt: bool) -> int:

@@ -17,8 +17,8 @@ TEXT = """net (float[1, 2, 3, 4] x, float[1, 2, 3, 4] h) => (float[1, 2, 3, 4] y
 }"""
 
 
-def stating(content, path):
-    file = nk.load(parsed(TEXT)).convert("tflite", check=False).file
+def stating(content, path, text=TEXT):
+    file = nk.load(parsed(text)).convert("tflite", check=False).file
     TfliteFile(with_entry(file.blob, initial_state.ENTRY, content)).save(path)
     return nk.load(path)
 
@@ -52,6 +52,15 @@ def test_each_signature_has_its_own(source, tmp_path):
     np.testing.assert_array_equal(nk.load(alone).initial_state["h"], FIRST)
 
 
-def test_a_damaged_entry_is_reported(tmp_path):
+def test_it_is_repeated_along_a_size_that_is_pinned_later(tmp_path):
+    content = initial_state.written({"serving_default": {"h": FIRST}})
+    free = stating(content, tmp_path / "m.tflite", TEXT.replace("[1, 2, 3, 4]", "[n, 2, 3, 4]"))
+    pinned = free.convert("tflite", inputs={"x": [3, 2, 3, 4], "h": [3, 2, 3, 4]})
+    np.testing.assert_array_equal(pinned.initial_state["h"], FIRST.repeat(3, 0))
+
+
+@pytest.mark.parametrize("state", ["[1]", '{"h": "text"}', '{"h": null}'])
+def test_a_damaged_entry_is_reported(state, tmp_path):
+    content = f'{{"serving_default": {state}}}'.encode()
     with pytest.raises(nk.ModelError, match="damaged"):
-        _ = stating(b"[1]", tmp_path / "m.tflite").initial_state
+        _ = stating(content, tmp_path / "m.tflite").initial_state
