@@ -63,9 +63,8 @@ class Options:
     def version_for(self, precision: str) -> int:
         """The version of the specification to write: by default the oldest that can hold the model."""
         if precision not in PRECISION_VERSIONS:
-            raise ModelError(
-                f"Core ML has no precision {precision!r}. Choose from {listed(PRECISION_VERSIONS)}."
-            )
+            choices = listed(PRECISION_VERSIONS, len(PRECISION_VERSIONS))
+            raise ModelError(f"Core ML has no precision {precision!r}. Choose from {choices}.")
         needed, cause = PRECISION_VERSIONS[precision], precision
         if not self.inputs:
             needed, cause = NO_INPUTS_VERSION, "A model without inputs"
