@@ -34,6 +34,9 @@ from nbconvert_kit.core.spool import Spool, remove
 ALIGNMENT = 64
 CHUNK_BYTES = 1 << 22
 RELEASED_BYTES = 1 << 20
+_CACHED_ELEMENTS = 2**16
+_FAR_STRIDE_BYTES = 256
+_COLUMNS = 16
 # Most descriptors are left to the user. On Windows an open file could not be deleted with its blob.
 MAX_HELD_FILES = os.sysconf("SC_OPEN_MAX") // 4 if system.IS_POSIX else 0
 
@@ -206,8 +209,18 @@ def append(file: BinaryIO, content: Array | bytes | memoryview) -> int:
     """Write at the file's end, aligned so that it can be mapped as an array. Returns the offset."""
     file.write(bytes(-file.tell() % ALIGNMENT))
     offset = file.tell()
-    file.write(np.ascontiguousarray(content).data if isinstance(content, np.ndarray) else content)
+    file.write(contiguous(content).data if isinstance(content, np.ndarray) else content)
     return offset
+
+
+def contiguous(array: Array) -> Array:
+    """A large transposed matrix is copied a few columns at a time, so that its rows stay in the cache."""
+    if array.size < _CACHED_ELEMENTS or array.strides[-1] < _FAR_STRIDE_BYTES:
+        return np.ascontiguousarray(array)
+    result = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[-1], _COLUMNS):
+        result[..., start : start + _COLUMNS] = array[..., start : start + _COLUMNS]
+    return result
 
 
 def release(array: Array) -> None:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nbconvert_kit.core.blobs import release
+from nbconvert_kit.core.blobs import contiguous, release
 from nbconvert_kit.core.quantization import Quantization, Range, Rounded, range_of
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.quantize.block_scales import BLOCK, INT4_LIMITS, block_scales, block_steps
@@ -120,7 +120,7 @@ def _int8_without_bias(channels: Array, scales: Array) -> Array:
 
     A layer's inputs are mostly positive, so errors that lean one way would shift all of its results.
     """
-    exact = np.ascontiguousarray(channels).reshape(len(channels), -1) / scales[:, None]
+    exact = contiguous(channels).reshape(len(channels), -1) / scales[:, None]
     rounded = np.rint(exact)
     errors = np.subtract(rounded, exact, out=exact)
     excess = np.rint(errors.sum(1, keepdims=True))

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from nbconvert_kit.core.blobs import Blob, release
+from nbconvert_kit.core.blobs import Blob, contiguous, release
 from nbconvert_kit.core.quantization import packed_int4
 from nbconvert_kit.core.specs import Array
 
@@ -73,5 +73,5 @@ class WeightFile:
             file.write(RECORD.pack(SENTINEL, type_code, value.nbytes, offset + RECORD.size, unused_bits))
             rows = max(1, CHUNK_BYTES // max(value[:1].nbytes, 1))
             for start in range(0, len(value), rows):
-                file.write(np.ascontiguousarray(value[start : start + rows]).data)
+                file.write(contiguous(value[start : start + rows]).data)
         return offset

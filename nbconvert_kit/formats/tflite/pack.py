@@ -10,7 +10,7 @@ import flatbuffers
 import numpy as np
 
 from nbconvert_kit.core import progress
-from nbconvert_kit.core.blobs import Blob, release
+from nbconvert_kit.core.blobs import Blob, contiguous, release
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.core.text import byte_size
@@ -21,9 +21,6 @@ ALIGNMENT = 16
 LARGEST_FILE = 2**31 - 2**24
 """A flatbuffer's offsets are signed 32-bit numbers; the margin is for the graph."""
 _LENGTH_BYTES = 4
-_CACHED_ELEMENTS = 2**16
-_FAR_STRIDE_BYTES = 256
-_COLUMNS = 16
 
 
 class _StreamedBuffer:
@@ -82,19 +79,9 @@ def pack(model: SchemaObject) -> Blob:
         for array in arrays:
             progress.checkpoint()
             file.write(bytes(_gap(file.tell())) + array.nbytes.to_bytes(_LENGTH_BYTES, "little"))
-            file.write(_contiguous(array).data)
+            file.write(contiguous(array).data)
             release(array)
     return blob
-
-
-def _contiguous(array: Array) -> Array:
-    """A large transposed matrix is copied a few columns at a time, so that its rows stay in the cache."""
-    if array.size < _CACHED_ELEMENTS or array.strides[-1] < _FAR_STRIDE_BYTES:
-        return np.ascontiguousarray(array)
-    result = np.empty(array.shape, array.dtype)
-    for start in range(0, array.shape[-1], _COLUMNS):
-        result[..., start : start + _COLUMNS] = array[..., start : start + _COLUMNS]
-    return result
 
 
 def _gap(position: int) -> int:
