@@ -42,7 +42,7 @@ def finite_parts(expected: Array, actual: Array) -> tuple[Array, Array]:
 
 
 def peak(value: Array) -> float:
-    return float(np.maximum(value.max(initial=0), -value.min(initial=0)))
+    return abs(float(np.maximum(value.max(initial=0), -value.min(initial=0))))  # never -0.0
 
 
 def energy(value: Array) -> float:

@@ -10,13 +10,12 @@ from nbconvert_kit.core.errors import attempt
 from nbconvert_kit.core.model_file import cached
 from nbconvert_kit.core.op_categories import BRANCHES, has_any
 from nbconvert_kit.core.specs import Feeds
-from nbconvert_kit.formats import registry
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.proto import GraphProto, NodeProto
 from nbconvert_kit.hub.topology import reads, subgraphs, title
 from nbconvert_kit.hub.values import attribute_of, inline_tensor
 from nbconvert_kit.verify.ancestry import descendants
-from nbconvert_kit.verify.pairing import Pairing, pair_converted
+from nbconvert_kit.verify.pairing import Pairing, with_onnx_form
 from nbconvert_kit.verify.runner import Runner
 
 ELSE, THEN, NOT_REACHED = 0, 1, 2
@@ -101,10 +100,7 @@ def onnx_form_of_branches(model: Runner) -> Pairing | None:
     """A model that has branches, paired with its translation to ONNX."""
     if has_any(model.file.outline, BRANCHES):
         with attempt():
-            hub = registry.to_onnx(model.file)
-            names = {spec.name for spec in hub.file.inputs}
-            bound = {name: value for name, value in model.bound.items() if name in names}
-            return pair_converted(model, Runner(hub.file, hub.file, bound), hub.origins)
+            return with_onnx_form(model)
     return None
 
 

@@ -3,7 +3,8 @@
 Every excuse is proved on the reference, covers only the values that it was proved for, and has a bound:
 
 - A tie or an edge: the reference gives that very value once its rounding falls otherwise.
-- A sensitive value: the reference moves a tenth as far when its inputs are rounded. Up to 1% of the largest.
+- A sensitive value: the reference moves a tenth as far when its inputs are rounded, or its means are made
+  precise. Up to 1% of the largest.
 - A source that rounds to int8 or float16: it moves a third as far, in RMS. Up to that precision's limit,
   and not if the result as a whole is scaled. Behind integer kernels, one step of int8 needs no proof.
 """
@@ -40,6 +41,7 @@ PEERS = 30
 
 TIES = "They lie on ties or edges: the reference gives the same once its rounding falls otherwise"
 SENSITIVE = "They are sensitive to rounding: the reference itself moves at least a tenth as far"
+LONG_MEANS = "They follow long means: the rounding of those moves the reference at least a tenth as far"
 ONE_STEP = "They are within one step of int8 of the reference"
 QUANTIZED = "They round to other steps: the reference itself moves at least a third as far"
 
@@ -102,6 +104,11 @@ def examine(question: Question, witnesses: Witnesses, replays: Callable[[], list
 
     if question.arithmetic != "float32":
         return _examine_quantized(question, witnesses, seen, wrong)
+    precise = [] if question.is_exact else witnesses.with_precise_means(question.name, question.expected)
+    if precise:
+        wrong &= difference > _Movement(question, precise).explained()
+        if not wrong.any():
+            return Answer(wrong, LONG_MEANS)
     # Saturated scores tie by the dozen, in more orders than can be tried. What feeds them is judged instead.
     if question.is_edge and any(_has_jumped(question, replay) for replay in replays()):
         return Answer(wrong, excuse, is_unstable=True)

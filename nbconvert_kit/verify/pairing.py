@@ -13,6 +13,7 @@ from nbconvert_kit.core.quantization import Quantization
 from nbconvert_kit.core.specs import Array, Feeds, Results, TensorSpec, inverse
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.core.translation import Origin
+from nbconvert_kit.formats import registry
 from nbconvert_kit.samples.fitting import matches
 from nbconvert_kit.samples.sizes import Shapes
 from nbconvert_kit.samples.stacks import with_values
@@ -234,6 +235,14 @@ def pair_converted(reference: Runner, candidate: Runner, origins: Mapping[str, O
     inputs = links(reference.inputs, candidate.inputs)
     outputs = links(reference.outputs, candidate.outputs)
     return Pairing(reference, candidate, inputs, outputs, origins, is_conversion=True)
+
+
+def with_onnx_form(model: Runner) -> Pairing:
+    """A model of any format, paired with its translation to ONNX."""
+    hub = registry.to_onnx(model.file)
+    names = {spec.name for spec in hub.file.inputs}
+    bound = {name: value for name, value in model.bound.items() if name in names}
+    return pair_converted(model, Runner(hub.file, hub.file, bound), hub.origins)
 
 
 def pair(reference: Runner, candidate: Runner, origins: Mapping[str, Origin]) -> Pairing:

@@ -5,6 +5,7 @@ What it can't keep still itself is no fault of the candidate.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from nbconvert_kit.core.op_categories import (
 )
 from nbconvert_kit.core.specs import Array, Feeds, Results
 from nbconvert_kit.formats import registry
+from nbconvert_kit.verify import long_means
 from nbconvert_kit.verify.kept_results import kept_results
 from nbconvert_kit.verify.runner import Runner
 
@@ -100,6 +102,15 @@ class Witnesses:
             for results, strength in self._runs[size, round]
             if name in results
         ]
+
+    def with_precise_means(self, name: str, expected: Array) -> list[Witness]:
+        """`expected` is the reference's own result."""
+        shift = self._shifts_by_means.get(name)
+        return [] if shift is None or shift.shape != expected.shape else [Witness(expected + shift, 1)]
+
+    @cached_property
+    def _shifts_by_means(self) -> Results:
+        return long_means.shifts(self._reference.repaired, self._sample, self._tensors)
 
     def repeated(self, name: str) -> list[Array]:
         """Two more runs on the very same inputs."""
