@@ -184,3 +184,18 @@ def test_a_saturated_sigmoid_that_is_scaled_up_raises_no_alarm():
     for seed in range(6):
         model = loaded(text, w=weights(8, 2, seed=seed, scale=0.1), units=np.float32([1e6, 1]))
         assert model.convert("tflite").comparison.verdict == "agrees"
+
+
+@pytest.mark.parametrize("mean", ["GlobalAveragePool (r)", "ReduceMean <keepdims = 0> (r, axes)"])
+def test_the_rounding_of_a_long_mean_excuses_only_itself(mean):
+    def build(gain):
+        text = f"""g (float[1, 3, 900, 900] x) => (y) {{
+            c = Conv (x, w, b)  r = Relu (c)  m = {mean}  y = Mul (m, gain) }}"""
+        values = {"w": weights(4, 3, 1, 1), "b": abs(weights(4, seed=1)), "axes": [2, 3]}
+        return loaded(text, gain=np.float32(gain), **values)
+
+    source, flat = build(1), np.zeros((1, 3, 900, 900), np.float32)
+    samples = [weights(*flat.shape), flat]
+    comparison = source.convert("tflite", samples=samples).comparison
+    assert comparison.verdict == "agrees" and "long means" in " ".join(comparison.notes)
+    assert nk.compare(source, build(1.001).convert("tflite", check=False), samples).verdict == "differs"

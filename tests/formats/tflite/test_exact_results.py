@@ -187,3 +187,13 @@ def test_a_norm_over_many_positions_stays_precise(written, sizes):
     expected = (exact - exact.mean(axes, keepdims=True)) / np.sqrt(exact.var(axes, keepdims=True) + 1e-5)
     found = in_litert(written(model), x=x)["y"]
     assert abs(found - expected).max() < 2e-6 * abs(expected).max()
+
+
+def test_a_pool_over_a_flat_picture_stays_precise(written):
+    model = parsed(
+        "g (float[1,8,300,300] x) => (y) { c = Conv(x, w)  r = Relu(c)  y = GlobalAveragePool(r) }",
+        w=np.eye(8, dtype=np.float32).reshape(8, 8, 1, 1),
+    )
+    colour = abs(normal(1, 8, 1, 1))
+    found = in_litert(written(model), x=np.tile(colour, (300, 300)))["y"]
+    np.testing.assert_allclose(found, colour, 1e-5)

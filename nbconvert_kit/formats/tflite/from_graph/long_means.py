@@ -1,7 +1,8 @@
-"""Keeps a norm's statistics precise over many positions.
+"""Keeps norms and global pools precise over many positions.
 
 Unless it reduces the last axis, LiteRT adds the terms of a mean one after another in float32. Over the
-thousands of steps of a recording, a norm then loses two digits, and later layers amplify that.
+thousands of steps of a recording, a norm then loses two digits, and later layers amplify that. A pool loses as
+many over a flat picture, where every addition rounds the same way.
 """
 
 import math
@@ -14,14 +15,18 @@ from nbconvert_kit.lowering.rebuild import Rewriter
 from nbconvert_kit.lowering.target import Target
 
 _LONGEST_PLAIN_SUM = 4096
+_LARGEST_PLAIN_IMAGE = 1024
+"""Lower, since a second stage is only one more operator there."""
 _BLOCK = 128
 
 
 def refine_long_means(graph: Graph, target: Target) -> Graph:
-    """Runs after layouts are assigned. Pools stay as they are: nothing divides by their small differences."""
+    """Runs after layouts are assigned."""
     norms = {node.name for node in graph.walk() if _is_long_mean(node) and _is_variance(node)}
     centres = {node.inputs[1].node for node in graph.walk() if _is_centring(node)}
     layers = norms | {node.name for node in centres if _is_long_mean(node)}
+    # An integer kernel sums exactly, and its source has no scale for a step between.
+    layers |= {node.name for node in graph.walk() if _is_large_pool(node) and not _is_quantized(node)}
     if not layers:
         return graph
 
@@ -43,12 +48,24 @@ def _is_centring(node: Node) -> bool:
     return mean.node.inputs[0] is x
 
 
+def _is_large_pool(node: Node) -> bool:
+    return _is_long_mean(node) and len(node["axes"]) > 1
+
+
+def _is_quantized(node: Node) -> bool:
+    x = node.inputs[0]
+    while x.op in ("Reshape", "Transpose"):
+        x = x.node.inputs[0]
+    return x.op == "Rounded"
+
+
 def _is_long_mean(node: Node) -> bool:
     if node.op != "ReduceMean" or node.output.dtype != FLOAT:
         return False
     x = node.inputs[0]
     count = math.prod(x.known_shape[axis] or math.inf for axis in node["axes"])
-    return x.rank - 1 not in node["axes"] and count > _LONGEST_PLAIN_SUM
+    limit = _LARGEST_PLAIN_IMAGE if len(node["axes"]) > 1 else _LONGEST_PLAIN_SUM
+    return x.rank - 1 not in node["axes"] and count > limit
 
 
 def _refined(node: Node) -> Value:
