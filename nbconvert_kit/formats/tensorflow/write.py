@@ -18,6 +18,7 @@ from nbconvert_kit.formats.tensorflow.workers import SESSION_WORKER
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.lowering import naming, ops, pipeline
 from nbconvert_kit.lowering.graph import Node
+from nbconvert_kit.lowering.passes.long_means import refine_long_means
 from nbconvert_kit.lowering.target import Target
 from nbconvert_kit.lowering.tensorflow_limits import kernel_objection, require_float32
 
@@ -42,7 +43,7 @@ TARGET = Target(
     "TensorFlow",
     _OPERATORS,
     _objection,
-    passes=pipeline.PASSES,
+    passes=(*pipeline.PASSES, refine_long_means),
     last_axis_only={"Softmax"},
     float64_operators=_OPERATORS - _FLOAT32_ONLY,
 )

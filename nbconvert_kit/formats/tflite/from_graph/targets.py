@@ -24,11 +24,11 @@ from nbconvert_kit.formats.tflite.from_graph.gpu_faults import (
 from nbconvert_kit.formats.tflite.from_graph.gpu_forms import prefer_gpu_forms, require_gpu_forms
 from nbconvert_kit.formats.tflite.from_graph.gpu_lanes import clear_spare_lanes
 from nbconvert_kit.formats.tflite.from_graph.integer_forms import prefer_integer_forms
-from nbconvert_kit.formats.tflite.from_graph.long_means import refine_long_means
 from nbconvert_kit.formats.tflite.from_graph.signs import is_positive
 from nbconvert_kit.lowering import pipeline
 from nbconvert_kit.lowering.graph import FLOAT, Node
 from nbconvert_kit.lowering.passes.decompose import decompose
+from nbconvert_kit.lowering.passes.long_means import refine_long_means
 from nbconvert_kit.lowering.passes.masks import simplify_masks, soften_masks
 from nbconvert_kit.lowering.sizes import same_shape
 from nbconvert_kit.lowering.target import Pass, Target

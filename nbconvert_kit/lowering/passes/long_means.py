@@ -1,8 +1,8 @@
 """Keeps norms and global pools precise over many positions.
 
-Unless it reduces the last axis, LiteRT adds the terms of a mean one after another in float32. Over the
-thousands of steps of a recording, a norm then loses two digits, and later layers amplify that. A pool loses as
-many over a flat picture, where every addition rounds the same way.
+Unless they reduce the last axis, LiteRT and TensorFlow add the terms of a mean one after another in float32.
+Over the thousands of steps of a recording, a norm then loses two digits, and later layers amplify that.
+A pool loses as many over a flat picture, where every addition rounds the same way.
 """
 
 import math
