@@ -17,9 +17,10 @@ def keeping_its_scales(hub: Translation[OnnxFile], options: Options) -> tuple[Tr
         return hub, options
     if not is_int8(hub.file):
         if options.samples is None:
+            alternative = "" if options.io else " precision='int8-weights' needs none."
             raise ModelError(
                 "int8 is calibrated on real inputs, so it needs `samples=`: about a hundred, as arrays or a "
-                "folder of images. precision='int8-weights' needs none."
+                f"folder of images.{alternative}"
             )
         return hub, options
     file = with_integer_ports(hub.file, options.io) if options.io else hub.file

@@ -54,7 +54,7 @@ def shrink(
     shrinker = quantizer.shrinker_for(source, request, options.of_target)
     ladder = shrinker.ladders.get(precision)
     if ladder is None:
-        choices = listed(map(repr, ("float32", *shrinker.ladders)))
+        choices = ", ".join(map(repr, ("float32", *shrinker.ladders)))
         raise ModelError(f"{registry.TITLES[to]} has no precision {precision!r}. Choose from {choices}.")
     overflowing = shrinker.overflowing() if Level.FLOAT16 in ladder else set()
     # Only the arithmetic overflows, so the weights may stay half the size.
