@@ -51,7 +51,8 @@ FORMS = {
     "depthwise parts, a pool and a narrow layer in two steps": (
         "float[1,9,20,19] x",
         """d = Conv <group = 9, strides = [2, 1], pads = [4, 8, 4, 0]> (x, w)
-        p = MaxPool <kernel_shape = [7, 7], pads = [3, 3, 3, 3]> (d)  y = Conv <pads = [1, 1, 1, 1]> (p, v)""",
+        p = MaxPool <kernel_shape = [7, 7], pads = [3, 3, 3, 3]> (d)
+        y = Conv <pads = [1, 1, 1, 1]> (p, v)""",
         {"w": normal(18, 1, 9, 9), "v": normal(2, 18, 3, 3)},
     ),
     "mirrored edges": (
