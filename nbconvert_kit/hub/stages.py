@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nbconvert_kit.core import progress
+from nbconvert_kit.core import heap, progress
 from nbconvert_kit.core.specs import Feeds, Results, TensorSpec
 from nbconvert_kit.hub.opsets import allow_unlisted_weights
 from nbconvert_kit.hub.proto import ModelProto, NodeProto
@@ -70,6 +70,7 @@ class Stages:
                     del values[name]
         if stage.is_heavy:
             stage.session = None
+            heap.trim()
 
     def _is_used_after(self, name: str, index: int) -> bool:
         return self._last_use.get(name, 0) > index

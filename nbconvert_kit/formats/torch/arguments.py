@@ -70,7 +70,7 @@ def typed_like(shapes: Mapping[str, Nested], example: Mapping[str, Nested]) -> d
     inputs = {name: value for name, value in example.items() if isinstance(value, bool)}
     for name, shape in shapes.items():
         own = example.get(name)
-        dtype = _array(name, own).dtype if _is_array(own) else np.dtype("float32")
+        dtype = _array(name, own).dtype if own is not None and _is_array(own) else np.dtype("float32")
         inputs[name] = TensorSpec(name, dtype, shape_of(shape, name))
     return inputs
 

@@ -56,6 +56,8 @@ class Call:
     """The only sizes that some free axes need to take."""
     state: tuple[str, ...] = ()
     """The module's own tensors that a call changes. They are the last inputs and the last outputs."""
+    changes_weights: bool = True
+    """False once a call on the example has left every weight as it was."""
     outputs: Mapping[str, str] = field(default_factory=dict)
     """Each output's name, with the name that it has in the module's result."""
     entry: Callable[..., Nested] | None = None

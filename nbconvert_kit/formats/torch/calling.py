@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
 
+import numpy as np
 import torch
 
 from nbconvert_kit.core.errors import ExhaustedError, ModelError
-from nbconvert_kit.core.specs import Feeds, Results, TensorSpec
+from nbconvert_kit.core.specs import Array, Feeds, Results, TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.torch import causes, nesting
 from nbconvert_kit.formats.torch.call import Call, Slot
@@ -26,10 +27,10 @@ def output_names(call: Call) -> list[str]:
     return [*call.outputs, *map(state_output, call.state)]
 
 
-def run(module: torch.nn.Module, call: Call, feeds: Feeds) -> Results:
+def run(module: torch.nn.Module, call: Call, feeds: Feeds, *, copies_weights: bool = True) -> Results:
     """One call, from the module's present state."""
     module = private_copy(module)
-    with isolated(module):
+    with isolated(module, copies_weights=copies_weights):
         return run_isolated(module, call, feeds)
 
 
@@ -42,7 +43,12 @@ def run_isolated(module: torch.nn.Module, call: Call, feeds: Feeds) -> Results:
     except Exception as error:
         given = [TensorSpec(name, array.dtype, array.shape) for name, array in feeds.items()]
         raise ModelError(f"The module doesn't run on {listed(given)}: {causes.of(error, module)}") from error
-    return {name: tensor.numpy(force=True).copy() for name, tensor in results.items()}
+    return {name: array_of(tensor).copy() for name, tensor in results.items()}
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """On the CPU it shares the memory. `Tensor.numpy` would also mark that as never to be resized."""
+    return np.from_dlpack(tensor.detach().cpu().resolve_neg())
 
 
 def tensors_of(module: torch.nn.Module, call: Call, feeds: Feeds) -> tuple[torch.Tensor, ...]:

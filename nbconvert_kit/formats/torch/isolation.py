@@ -40,18 +40,19 @@ def has_half_weights(module: torch.nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def isolated(module: torch.nn.Module) -> Iterator[None]:
+def isolated(module: torch.nn.Module, *, copies_weights: bool = True) -> Iterator[None]:
     """Meanwhile the module is in eval mode, and holds float32 copies of its tensors.
 
     Its attributes are swapped, since a deep copy fails for weight norm, and would leave hooks and
-    closures pointing at the original.
+    closures pointing at the original. Weights that are known to be only read need not be copied.
     """
     for name, parameter in module.named_parameters():
         if torch.nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ModelError(
                 f"The weight {name!r} has no values yet. Load the weights, or call a lazy module once."
             )
-    with _SWAPPING, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]), _swapped(module):
+    swapped = _swapped(module, copies_weights=copies_weights)
+    with _SWAPPING, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]), swapped:
         has_fast_path = torch.backends.mha.get_fastpath_enabled()
         # The fused attention kernel, which only runs without gradients, has its own values for padding.
         torch.backends.mha.set_fastpath_enabled(False)
@@ -64,7 +65,7 @@ def isolated(module: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _swapped(module: torch.nn.Module) -> Iterator[None]:
+def _swapped(module: torch.nn.Module, *, copies_weights: bool) -> Iterator[None]:
     if isinstance(module, torch.jit.ScriptModule):  # see `private_copy`
         yield
         return
@@ -76,6 +77,9 @@ def _swapped(module: torch.nn.Module) -> Iterator[None]:
             )
     originals = [(part, dict(vars(part))) for part in _holders(module)]
     copies: dict[int, object] = {}
+    if not copies_weights:
+        for weight in module.parameters():
+            copies[id(weight)] = torch.nn.Parameter(widened(weight.detach()), weight.requires_grad)
     try:
         for part, attributes in originals:
             vars(part).update({name: _copied(value, copies) for name, value in attributes.items()})
@@ -159,7 +163,7 @@ def marks_of(module: torch.nn.Module) -> dict[str, object]:
 
 def _mark(value: Any, depth: int = 2 * HELPER_DEPTH) -> object:
     if isinstance(value, torch.Tensor):
-        # Writing through `.data` counts no version, so the values of all but weights are marked too.
+        # Writing through `.data` counts no version, so values are marked too. Weights are compared instead.
         is_weight = (
             isinstance(value, torch.nn.Parameter) or value.layout != torch.strided or value.is_quantized
         )

@@ -54,10 +54,13 @@ class TorchModule(ModelFile):
         self._outputs = outputs
         self.call = call
         self.export = export
+        self.copies_weights = True
+        """Whether each call gets its own weights, lest it write to the owner's."""
 
     def release(self) -> None:
-        """From now on the module lives only as long as its owner keeps it."""
+        """From now on the module lives only as long as its owner keeps it, who may also change it."""
         self._module = None
+        self.copies_weights = True
 
     def __getstate__(self) -> dict[str, object]:
         """The module and its arguments may be of classes that don't pickle."""

@@ -61,7 +61,10 @@ def exported(source: Source, inputs: Nested, outputs: object, free: Free | None)
         preprocessor=source.preprocessor_for(call.inputs),
     )
     heap.trim()
-    return TorchModule(module, call, export.file.outputs, export)
+    loaded = TorchModule(module, call, export.file.outputs, export)
+    # A direct export has shown that no value steers the code, so every call does what the first one did.
+    loaded.copies_weights = call.changes_weights or not export.is_direct
+    return loaded
 
 
 def _example(source: Source, inputs: Nested) -> Example:

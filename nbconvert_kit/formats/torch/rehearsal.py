@@ -1,7 +1,7 @@
 """Runs a module before it is exported, to learn its outputs and whether it keeps state."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,14 @@ from nbconvert_kit.core.specs import Results, TensorSpec
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.formats.torch import calling
 from nbconvert_kit.formats.torch.call import Call
-from nbconvert_kit.formats.torch.isolation import attributes_of, isolated, marks_of, private_copy
+from nbconvert_kit.formats.torch.isolation import (
+    Attributes,
+    attributes_of,
+    isolated,
+    marks_of,
+    private_copy,
+    widened,
+)
 from nbconvert_kit.hub.builder import Names
 
 
@@ -37,6 +44,8 @@ def rehearsed(module: torch.nn.Module, calls: Sequence[Call], outputs: Sequence[
         call, inputs=call.inputs + state_specs, example={**call.example, **state}, state=tuple(state)
     )
     call = replace(call, outputs=_chosen_outputs(list(results), outputs, call))
+    weights = dict(module.named_parameters(remove_duplicate=False))
+    call = replace(call, changes_weights=any(name in weights for name in changed))
     if others := [name for name in changed if name not in state]:
         _refuse_hidden_state(module, call, others)
     return call
@@ -54,12 +63,25 @@ def _first_call(module: torch.nn.Module, call: Call) -> tuple[Results, list[str]
         now = attributes_of(copy)
     if isinstance(module, torch.jit.ScriptModule):
         return results, changed, {}
+    changed += [name for name in _overwritten_weights(module, held) if name not in changed]
     steady = [name for name in changed if shapes.get(name) and shapes[name] == _type_of(now[name])]
     if not steady:
         return results, changed, {}
     with isolated(module):
         first = attributes_of(module)
         return results, changed, {name: first[name].numpy(force=True) for name in steady}
+
+
+def _overwritten_weights(module: torch.nn.Module, copies: Attributes) -> Iterator[str]:
+    """Those whose copy has other values now, which a write through `.data` shows in no other way."""
+    for name, weight in module.named_parameters():
+        is_comparable = weight.layout == torch.strided and copies[name] is not weight
+        if is_comparable and not _are_same(widened(weight.detach()), copies[name].detach()):
+            yield name
+
+
+def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(first, second) or torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
 def _type_of(value: object) -> tuple[torch.dtype, torch.Size] | None:

@@ -1,6 +1,7 @@
 """Runs a module in PyTorch, in the user's own process."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from nbconvert_kit.core import heap
 from nbconvert_kit.core.errors import ModelError
@@ -24,6 +25,8 @@ class PyTorchRuntime(Runtime):
         names = [spec.name for spec in self._file.outputs]
         if not set(tensors or ()) <= set(names):
             raise ModelError("Only the outputs of a PyTorch module can be read.")
-        results = [calling.run(self._file.native(), self._file.call, feeds) for feeds in calls]
-        heap.trim()  # each call has had a copy of the weights
+        file = self._file
+        run = partial(calling.run, file.native(), file.call, copies_weights=file.copies_weights)
+        results = list(map(run, calls))
+        heap.trim()
         return [{name: result[name] for name in tensors or names} for result in results]

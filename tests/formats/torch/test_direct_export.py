@@ -242,6 +242,30 @@ def test_leaves_what_it_cannot_follow(name):
     assert exported(Formula(NOT_FOLLOWED[name])) is None
 
 
+class Clipping(nn.Linear):
+    def forward(self, x):
+        self.weight.data.clamp_(-1e-3, 1e-3)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, Clipping])
+def test_weights_are_copied_only_for_a_module_that_writes_to_them(kind):
+    module = kind(3, 2)
+    before = module.weight.detach().clone()
+    call = rehearsed(module, calls_for(module, torch.ones(1, 3), None), ())
+    direct.export(module, call)
+    assert call.changes_weights == (kind is Clipping)
+    assert torch.equal(module.weight, before)
+    assert module.weight.untyped_storage().resizable()
+
+
+def test_rows_that_a_lookup_shortens_stay_long():
+    module = nn.Embedding.from_pretrained(torch.tensor([[0.1, 0.1], [9.0, 9.0]]), max_norm=1)
+    model = nk.load(module, inputs=torch.zeros(1, 4, dtype=torch.int64))
+    nk.compare(module, model, samples={"input": np.ones((1, 4), np.int64)})
+    assert module.weight[1].tolist() == [9, 9]
+
+
 def test_a_wrong_translation_leaves_the_module_to_pytorchs_exporter(monkeypatch):
     monkeypatch.setitem(TRANSLATIONS, "sin", TRANSLATIONS["cos"])
     model = nk.load(Formula(lambda x, ids: x.sin() + ids[0, 0]), inputs=inputs(0))

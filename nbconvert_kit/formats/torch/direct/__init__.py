@@ -33,7 +33,7 @@ def export(
     if call.sizes or isinstance(module, torch.fx.GraphModule):  # a graph names its submodules itself
         return None
     builder = TorchBuilder(calling.output_names(call), sharing, are_sizes_final=are_sizes_final)
-    with isolated(module), quietly(), _as_an_export():
+    with isolated(module, copies_weights=call.changes_weights), quietly(), _as_an_export():
         try:
             _trace(module, call, builder)
         except (ModelError, MemoryError):

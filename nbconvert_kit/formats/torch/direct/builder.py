@@ -8,6 +8,7 @@ import torch
 
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats.torch.call import OPSET
+from nbconvert_kit.formats.torch.calling import array_of
 from nbconvert_kit.hub.builder import Builder, Operand
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.topology import prune
@@ -72,7 +73,7 @@ class TorchBuilder(Builder):
 
     def weight(self, name: str, value: torch.Tensor) -> str:
         require(name not in self._outputs)
-        stored = self.constant(value.numpy(force=True), name)
+        stored = self.constant(array_of(value), name)
         self._weight_names.append(stored)
         return stored
 
@@ -80,7 +81,7 @@ class TorchBuilder(Builder):
         """A copy, since the module may go on to change the tensor."""
         if value.dtype == torch.float64 and not value.dim():  # a Python number that PyTorch has wrapped
             value = value.float()
-        array = value.numpy(force=True).copy()
+        array = array_of(value).copy()
         name = self.once((array.dtype, array.shape, array.tobytes()), lambda: self.constant(array))
         return self.symbol(name, value)
 
