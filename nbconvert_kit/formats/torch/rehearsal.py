@@ -75,8 +75,10 @@ def _first_call(module: torch.nn.Module, call: Call) -> tuple[Results, list[str]
 def _overwritten_weights(module: torch.nn.Module, copies: Attributes) -> Iterator[str]:
     """Those whose copy has other values now, which a write through `.data` shows in no other way."""
     for name, weight in module.named_parameters():
-        is_comparable = weight.layout == torch.strided and copies[name] is not weight
-        if is_comparable and not _are_same(widened(weight.detach()), copies[name].detach()):
+        is_comparable = type(weight) is torch.nn.Parameter and weight.layout == torch.strided
+        if not is_comparable or copies[name] is weight:
+            continue
+        if not _are_same(widened(weight.detach()), copies[name].detach()):
             yield name
 
 

@@ -80,6 +80,51 @@ def with_a_changing_constant(x, ids):
     return y * step
 
 
+def into_new_tensors(x, ids):
+    total, waves, padded = torch.zeros(SHAPE), torch.empty_like(x), x.new_full((2, 4, 8, 8), 3)
+    row = total[0]
+    total += x
+    waves[..., 0::2], waves[..., 1::2] = x[..., :3].sin(), x[..., 3:].cos()
+    padded[..., 1:7, 1:7] = x
+    return row, waves, padded, functional.pad(x, (1, 2, 2, 1), "circular")
+
+
+def at_positions(x, ids):
+    y = x * 2
+    y[y > 1] = 0
+    y[:, [0, -1]] = x[:, [1, 2]]
+    y[:, x[0, :, 0, 0] > 0] = 5
+    return y, x.scatter(1, x.argmax(1, True), 7), x.scatter_add(2, x.argmin(2, True), x[:, :, :1])
+
+
+def through_a_dropout(x, ids):
+    y = x * 2
+    functional.dropout(y, training=False).add_(1)
+    return y
+
+
+class Cells(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTMCell(6, 5), nn.GRUCell(5, 3)
+
+    def forward(self, x, ids):
+        return self.gru(self.lstm(x[0, 0], self.lstm(x[1, 1]))[0])
+
+
+class Switched(nn.Module):
+    """Its code reads buffers, one of which has a type that no graph holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("length", torch.tensor(3))
+        self.register_buffer("turns", torch.polar(torch.ones(6), torch.arange(6.0)))
+
+    def forward(self, x, ids):
+        y = x * self.turns.imag
+        return y[..., : self.length + 1] if self.length > 2 else y
+
+
 FOLLOWED = {
     "unary": lambda x, ids: [
         f(x.abs() + 1) for f in (torch.log, torch.sqrt, torch.rsqrt, torch.erf, torch.cos)
@@ -130,6 +175,45 @@ FOLLOWED = {
     "reorderings": lambda x, ids: (x.roll((-2, 7), (1, 3)), x.flip(0, -1), x.triu(1), x[:1, :1].squeeze()),
     "rounding": lambda x, ids: (x.floor(), x.ceil(), x.round(), x.sign(), x.reciprocal()),
     "products": lambda x, ids: (torch.baddbmm(x[0], x[1], x[0], beta=2, alpha=3), x.addcmul(x, x, value=2)),
+    "integers": lambda x, ids: ((ids - 2) // 3, (ids - 2) % -3, (ids - 2).div(3, rounding_mode="trunc")),
+    "mixed comparisons": lambda x, ids: (ids > 1.5, ids.int() < ids.flip(1), x[0, 0, :2, :3].round() == ids),
+    "bools": lambda x, ids: (
+        (x > 0) ^ (x > 1),
+        (x > 0) * (x < 2),
+        (x > 3).any(1),
+        ids.all(),
+        x.log().isnan(),
+    ),
+    "scaled": lambda x, ids: (x.add(x.mT, alpha=2), torch.rsub(x, 1, alpha=3), x.lerp(x.mT, 0.3), 2**x),
+    "logarithms": lambda x, ids: (x.abs().log2(), ids.add(1).log10(), x.abs().log1p(), x.logsumexp((1, 2))),
+    "activations": lambda x, ids: (
+        *(f(x) for f in (torch.selu, torch.celu, torch.atan, functional.logsigmoid)),
+        functional.softplus(x, 2),
+        functional.threshold(x, 0.5, 7),
+        x.clamp(x.mT, x.mT + 1),
+    ),
+    "orders": lambda x, ids: (*x.sort(1), x.argsort(-1, True), x.argmax(), *torch.var_mean(x, 1), x.prod(0)),
+    "several indices": lambda x, ids: (
+        x[:, ids, -ids],
+        x[:, ids, :, ids[0]],
+        x[..., ids[0], ids[1]],
+        functional.one_hot(ids, 5),
+    ),
+    "windows": lambda x, ids: (
+        x.unfold(1, 2, 2),
+        functional.unfold(x, (3, 2), dilation=(1, 2), padding=(1, 0), stride=(2, 1)),
+        functional.pad(x, (-1, 2, 1, -2)),
+        functional.channel_shuffle(x, 2),
+    ),
+    "resizes": lambda x, ids: (
+        functional.interpolate(x, (11, 4)),
+        functional.interpolate(x, scale_factor=0.5),
+        functional.interpolate(x, scale_factor=(1.5, 0.5), mode="bilinear"),
+        functional.grid_sample(x, x[..., :2] / 4, padding_mode="border", align_corners=False),
+    ),
+    "new tensors": into_new_tensors,
+    "at positions": at_positions,
+    "through a dropout": through_a_dropout,
     "in place": updated_in_place,
     "through views": through_views,
     "changing constant": with_a_changing_constant,
@@ -159,6 +243,8 @@ LAYERS = {
         *(nn.Upsample(scale_factor=(2, 3)), nn.Conv2d(2, 2, (3, 5), padding="same"), nn.Mish(inplace=True)),
         *(nn.MaxPool2d(3, 2, ceil_mode=True), nn.AvgPool2d(4, ceil_mode=True), nn.LogSoftmax(1)),
     ),
+    "cells": Cells,
+    "switches": Switched,
     "patches": lambda: OnImage(nn.Unfold((2, 3), stride=(2, 3)), nn.Fold((6, 4), 2, stride=2)),
     "sequences": lambda: OnImage(
         *(nn.Flatten(2), nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 6, 3)), nn.GLU(1), nn.Softplus()),
@@ -178,6 +264,10 @@ def test_gives_pytorchs_results_on_other_values(name, tmp_path):
     module = (LAYERS[name]() if name in LAYERS else Formula(FOLLOWED[name])).eval()
     for weight in (*module.parameters(), *module.buffers()):
         weight.data += (torch.rand(weight.shape) / 4).to(weight.dtype)
+    assert_exported_rightly(module, tmp_path)
+
+
+def assert_exported_rightly(module, tmp_path):
     exported(module).save(tmp_path / "model.onnx")
     x, ids = inputs(1)
     results = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
@@ -188,13 +278,56 @@ def test_gives_pytorchs_results_on_other_values(name, tmp_path):
         np.testing.assert_allclose(actual, tensor.detach().numpy(), rtol=1e-4, atol=1e-5, strict=True)
 
 
+def random_view(tensor, random):
+    axis, other = random.integers(tensor.dim(), size=2).tolist()
+    size = tensor.shape[axis]
+    place = int(random.integers(size))
+    views = [
+        lambda: tensor.transpose(axis, other),
+        lambda: tensor.permute(random.permutation(tensor.dim()).tolist()),
+        lambda: tensor[(*[slice(None)] * axis, slice(place, None, int(random.integers(1, 4))))],
+        lambda: tensor.select(axis, place - size).unsqueeze(other),
+        lambda: tensor.chunk(2, axis)[-1],
+        lambda: tensor.unbind(axis)[place].unsqueeze(0),
+        lambda: tensor.reshape(size, -1),  # a view or a copy, by its strides
+        lambda: tensor.contiguous(),
+        lambda: tensor.detach(),
+    ]
+    return views[random.integers(len(views))]()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_follows_writes_through_any_chain_of_views(seed, tmp_path):
+    def program(x, ids):
+        random = np.random.default_rng(seed)
+        tensors = [x * 2, torch.ones(SHAPE)]
+        for _ in range(24):
+            chosen = tensors[random.integers(len(tensors))]
+            if random.random() < 0.6:
+                tensors.append(random_view(chosen, random))
+            else:
+                chosen.mul_(-0.9).add_(tensors[random.integers(len(tensors))].mean() + x.max())
+        return tensors
+
+    assert_exported_rightly(Formula(program), tmp_path)
+
+
+def test_an_image_of_bytes_is_followed_until_it_is_computed_with():
+    def export(function):
+        module, pixels = Formula(function), torch.arange(24, dtype=torch.uint8).view(2, 4, 3)
+        return direct.export(module, rehearsed(module, calls_for(module, (pixels, pixels), None), ()))
+
+    assert export(lambda x, ids: x.permute(2, 0, 1)[None] / 255).inputs[0].dtype == np.uint8
+    assert export(lambda x, ids: x * 20) is None  # it wraps around
+
+
 def test_shared_heads_are_not_copied():
     assert "Expand" not in {node.op_type for node in exported(Formula(with_shared_heads)).proto.graph.node}
 
 
-def through_a_transpose(x, ids):
+def through_windows(x, ids):
     y = x * 2
-    y.mT[0].relu_()
+    y.unfold(3, 2, 2).relu_()
     return y
 
 
@@ -205,7 +338,7 @@ def with_new_data(x, ids):
 
 
 def into_a_constant(x, ids):
-    total = torch.zeros(SHAPE)
+    total = torch.from_numpy(np.zeros(SHAPE, np.float32))
     total += x
     return total
 
@@ -227,7 +360,7 @@ NOT_FOLLOWED = {
     "noise": lambda x, ids: x + torch.randn(SHAPE),
     "dropout": lambda x, ids: functional.dropout(x),
     "float64": lambda x, ids: x.double().exp(),
-    "transposed view": through_a_transpose,
+    "windows": through_windows,
     "data": with_new_data,
     "new shape": lambda x, ids: (x * 2).unsqueeze_(0),
     "out": lambda x, ids: torch.add(x, 1, out=x * 2),

@@ -15,8 +15,8 @@ import torch
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.formats.torch import calling
 from nbconvert_kit.formats.torch.call import Call
-from nbconvert_kit.formats.torch.direct.builder import TorchBuilder, require
-from nbconvert_kit.formats.torch.direct.tracer import Tracer
+from nbconvert_kit.formats.torch.direct.builder import TorchBuilder, is_followed, require
+from nbconvert_kit.formats.torch.direct.tracer import NewTensors, Tracer
 from nbconvert_kit.formats.torch.isolation import isolated
 from nbconvert_kit.formats.torch.quiet import quietly
 from nbconvert_kit.formats.torch.substitutes import substituted
@@ -32,25 +32,30 @@ def export(
     """
     if call.sizes or isinstance(module, torch.fx.GraphModule):  # a graph names its submodules itself
         return None
-    builder = TorchBuilder(calling.output_names(call), sharing, are_sizes_final=are_sizes_final)
-    with isolated(module, copies_weights=call.changes_weights), quietly(), _as_an_export():
-        try:
-            _trace(module, call, builder)
-        except (ModelError, MemoryError):
-            raise
-        except Exception:  # PyTorch's exporter either does better, or says what is wrong and where
-            return None
-        return builder.finish()
+    # Masks and positions are best left to PyTorch as constants, so new tensors are followed only if need be.
+    for follows_new_tensors in (False, True):
+        builder = TorchBuilder(calling.output_names(call), sharing, are_sizes_final=are_sizes_final)
+        tracer = Tracer(builder, follows_new_tensors=follows_new_tensors)
+        with isolated(module, copies_weights=call.changes_weights), quietly(), _as_an_export():
+            try:
+                _trace(module, call, builder, tracer)
+            except (ModelError, MemoryError):
+                raise
+            except Exception:  # PyTorch's exporter either does better, or says what is wrong and where
+                if tracer.has_written_constant:
+                    continue
+                return None
+            return builder.finish()
+    return None
 
 
-def _trace(module: torch.nn.Module, call: Call, builder: TorchBuilder) -> None:
-    tracer = Tracer(builder)
+def _trace(module: torch.nn.Module, call: Call, builder: TorchBuilder, tracer: Tracer) -> None:
     examples = calling.tensors_of(module, call, call.example)
     inputs = [tracer.input(spec, value) for spec, value in zip(call.inputs, examples, strict=True)]
     _trace_weights(module, tracer)
     _name_after_submodules(module, builder)
     random_state = torch.get_rng_state()
-    with substituted():
+    with NewTensors(tracer), substituted():
         results = calling.results_of(module, call, inputs)
     require(not tracer.has_failed)
     # Random numbers that depend on no input have been taken for constants.
@@ -64,9 +69,11 @@ def _trace_weights(module: torch.nn.Module, tracer: Tracer) -> None:
     for path, part in module.named_modules():
         for table in (part._parameters, part._buffers):
             for name, tensor in table.items():
-                if tensor is not None and tensor not in traced:
+                if tensor is None or (table is part._buffers and not is_followed(tensor)):
+                    continue  # what is computed from such a buffer alone is a constant
+                if tensor not in traced:
                     traced[tensor] = tracer.weight(f"{path}.{name}".lstrip("."), tensor)
-                table[name] = traced.get(tensor)
+                table[name] = traced[tensor]
 
 
 def _name_after_submodules(module: torch.nn.Module, builder: TorchBuilder) -> None:

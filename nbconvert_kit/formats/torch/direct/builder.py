@@ -14,13 +14,21 @@ from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.topology import prune
 from nbconvert_kit.hub.values import AttributeValue, info_of
 
+FLOAT, INT64, BOOL, PIXEL = map(np.dtype, ("float32", "int64", "bool", "uint8"))
 _TYPES: dict[torch.dtype, np.dtype] = {
-    torch.float32: np.dtype("float32"),
-    torch.int64: np.dtype("int64"),
+    torch.float32: FLOAT,
+    torch.int64: INT64,
     torch.int32: np.dtype("int32"),
-    torch.bool: np.dtype("bool"),
+    torch.bool: BOOL,
+    torch.uint8: PIXEL,
 }
 """Runtimes lack many operators on the others, which PyTorch's exporter works around."""
+_TAKING_PIXELS = {"Cast", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
+"""An image of bytes is followed only until it becomes floats."""
+
+
+def is_followed(value: torch.Tensor) -> bool:
+    return value.dtype in _TYPES and value.layout == torch.strided and value.numel() > 0
 
 
 class NotFollowedError(Exception):
@@ -65,14 +73,23 @@ class TorchBuilder(Builder):
         self._sharing = sharing
         self._weight_names: list[str] = []
         self._symbols: dict[str, Symbol] = {}
+        self._varying: set[str] = set()
+
+    def input(self, spec: TensorSpec) -> str:
+        name = super().input(spec)
+        self._varying.add(name)
+        return name
+
+    def depends_on_inputs(self, symbol: Symbol) -> bool:
+        return symbol.name in self._varying
 
     def symbol(self, name: str, value: torch.Tensor) -> Symbol:
-        require(value.dtype in _TYPES and value.numel() and value.layout == torch.strided)
+        require(is_followed(value))
         self._symbols[name] = Symbol(name, _TYPES[value.dtype], tuple(value.shape))
         return self._symbols[name]
 
     def weight(self, name: str, value: torch.Tensor) -> str:
-        require(name not in self._outputs)
+        require(name not in self._outputs and is_followed(value))
         stored = self.constant(array_of(value), name)
         self._weight_names.append(stored)
         return stored
@@ -95,6 +112,27 @@ class TorchBuilder(Builder):
             output = self._stem(op)
         return super().add(op, *inputs, output=output, **attributes)
 
+    def add_many(
+        self,
+        op: str,
+        /,
+        *inputs: Operand,
+        outputs: int | Sequence[str | None],
+        name: str | None = None,
+        **attributes: AttributeValue,
+    ) -> list[str]:
+        reads_pixels = any(isinstance(value, Symbol) and value.dtype == PIXEL for value in inputs)
+        require(op in _TAKING_PIXELS or not reads_pixels)
+        results = super().add_many(op, *inputs, outputs=outputs, name=name, **attributes)
+        if not self._varying.isdisjoint(self.graph.node[-1].input):
+            self._varying.update(results)
+        return results
+
+    def transposed(self, x: Symbol | str, axes: Sequence[int]) -> str:
+        if list(axes) == sorted(axes):
+            return self.operand(x)
+        return self.add("Transpose", x, perm=list(axes))
+
     def move(self, op: str, x: Symbol, *settings: Operand, **attributes: AttributeValue) -> str:
         """Like `add`, for an operator that only moves or repeats the values of `x`."""
         name = self.add(op, x, *settings, **attributes)
@@ -106,7 +144,10 @@ class TorchBuilder(Builder):
         dtype = dtype or self.result.dtype
         if not isinstance(value, Symbol):
             return np.asarray(value).astype(dtype)
-        return value if value.dtype == dtype else self.add("Cast", value, to=dtype)
+        if value.dtype == dtype:
+            return value
+        require(dtype != PIXEL)  # runtimes differ on what is out of its range
+        return self.add("Cast", value, to=dtype)
 
     def along_channels(self, vector: Symbol, rank: int) -> str:
         """In the shape that broadcasts over axis 1 of a tensor of this rank."""

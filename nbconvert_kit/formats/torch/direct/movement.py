@@ -33,7 +33,7 @@ def squeeze(builder: TorchBuilder, x: Symbol, axes: int | Sequence[int] | None =
 
 @translates("permute")
 def permute(builder: TorchBuilder, x: Symbol, axes: Sequence[int]) -> str:
-    return builder.add("Transpose", x, perm=[axis % x.rank for axis in axes])
+    return builder.transposed(x, [axis % x.rank for axis in axes])
 
 
 @translates("transpose.int t")
@@ -53,8 +53,10 @@ def expand(builder: TorchBuilder, x: Symbol, sizes: Sequence[int], *, implicit: 
 
 @translates("repeat")
 def repeat(builder: TorchBuilder, x: Symbol, counts: Sequence[int]) -> str:
-    require(len(counts) == x.rank)
-    return x.name if x.shape == builder.result.shape else builder.add("Tile", x, list(counts))
+    if x.shape == builder.result.shape:
+        return x.name
+    new_axes = list(range(len(counts) - x.rank))
+    return builder.add("Tile", builder.add("Unsqueeze", x, new_axes) if new_axes else x, list(counts))
 
 
 @translates("slice.Tensor")
@@ -94,45 +96,6 @@ def select(builder: TorchBuilder, x: Symbol, axis: int, position: int | Symbol) 
     return builder.add("Gather", x, position, axis=axis)
 
 
-@translates("index_select")
-def index_select(builder: TorchBuilder, x: Symbol, axis: int, positions: Symbol) -> str:
-    require(positions.rank == 1)
-    return select(builder, x, axis, positions)
-
-
-@translates("embedding")
-def embedding(builder: TorchBuilder, table: Symbol, ids: Symbol, *for_training: object) -> str:
-    return select(builder, table, 0, ids)
-
-
-@translates("index.Tensor")
-def index(builder: TorchBuilder, x: Symbol, indices: Sequence[Symbol | None]) -> str:
-    """With integers, on one axis or on the first few."""
-    given = [positions for positions in indices if positions is not None]
-    require(all(positions.dtype.kind == "i" for positions in given))
-    if len(given) == 1:
-        return select(builder, x, indices.index(given[0]), given[0])
-    require(len(given) == len(indices))
-    shape = np.broadcast_shapes(*(positions.shape for positions in given))
-    columns = []
-    for positions in given:
-        expanded = builder.add("Expand", builder.typed(positions, np.dtype("int64")), list(shape))
-        columns.append(builder.add("Unsqueeze", expanded, [-1]))
-    return builder.add("GatherND", x, builder.add("Concat", *columns, axis=-1))
-
-
-@translates("gather")
-def gather(builder: TorchBuilder, x: Symbol, axis: int, positions: Symbol) -> str:
-    require(x.rank == positions.rank > 0)
-    return builder.add("GatherElements", x, positions, axis=axis)
-
-
-@translates("scatter.src")
-def scatter(builder: TorchBuilder, x: Symbol, axis: int, positions: Symbol, updates: Symbol) -> str:
-    require(x.rank and positions.shape == updates.shape)
-    return builder.add("ScatterElements", x, positions, updates, axis=axis)
-
-
 @translates("cat")
 def concatenate(builder: TorchBuilder, parts: Sequence[Symbol], axis: int = 0) -> str:
     return builder.add("Concat", *map(builder.typed, parts), axis=axis)
@@ -144,7 +107,7 @@ def stack(builder: TorchBuilder, parts: Sequence[Symbol], axis: int = 0) -> str:
     return builder.add("Concat", *rows, axis=axis)
 
 
-@translates("split_with_sizes split.Tensor")
+@translates("split_with_sizes split.Tensor unsafe_split.Tensor")
 def split(builder: TorchBuilder, x: Symbol, sizes: int | Sequence[int], axis: int = 0) -> list[str]:
     if isinstance(sizes, int):
         sizes = [min(sizes, x.shape[axis] - start) for start in range(0, x.shape[axis], sizes)]
@@ -158,9 +121,16 @@ def unbind(builder: TorchBuilder, x: Symbol, axis: int = 0) -> list[str]:
 
 def _pad(mode: str, builder: TorchBuilder, x: Symbol, amounts: Sequence[int], value: float = 0) -> str:
     """PyTorch lists the amounts in pairs, from the last axis to the first."""
-    require(min(amounts) >= 0)
-    pairs = [*amounts, *[0] * (2 * x.rank - len(amounts))]
-    return builder.add("Pad", x, [*pairs[-2::-2], *pairs[::-2]], builder.typed(value), mode=mode)
+    pairs = np.array([*amounts, *[0] * (2 * x.rank - len(amounts))])
+    before, after = pairs[-2::-2], pairs[::-2]
+    cropped = x.name
+    if min(amounts) < 0:
+        require(mode == "constant")
+        starts, ends = np.maximum(-before, 0), np.where(after < 0, after, END)
+        require(all(starts + np.maximum(-after, 0) < x.shape))
+        cropped = builder.add("Slice", x, starts.tolist(), ends.tolist(), list(range(x.rank)))
+    pads = np.maximum([*before, *after], 0).tolist()
+    return builder.add("Pad", cropped, pads, builder.typed(value), mode=mode) if any(pads) else cropped
 
 
 translates("constant_pad_nd")(partial(_pad, "constant"))

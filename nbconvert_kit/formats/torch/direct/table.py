@@ -17,9 +17,13 @@ TRANSLATIONS: dict[str, Translation] = {}
 DECOMPOSED = {
     *("_weight_norm_interface", "addcdiv", "addcmul", "baddbmm", "clamp_max", "clamp_min", "glu", "mish"),
     *("pixel_shuffle", "pixel_unshuffle", "std.correction", "tril", "triu"),
+    *("channel_shuffle", "clamp_max.Tensor", "clamp_min.Tensor", "dot", "mv", "threshold"),
 }
 """PyTorch's own decompositions write these with translated operators, and as well as we would."""
-CONSTANT_RESULTS = {"full_like", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"}
+CONSTANT_RESULTS = {
+    *("empty_like", "full_like", "ones_like", "zeros_like"),
+    *("new_empty", "new_full", "new_ones", "new_zeros"),
+}
 """These read only the shape and the type of their tensor."""
 
 

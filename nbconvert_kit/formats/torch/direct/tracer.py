@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -11,19 +11,27 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats.torch.direct import (  # noqa: F401 - each fills the table
     elementwise,
+    indexing,
     layers,
     movement,
     reductions,
     windows,
 )
-from nbconvert_kit.formats.torch.direct.builder import NotFollowedError, Symbol, TorchBuilder, require
+from nbconvert_kit.formats.torch.direct.builder import (
+    NotFollowedError,
+    Symbol,
+    TorchBuilder,
+    is_followed,
+    require,
+)
 from nbconvert_kit.formats.torch.direct.table import CONSTANT_RESULTS, DECOMPOSED, TRANSLATIONS, name_of
-from nbconvert_kit.formats.torch.direct.views import UPDATED_BASE
+from nbconvert_kit.formats.torch.direct.views import SINGLE_VIEWS, UPDATED_BASE
 
 if TYPE_CHECKING:
     from nbconvert_kit.formats.torch.nesting import Nested
@@ -80,9 +88,12 @@ class Traced(Tensor):
 class Tracer:
     """Computes each operator, which gives the shapes and types, and adds its translation to the graph."""
 
-    def __init__(self, builder: TorchBuilder) -> None:
+    def __init__(self, builder: TorchBuilder, *, follows_new_tensors: bool) -> None:
+        """Unless `follows_new_tensors`, one that is made from nothing stays plain, and is a constant."""
         self.has_failed = False
         """Also true if the module's own code caught the error."""
+        self.has_written_constant = False
+        self._follows_new_tensors = follows_new_tensors
         self._builder = builder
         self._weight_addresses: set[int] = set()
         self._writes: Counter[int] = Counter()
@@ -96,6 +107,15 @@ class Tracer:
         self._weight_addresses.add(_address(value))
         return traced
 
+    def filled(self, value: Tensor, *, is_uninitialised: bool) -> Tensor:
+        """For a new tensor whose elements are all the same."""
+        if is_uninitialised:  # or the file could hold whatever was in that memory
+            value.zero_()
+        if not self._follows_new_tensors or not is_followed(value):
+            return value
+        number = self._builder.constant_of(value[(0,) * value.dim()])
+        return self._traced(value, self._builder.add("Expand", number, list(value.shape)))
+
     def outputs(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
         for name, symbol in zip(names, self._symbols(tensors), strict=True):
             self._builder.output(symbol, replace(symbol.spec, name=name))
@@ -106,7 +126,12 @@ class Tracer:
         if name in TRANSLATIONS:
             return self._translated(operator, args, kwargs)
         if name in CONSTANT_RESULTS:
-            return operator(*_values(args), **kwargs)
+            return self.filled(operator(*_values(args), **kwargs), is_uninitialised="empty" in name)
+        if name == "_local_scalar_dense":  # as in `if self.is_ready:`
+            require(not self._builder.depends_on_inputs(self._symbols(args[0])))
+            return args[0].value.item()
+        if name == "dropout" and not (args[1] and args[2]):
+            return args[0]  # PyTorch's decomposition would copy it, and so hide a later write
         if name in DECOMPOSED:
             return decomposition_table[operator](*args, **kwargs)
         if name == "copy_":
@@ -130,11 +155,25 @@ class Tracer:
             return result
         names = self._translate(name, args, kwargs, _as_list(result)[0])
         if not isinstance(names, str):
-            return [self._traced(*pair) for pair in zip(result, names, strict=True)]
+            return self._parts(name, args, result, names)
         traced = self._traced(result, names)
         if isinstance(args[0], Traced) and _address(args[0].value) == _address(result) and not kwargs:
             traced.made_as = View(args[0], name, args[1:])
         return traced
+
+    def _parts(
+        self, operator: str, args: Sequence[Nested], values: Sequence[Tensor], names: Sequence[str]
+    ) -> list[Traced]:
+        if (
+            operator == "unsafe_split.Tensor"
+        ):  # a recurrent cell writes to the parts, and never reads the whole
+            values = [value.clone() for value in values]
+        parts = [self._traced(value, name) for value, name in zip(values, names, strict=True)]
+        if operator in SINGLE_VIEWS:
+            recipes = SINGLE_VIEWS[operator]([value.shape for value in values], *args[1:])
+            for part, recipe in zip(parts, recipes, strict=True):
+                part.made_as = View(args[0], *recipe)
+        return parts
 
     def _translate(
         self, operator: str, args: Sequence[Nested], kwargs: Mapping[str, Nested], result: Tensor
@@ -146,16 +185,15 @@ class Tracer:
 
     def _write(self, target: Tensor, new: Traced) -> Traced:
         """The tensors that `target` is a view of change with it. Other views follow when they are read."""
-        if not isinstance(target, Traced) or _address(target.value) in self._weight_addresses:
-            raise NotFollowedError("a constant or a weight is written to")
+        if not isinstance(target, Traced):
+            self.has_written_constant = True
+            raise NotFollowedError("a constant is written to")
+        require(_address(target.value) not in self._weight_addresses)
         changed, symbol = {target: new.symbol.name}, new.symbol
         view = target.made_as
         while view and view.operator in UPDATED_BASE and self._is_known(view.base):
-            name = UPDATED_BASE[view.operator](
-                self._builder, self._symbols(view.base), symbol, *view.settings
-            )
-            if name is None:
-                break
+            old_base = self._symbols(view.base)
+            name = UPDATED_BASE[view.operator](self._builder, old_base, symbol, *view.settings)
             changed[view.base] = name
             symbol, view = replace(view.base.symbol, name=name), view.base.made_as
         target.value.copy_(new.value)
@@ -197,6 +235,26 @@ class Tracer:
             name = self._translate(view.operator, [view.base, *view.settings], {}, argument.value)
             self._point(argument, str(name))
         return argument.symbol
+
+
+class NewTensors(TorchFunctionMode):
+    """Hands the tracer what `torch.zeros` and the like make, which calls no operator on a traced tensor."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Nested],
+        types: object,
+        args: Sequence[Nested] = (),
+        kwargs: Mapping[str, Nested] | None = None,
+    ) -> Nested:
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.empty, torch.full, torch.ones, torch.zeros) and type(result) is Tensor:
+            return self._tracer.filled(result, is_uninitialised=function is torch.empty)
+        return result
 
 
 def _values(argument: Nested) -> Nested:
