@@ -49,6 +49,7 @@ def of(error: BaseException, module: torch.nn.Module) -> str:
         lines = str(error).strip().splitlines() or [""]
         is_scripted = "TorchScript" in lines[0]  # its cause follows a traceback
         cause = lines[-1] if is_scripted else f"{type(error).__name__}: {lines[0]}"
+        cause, _, _ = cause.partition("  [Caused by the value")  # and by a page of TorchScript's graph
         cause = printable(cause[:MAX_CAUSE_LENGTH])
     place = _place_of_error(error, module)
     return f"{cause}\n  {place}" if place else cause
@@ -71,7 +72,8 @@ def submodule_of(node: torch.fx.Node) -> tuple[str, str]:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     is_placeholder = bool(stack) and stack[-1][0].startswith("_empty_nn_module_stack")
     path, kind = stack[-1] if stack and not is_placeholder else ("", "")
-    return path.removeprefix(WRAPPER).removeprefix("."), str(kind).rpartition(".")[2]
+    own_path = "" if path == WRAPPER else path.removeprefix(f"{WRAPPER}.")
+    return own_path, str(kind).rpartition(".")[2]
 
 
 def place_of_node(node: torch.fx.Node) -> str:

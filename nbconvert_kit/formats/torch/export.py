@@ -58,7 +58,8 @@ def export_script(module: torch.jit.ScriptModule, call: Call) -> OnnxFile:
     copy, folder = private_copy(module), Blob()
     folder.path.mkdir()
     path = folder.path / "model.onnx"
-    with isolated(copy), quietly():
+    without_graph_dump = mock.patch.object(torch._C, "_jit_onnx_log", create=True)  # it prints from C++
+    with isolated(copy), quietly(), without_graph_dump:
         tensors = calling.tensors_of(copy, call, call.example)
         try:
             torch.onnx.export(

@@ -5,7 +5,7 @@ import copy
 import sys
 import threading
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -135,7 +135,8 @@ def _copied(value: Any, copies: dict[int, object]) -> Any:
         is_parameter = isinstance(value, torch.nn.Parameter)
         copies[id(value)] = torch.nn.Parameter(tensor, value.requires_grad) if is_parameter else tensor
     elif isinstance(value, dict | list | deque):
-        copies[id(value)] = container = copy.copy(value)
+        is_plain = type(value) in (dict, OrderedDict)  # each module has a dozen, and `copy.copy` is slow
+        copies[id(value)] = container = value.copy() if is_plain else copy.copy(value)
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             copied = _copied(part, copies)
             if copied is not part:

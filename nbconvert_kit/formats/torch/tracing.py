@@ -1,11 +1,7 @@
 """Traces a module with torch.export, at one set of sizes."""
 
-import contextlib
-import inspect
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from unittest import mock
 
 import torch
 from torch.fx.experimental import _config as shape_config
@@ -15,6 +11,7 @@ from nbconvert_kit.core.specs import Feeds
 from nbconvert_kit.formats.torch import calling, causes
 from nbconvert_kit.formats.torch.call import Call, Sizes
 from nbconvert_kit.formats.torch.conditions import Condition, Formula, Symbols, conditions_of, symbols_of
+from nbconvert_kit.formats.torch.graph_modules import node_by_node
 from nbconvert_kit.formats.torch.isolation import isolated
 from nbconvert_kit.formats.torch.quiet import quietly
 from nbconvert_kit.formats.torch.substitutes import free_len, substituted
@@ -43,23 +40,8 @@ class _FlatForExport(Flat):
             size = by_name[name].shape[position]
             torch._check(sizes.setdefault(axis, size) == size)
         module = self.get_submodule(causes.WRAPPER)
-        with substituted(), free_len(module), _keeping_places(module):
+        with substituted(), free_len(module), node_by_node(module):
             return super().forward(*tensors)
-
-
-@contextlib.contextmanager
-def _keeping_places(module: torch.nn.Module) -> Iterator[None]:
-    """A module that is a graph already runs node by node, so that each keeps its submodule and line."""
-    if not isinstance(module, torch.fx.GraphModule):
-        yield
-        return
-    signature = inspect.signature(module.forward)
-
-    def interpret(*args: object, **kwargs: object) -> object:
-        return torch.fx.Interpreter(module).run(*signature.bind(*args, **kwargs).args)
-
-    with mock.patch.object(module, "forward", interpret), torch.fx.traceback.preserve_node_meta():
-        yield
 
 
 @dataclass(frozen=True)

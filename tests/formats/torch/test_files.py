@@ -1,5 +1,7 @@
 """Exported programs and TorchScript, live and saved."""
 
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 
@@ -31,6 +33,15 @@ def test_a_saved_program_needs_trust_and_keeps_its_free_sizes(tmp_path):
     x = torch.rand(5, 3)
     np.testing.assert_allclose(model.run(x.numpy())["output"], module(x).detach(), atol=1e-6)
     assert [match.name for match in model.find(op="Tanh")] == ["1/Tanh"]
+
+
+def test_a_program_of_fixed_sizes_is_exported_directly_under_its_own_names():
+    module = nn.Sequential(OrderedDict(wrapped_dense=nn.Linear(3, 2), last=nn.Tanh()))
+    model = nk.load(torch.export.export(module, (torch.rand(2, 3),)))
+    x = torch.rand(2, 3)
+    np.testing.assert_allclose(model.run(x.numpy())["output"], module(x).detach(), atol=1e-6)
+    assert [match.name for match in model.find(op="Gemm")] == ["wrapped_dense/Gemm"]
+    assert model.change.source.export.is_direct
 
 
 def test_a_branch_on_values_is_refused_at_its_line_and_converts_once_scripted(tmp_path):

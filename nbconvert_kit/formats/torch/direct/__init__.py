@@ -13,10 +13,11 @@ from unittest import mock
 import torch
 
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.formats.torch import calling
+from nbconvert_kit.formats.torch import calling, causes
 from nbconvert_kit.formats.torch.call import Call
 from nbconvert_kit.formats.torch.direct.builder import TorchBuilder, is_followed, require
 from nbconvert_kit.formats.torch.direct.tracer import NewTensors, Tracer
+from nbconvert_kit.formats.torch.graph_modules import node_by_node
 from nbconvert_kit.formats.torch.isolation import isolated
 from nbconvert_kit.formats.torch.quiet import quietly
 from nbconvert_kit.formats.torch.substitutes import substituted
@@ -30,7 +31,7 @@ def export(
 
     `sharing` is another export of the same module, whose weights are then not stored again.
     """
-    if call.sizes or isinstance(module, torch.fx.GraphModule):  # a graph names its submodules itself
+    if call.sizes:
         return None
     # Masks and positions are best left to PyTorch as constants, so new tensors are followed only if need be.
     for follows_new_tensors in (False, True):
@@ -55,7 +56,11 @@ def _trace(module: torch.nn.Module, call: Call, builder: TorchBuilder, tracer: T
     _trace_weights(module, tracer)
     _name_after_submodules(module, builder)
     random_state = torch.get_rng_state()
-    with NewTensors(tracer), substituted():
+
+    def name_after(node: torch.fx.Node) -> None:
+        builder.scope, _ = causes.submodule_of(node)
+
+    with node_by_node(module, name_after), NewTensors(tracer), substituted():
         results = calling.results_of(module, call, inputs)
     require(not tracer.has_failed)
     # Random numbers that depend on no input have been taken for constants.

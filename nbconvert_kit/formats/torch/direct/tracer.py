@@ -127,6 +127,8 @@ class Tracer:
             return self._translated(operator, args, kwargs)
         if name in CONSTANT_RESULTS:
             return self.filled(operator(*_values(args), **kwargs), is_uninitialised="empty" in name)
+        if name == "_assert_tensor_metadata":  # an exported program has one before each cast
+            return operator(*_values(args), **kwargs)
         if name == "_local_scalar_dense":  # as in `if self.is_ready:`
             require(not self._builder.depends_on_inputs(self._symbols(args[0])))
             return args[0].value.item()
