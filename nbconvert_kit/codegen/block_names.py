@@ -14,7 +14,16 @@ from nbconvert_kit.codegen.names import (
     shared_by,
     short_names,
 )
-from nbconvert_kit.codegen.statements import Alias, Assignment, Block, Call, Child, Repeat, members_among
+from nbconvert_kit.codegen.statements import (
+    Alias,
+    Assignment,
+    Block,
+    Call,
+    Child,
+    Repeat,
+    is_sum,
+    members_among,
+)
 from nbconvert_kit.codegen.structure import Definition, Instance
 
 _VAGUE = re.compile(r".{0,2}|(layer|block|stage|model|net|module|feature|unit|sequential|encoder|decoder)s?")
@@ -60,14 +69,15 @@ def _by_content(block: Block) -> str:
     members = members_among(block.leaves)
     kinds = [member.kind for member in members]
     variants = [member.variant for member in members if member.kind == "conv"]
-    is_residual = any(step.op == "Add" and len(step.reads) == 2 for step in steps)
+    is_residual = any(is_sum(step) and len(step.reads) == 2 for step in steps)
     if any(isinstance(statement, Repeat) for statement in block.body):
         return "network_stage"
     if ops[:1] == ["ReduceMean"] and "Mul" in ops and len(members) == 2:
         return "squeeze_excitation"
     if "Attention" in ops:
         return "transformer_layer"
-    if len(block.body) < _SHORTEST_BLOCK and kinds and ops[-1:] and ops[-1] in _ACTIVATIONS:
+    ends_in_activation = bool(ops) and ops[-1] in _ACTIVATIONS
+    if len(block.body) < _SHORTEST_BLOCK and kinds and ends_in_activation:
         return "_".join([*dict.fromkeys(kinds), _ACTIVATIONS[ops[-1]]])
     if is_residual and variants[:2] == ["pointwise", "depthwise"]:
         return "inverted_residual"

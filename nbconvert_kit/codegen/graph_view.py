@@ -46,9 +46,8 @@ class GraphView:
     def _name_of(self, value: Value) -> str:
         if value not in self._names:
             origin = None if value.is_constant else value.origin
-            name = self._unused.claim(
-                origin.tensor if origin else value.weight or f"{value.op or 'constant'}_"
-            )
+            own_name = value.weight or f"{value.op or 'constant'}_"
+            name = self._unused.claim(origin.tensor if origin else own_name)
             self._names[value], self.values[name] = name, value
             if origin:
                 self.origins[name] = origin

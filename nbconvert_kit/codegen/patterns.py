@@ -137,10 +137,10 @@ def signed_indices(gather: Node) -> Value:
     """A Gather's indices before those that count from the end were turned into plain ones."""
     table, indices = gather.inputs
     found = match(_WRAPPED, indices)
-    is_wrapped = (
-        found and ops.number(found["zero"]) == 0 and same(dim(found["size"]), table.shape[gather["axis"]])
-    )
-    return found["indices"] if found and is_wrapped else indices
+    if not found or ops.number(found["zero"]) != 0:
+        return indices
+    adds_axis_size = same(dim(found["size"]), table.shape[gather["axis"]])
+    return found["indices"] if adds_axis_size else indices
 
 
 def is_zero(value: Value) -> bool:

@@ -106,9 +106,8 @@ class Printer(ABC):
         read_counts = Counter(reads_of(statements))
         *lines, last = self._joined(statements, read_counts, depth)
         assert isinstance(last, Assignment)
-        self.variables = (
-            variables.named(lines, self.variables, last.reads, self.reserved) | self.fixed_names()
-        )
+        self.variables = variables.named(lines, self.variables, last.reads, self.reserved)
+        self.variables |= self.fixed_names()
         return [*self._lines(lines, depth), *lines_of(depth, "return ", self.text(last.expression))]
 
     def fixed_names(self) -> dict[Variable, str]:
@@ -194,7 +193,9 @@ class Printer(ABC):
         else:
             assert isinstance(statement, Alias), "calls have become assignments"
             value = self.member(statement.member)
-        return [] if value.strip("()") == targets else lines_of(depth, targets and f"{targets} = ", value)
+        if value.strip("()") == targets:  # as in `x = x`
+            return []
+        return lines_of(depth, f"{targets} = " if targets else "", value)
 
     def _control(self, control: Control, depth: int) -> list[str]:
         lines = self._lines(control.start, depth)

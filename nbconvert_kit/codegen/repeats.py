@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from nbconvert_kit.codegen.expressions import Variable
 from nbconvert_kit.codegen.names import common_start
-from nbconvert_kit.codegen.statements import Alias, Assignment, Call, Statement, members_among
+from nbconvert_kit.codegen.statements import Alias, Assignment, Call, Statement, is_sum, members_among
 from nbconvert_kit.core import progress
 
 _ACTIVATIONS = {"Clip", "LeakyRelu", "PRelu", "Elu", "SiLU", "Gelu", "HardSwish", "Sigmoid", "Tanh"}
@@ -24,6 +24,8 @@ _SHORTEST_LIMIT = 48
 _MOST_PERIODS = 8
 _MOST_INPUTS = 6
 _MOST_OUTPUTS = 3
+_BEFORE_BODY = (-1, 0)
+"""Where a body's inputs are made."""
 
 # What each thing adds to the code, in lines.
 _LAYER_LINES = 1.7
@@ -121,9 +123,8 @@ class Window:
         """Whether no skip connection passes it by."""
         body = self.body
         for position in range(self.end, min(self.end + 2, len(body.statements))):
-            statement = body.statements[position]
-            is_sum = isinstance(statement, Assignment) and statement.op == "Add"
-            if is_sum and any(body.made_at.get(read, (-1,))[0] < self.start for read in body.reads[position]):
+            sources = (body.made_at.get(read, _BEFORE_BODY) for read in body.reads[position])
+            if is_sum(body.statements[position]) and any(source < self.start for source, _ in sources):
                 return False
         return body.last_read[self.inputs[0]] < self.end
 
@@ -146,7 +147,7 @@ class Window:
         return body.keys[position], wiring
 
     def _source_of(self, variable: Variable) -> Hashable:
-        position, index = self.body.made_at.get(variable, (-1, 0))
+        position, index = self.body.made_at.get(variable, _BEFORE_BODY)
         if self.start <= position < self.end:
             return position - self.start, index
         if variable not in self.inputs:
@@ -254,8 +255,5 @@ def saved_lines(windows: Sequence[Window]) -> float:
         is_looped = run_length > (1 if lines > 2 * _CALL_LINES else 2)
         gain = lines - (_LOOPED_CALL_LINES if is_looped else _CALL_LINES)
         saved += gain * (1 if window.is_closed else _OPEN_SHARE) * (_CUT_SHARE if window.is_cut else 1)
-    return (
-        saved
-        * _EXTRA_OUTPUT_SHARE ** (len(first.outputs) - 1)
-        * _EXTRA_INPUT_SHARE ** (len(first.inputs) - 1)
-    )
+    saved *= _EXTRA_OUTPUT_SHARE ** (len(first.outputs) - 1)
+    return saved * _EXTRA_INPUT_SHARE ** (len(first.inputs) - 1)

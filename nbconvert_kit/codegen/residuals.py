@@ -19,6 +19,7 @@ from nbconvert_kit.codegen.statements import (
     Option,
     Statement,
     copy,
+    is_sum,
     leaves_of,
     members_among,
     reads_of,
@@ -72,12 +73,7 @@ def _split(window: Window) -> _Parts | None:
         return None
     for position in (len(statements) - 1, len(statements) - 2):
         total, ending = statements[position], tuple(statements[position + 1 :])
-        if (
-            not isinstance(total, Assignment)
-            or total.op != "Add"
-            or len(set(total.reads)) != 2
-            or total.leaves
-        ):
+        if not is_sum(total) or len(set(total.reads)) != 2 or total.leaves:
             continue
         chains = [_chain_to(operand, statements[:position], window) for operand in total.reads]
         shortcut = min((chain for chain in chains if chain is not None), key=len, default=None)
@@ -129,8 +125,7 @@ def _nearly_as_long(first: _Parts, bodies: Sequence[Body]) -> Iterator[_Parts]:
     shortest, last_keys = len(first.common), (first.common[-1].key, first.path[-1].key)
     for body in bodies:
         for end, statement in enumerate(body.statements, start=1):
-            is_sum = isinstance(statement, Assignment) and statement.op == "Add"
-            if not is_sum and body.keys[end - 1] not in last_keys:
+            if not is_sum(statement) and body.keys[end - 1] not in last_keys:
                 continue
             for start in range(max(end - shortest - 1 - _LONGEST_SHORTCUT, 0), end - shortest + 1):
                 parts = _split(Window.over(body, start, end))

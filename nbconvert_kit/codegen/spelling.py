@@ -111,7 +111,8 @@ class Speller(ABC):
 
     def assigned(self, expression: Expression, op: str = "", role: str | None = None) -> Variable:
         """A new variable with this value."""
-        if len(parts := [part for part in expression.parts if part]) == 1 and isinstance(parts[0], Variable):
+        parts = [part for part in expression.parts if part]
+        if len(parts) == 1 and isinstance(parts[0], Variable):
             return parts[0]
         variable = Variable(role)
         self._makers[variable] = Assignment([variable], expression, op)

@@ -61,6 +61,10 @@ class Assignment(Statement):
         return self if is_fixed_in_place else self.expression.key
 
 
+def is_sum(statement: Statement) -> bool:
+    return isinstance(statement, Assignment) and statement.op == "Add"
+
+
 def copy(result: Variable, source: object) -> Assignment:
     return Assignment([result], formula("{}", source), "Copy")
 

@@ -103,7 +103,8 @@ def _with_equal_axes_tied(call: Call, conditions: Sequence[Condition]) -> Call:
 
 
 def _renamed(original: Trace, before: Call, after: Call) -> Trace:
-    names = {old[2]: new[2] for old, new in zip(before.free_axes(), after.free_axes(), strict=True)}
+    places = zip(before.free_axes(), after.free_axes(), strict=True)
+    names = {old: new for (_, _, old), (_, _, new) in places}
     symbols = replace(
         original.symbols,
         axes={symbol: names[axis] for symbol, axis in original.symbols.axes.items()},
@@ -169,7 +170,8 @@ class _Explorer:
             progress.checkpoint()
             if self._is_affordable(traced, sizes):
                 self._tried[key] = self._try(sizes, condition, traced)
-                self._operator_runs += is_optional and self._tried[key]
+                if is_optional and self._tried[key]:
+                    self._operator_runs += 1
             elif condition.is_branch:
                 self._tried[key] = self._try_without_running(sizes, condition, traced)
 
@@ -261,7 +263,7 @@ class _Explorer:
         """An axis is not free if the module took no other size for it."""
         taken = [dict(zip(first.sizes, key, strict=True)) for key, has_run in self._tried.items() if has_run]
         for axis in first.fixed_axes:
-            has_one_size = len(self._call.limits.get(axis, range(2))) == 1
+            has_one_size = axis in self._call.limits and len(self._call.limits[axis]) == 1
             if not has_one_size and all(sizes[axis] == first.sizes[axis] for sizes in taken):
                 own = [test for test in first.conditions if axis in test.axes and not test.rules_out_one]
                 raise self._fixed(own[-1], [axis])

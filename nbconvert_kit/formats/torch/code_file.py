@@ -1,15 +1,14 @@
 """A PyTorch module that we wrote as source code."""
 
-import importlib.util
 from collections.abc import Sequence
 
 from nbconvert_kit.codegen.code_file import CodeFile
 from nbconvert_kit.codegen.files import SourceCode
 from nbconvert_kit.codegen.interface import Specs
 from nbconvert_kit.codegen.running import Script
-from nbconvert_kit.core.errors import UnavailableError
 from nbconvert_kit.formats.torch.from_graph.script import source_code
 from nbconvert_kit.formats.torch.from_graph.target import lower
+from nbconvert_kit.formats.torch.requirements import require_packages
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.lowering.graph import Graph
 
@@ -37,6 +36,4 @@ class TorchCode(CodeFile):
 
 
 def _require_torch() -> None:
-    missing = [name for name in ("torch", "safetensors") if importlib.util.find_spec(name) is None]
-    if missing:
-        raise UnavailableError(f'Running this code needs {missing[0]}: pip install "nbconvert-kit[torch]"')
+    require_packages("Running this code", ("torch", "safetensors"))

@@ -6,18 +6,18 @@ from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.formats.format import Format
 
 if TYPE_CHECKING:
-    from nbconvert_kit.formats.torch import either, load, write
+    from nbconvert_kit.formats.torch import dispatch, load, write
     from nbconvert_kit.formats.torch.code_file import TorchCode
     from nbconvert_kit.formats.torch.model import TorchModule
 else:
-    either, load, write = lazy_modules(__package__, "either", "load", "write")
+    dispatch, load, write = lazy_modules(__package__, "dispatch", "load", "write")
 
 FORMAT: "Format[TorchModule | TorchCode]" = Format(
     name="torch",
     title="PyTorch",
     loader=load,
-    translator=either,
-    runtimes=either,
+    translator=dispatch,
+    runtimes=dispatch,
     writer=write,
     is_trainable=True,
 )

@@ -1,4 +1,4 @@
-"""Runs a user's module without leaving a trace on it, and tells what a call would have changed."""
+"""Runs a user's module without leaving a trace on it."""
 
 import contextlib
 import copy
@@ -15,13 +15,11 @@ from nbconvert_kit.core.errors import ModelError
 
 HELPER_DEPTH = 2
 """Enough for a cache and its layers, and too little to reach a trainer's data."""
-_CONTAINERS = (dict, list, tuple, deque)
+CONTAINERS = (dict, list, tuple, deque)
 _HALF_TYPES = (torch.float16, torch.bfloat16)
-_TENSOR_TABLES = ("_parameters", "_buffers")
 _OWN = "_is_nbconvert_kits_own"
 _SWAPPING = threading.RLock()
 """Checks run in threads, and none may take another's copies for the originals."""
-Attributes = dict[str, Any]
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -97,14 +95,14 @@ def _holders(module: torch.nn.Module) -> list[object]:
     latest = list(found.values())
     for _ in range(HELPER_DEPTH):
         values = [value for holder in latest for value in vars(holder).values()]
-        values += [part for value in values if isinstance(value, _CONTAINERS) for part in _contents(value)]
-        helpers = {id(value): value for value in values if id(value) not in found and _is_helper(value)}
+        values += [part for value in values if isinstance(value, CONTAINERS) for part in contents_of(value)]
+        helpers = {id(value): value for value in values if id(value) not in found and is_helper(value)}
         found.update(helpers)
         latest = list(helpers.values())
     return list(found.values())
 
 
-def _is_helper(value: object) -> bool:
+def is_helper(value: object) -> bool:
     """An object of a class that is neither Python's nor PyTorch's, or a module that isn't registered."""
     package = type(value).__module__.partition(".")[0]
     is_foreign = package != "torch" and package not in sys.stdlib_module_names
@@ -113,7 +111,7 @@ def _is_helper(value: object) -> bool:
     return is_wanted and has_attributes and not isinstance(value, torch.Tensor | torch.jit.ScriptModule)
 
 
-def _contents(container: Iterable[object]) -> Iterable[object]:
+def contents_of(container: Iterable[object]) -> Iterable[object]:
     return container.values() if isinstance(container, dict) else container
 
 
@@ -144,34 +142,3 @@ def _copied(value: Any, copies: dict[int, object]) -> Any:
     elif type(value) is tuple:
         copies[id(value)] = tuple(_copied(part, copies) for part in value)
     return copies.get(id(value), value)
-
-
-def attributes_of(module: torch.nn.Module) -> Attributes:
-    """The weights, buffers and plain attributes of all submodules, by their full names."""
-    found = {}
-    for path, part in module.named_modules():
-        own = {name: value for name, value in vars(part).items() if name not in (*_TENSOR_TABLES, "_modules")}
-        for table in _TENSOR_TABLES:
-            own.update(getattr(part, table).items())
-        found.update({f"{path}.{name}".lstrip("."): value for name, value in own.items()})
-    return found
-
-
-def marks_of(module: torch.nn.Module) -> dict[str, object]:
-    """For each attribute, something that differs once the attribute is assigned or changed in place."""
-    return {name: _mark(value) for name, value in attributes_of(module).items()}
-
-
-def _mark(value: Any, depth: int = 2 * HELPER_DEPTH) -> object:
-    if isinstance(value, torch.Tensor):
-        # Writing through `.data` counts no version, so values are marked too. Weights are compared instead.
-        is_weight = (
-            isinstance(value, torch.nn.Parameter) or value.layout != torch.strided or value.is_quantized
-        )
-        checksum = None if is_weight else repr(value.sum().item())
-        return id(value), value._version, checksum
-    if depth and isinstance(value, _CONTAINERS):
-        return [_mark(part, depth - 1) for part in _contents(value)]
-    if depth and _is_helper(value):
-        return [_mark(part, depth - 1) for part in vars(value).values()]
-    return repr(value) if isinstance(value, int | float | str | None) else id(value)

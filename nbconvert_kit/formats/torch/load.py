@@ -1,6 +1,5 @@
 """Recognises PyTorch's objects and files, without importing PyTorch."""
 
-import importlib.util
 import sys
 import zipfile
 from pathlib import Path
@@ -12,6 +11,7 @@ from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.formats.torch import repositories
 from nbconvert_kit.formats.torch.call import Free, Lengths
 from nbconvert_kit.formats.torch.nesting import Nested
+from nbconvert_kit.formats.torch.requirements import require_packages
 
 if TYPE_CHECKING:
     from nbconvert_kit.formats.torch import generating_export, opening, reading
@@ -51,7 +51,8 @@ def read(
             f"{source.name} is a saved PyTorch program, and opening it can run code from it. "
             "If you trust it, pass trust=True."
         )
-    _require("transformers" if is_folder or lengths else "torch")
+    extra = "transformers" if is_folder or lengths else "torch"
+    require_packages("Loading this model", ("torch", "onnxscript", extra), extra)
     if not isinstance(source, Path):
         opened = opening.live(source)
     elif is_folder:
@@ -64,12 +65,6 @@ def read(
         if lengths:
             return generating_export.exported(opened, inputs, lengths)
         return reading.exported(opened, inputs, outputs, free)
-
-
-def _require(extra: str) -> None:
-    missing = [name for name in ("torch", "onnxscript", extra) if importlib.util.find_spec(name) is None]
-    if missing:
-        raise UnavailableError(f'Loading this model needs {missing[0]}: pip install "nbconvert-kit[{extra}]"')
 
 
 def _parts(path: Path) -> set[str]:

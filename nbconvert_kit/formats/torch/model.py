@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from nbconvert_kit.formats.torch.preprocessing import Processor
     from nbconvert_kit.hub.model import OnnxFile
 
+_MODULE_IS_GONE = "The PyTorch module is gone. Pass it again: nk.compare(module, model)."
+
 
 @dataclass(frozen=True)
 class Export:
@@ -106,7 +108,7 @@ class TorchModule(ModelFile):
     def native(self) -> torch.nn.Module:
         module = self._weak_module() if self._weak_module else None
         if module is None:
-            raise UnavailableError("The PyTorch module is gone. Pass it again: nk.compare(module, model).")
+            raise UnavailableError(_MODULE_IS_GONE)
         return module
 
     def save(self, path: Path) -> None:
@@ -150,5 +152,5 @@ class GeneratingModule(CombinedFile):
         from nbconvert_kit.formats.torch import greedy
 
         if self._module is None:
-            raise UnavailableError("The PyTorch module is gone. Pass it again: nk.compare(module, model).")
+            raise UnavailableError(_MODULE_IS_GONE)
         return greedy.continuations(self._module, prompts)

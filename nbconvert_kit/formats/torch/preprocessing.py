@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.generation import DECODER_IDS, MASK
 from nbconvert_kit.core.specs import Array, Feeds, TensorSpec
 from nbconvert_kit.core.text import listed
 
@@ -14,7 +15,6 @@ Modality = Literal["text", "images", "audio"]
 Processor = Any
 """A tokenizer, an image processor or a feature extractor."""
 Specs = Sequence[TensorSpec]
-DECODER_IDS = "decoder_input_ids"
 
 
 def process(modality: Modality, processor: Processor, *data: object, **options: object) -> dict[str, Array]:
@@ -59,7 +59,7 @@ class Preprocessor:
     def _fixed_length(self, modality: Modality) -> dict[str, object]:
         """Texts are padded to the model's length if it has a fixed one, and a mask to hide the padding."""
         shapes = {spec.name: spec.shape or (None,) for spec in self.inputs}
-        length = shapes.get("attention_mask", (None,))[-1]
+        length = shapes.get(MASK, (None,))[-1]
         if modality == "text" and isinstance(length, int) and self.processors["text"].pad_token is not None:
             return {"padding": "max_length", "max_length": length}
         return {}

@@ -18,8 +18,8 @@ from nbconvert_kit.formats.torch.call import Call, Free
 from nbconvert_kit.formats.torch.isolation import has_half_weights
 from nbconvert_kit.formats.torch.model import Export, TorchModule
 from nbconvert_kit.formats.torch.nesting import Nested
-from nbconvert_kit.formats.torch.rehearsal import rehearsed
 from nbconvert_kit.formats.torch.source import Example, Source
+from nbconvert_kit.formats.torch.trial_run import first_that_runs
 from nbconvert_kit.hub import runtime as onnx_runtime
 from nbconvert_kit.hub import topology
 from nbconvert_kit.hub.model import OnnxFile
@@ -41,7 +41,8 @@ def exported(source: Source, inputs: Nested, outputs: object, free: Free | None)
     if free is not None:
         example = Example(example.inputs, free)
     progress.stage("running the module", 0.05)
-    call = rehearsed(module, calls_for(module, example.inputs, example.free), names_of(outputs, "outputs"))
+    calls = calls_for(module, example.inputs, example.free)
+    call = first_that_runs(module, calls, names_of(outputs, "outputs"))
     progress.stage("exporting", 0.2)
     if isinstance(module, torch.jit.ScriptModule):
         export = Export(exporters.export_script(module, call), (), ())
@@ -78,7 +79,7 @@ def _example(source: Source, inputs: Nested) -> Example:
 
 def as_run(module: torch.nn.Module, inputs: Sequence[TensorSpec]) -> TorchModule:
     """A module to compare with, called on these inputs, and not exported."""
-    call = rehearsed(module, calls_for(module, list(inputs), None), ())
+    call = first_that_runs(module, calls_for(module, list(inputs), None), ())
     results = calling.run(module, call, call.example)
     is_fixed = not call.sizes
     outputs = tuple(

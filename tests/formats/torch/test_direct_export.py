@@ -12,7 +12,7 @@ nn, functional = torch.nn, torch.nn.functional
 from nbconvert_kit.formats.torch import direct  # noqa: E402
 from nbconvert_kit.formats.torch.arguments import calls_for  # noqa: E402
 from nbconvert_kit.formats.torch.direct.table import TRANSLATIONS  # noqa: E402
-from nbconvert_kit.formats.torch.rehearsal import rehearsed  # noqa: E402
+from nbconvert_kit.formats.torch.trial_run import first_that_runs  # noqa: E402
 
 SHAPE = (2, 4, 6, 6)
 
@@ -45,7 +45,7 @@ def inputs(seed):
 
 
 def exported(module):
-    return direct.export(module, rehearsed(module, calls_for(module, inputs(0), None), ()))
+    return direct.export(module, first_that_runs(module, calls_for(module, inputs(0), None), ()))
 
 
 def with_shared_heads(x, ids):
@@ -315,7 +315,7 @@ def test_follows_writes_through_any_chain_of_views(seed, tmp_path):
 def test_an_image_of_bytes_is_followed_until_it_is_computed_with():
     def export(function):
         module, pixels = Formula(function), torch.arange(24, dtype=torch.uint8).view(2, 4, 3)
-        return direct.export(module, rehearsed(module, calls_for(module, (pixels, pixels), None), ()))
+        return direct.export(module, first_that_runs(module, calls_for(module, (pixels, pixels), None), ()))
 
     assert export(lambda x, ids: x.permute(2, 0, 1)[None] / 255).inputs[0].dtype == np.uint8
     assert export(lambda x, ids: x * 20) is None  # it wraps around
@@ -385,7 +385,7 @@ class Clipping(nn.Linear):
 def test_weights_are_copied_only_for_a_module_that_writes_to_them(kind):
     module = kind(3, 2)
     before = module.weight.detach().clone()
-    call = rehearsed(module, calls_for(module, torch.ones(1, 3), None), ())
+    call = first_that_runs(module, calls_for(module, torch.ones(1, 3), None), ())
     direct.export(module, call)
     assert call.changes_weights == (kind is Clipping)
     assert torch.equal(module.weight, before)

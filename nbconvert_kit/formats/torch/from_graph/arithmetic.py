@@ -110,8 +110,12 @@ def _clip(speller: TorchSpeller, node: Node) -> Expression | Spelled:
     if low == 0 and high in (6, math.inf):
         return call("F.relu6" if high == 6 else "F.relu", x)
     as_number = node.output.dtype.type
-    bounds = {"min": as_number(low)} if low > -math.inf else {}
-    return method(x, "clamp", **bounds, **({"max": as_number(high)} if high < math.inf or not bounds else {}))
+    bounds = {}
+    if low > -math.inf:
+        bounds["min"] = as_number(low)
+    if high < math.inf or not bounds:  # `clamp` needs at least one
+        bounds["max"] = as_number(high)
+    return method(x, "clamp", **bounds)
 
 
 @spells("LeakyRelu")
@@ -121,9 +125,8 @@ def _leaky_relu(speller: TorchSpeller, node: Node) -> Expression:
 
 @spells("Gelu")
 def _gelu(speller: TorchSpeller, node: Node) -> Expression:
-    return call(
-        "F.gelu", speller.tensor(node.inputs[0]), **({"approximate": "tanh"} if node["approximate"] else {})
-    )
+    keywords = {"approximate": "tanh"} if node["approximate"] else {}
+    return call("F.gelu", speller.tensor(node.inputs[0]), **keywords)
 
 
 @spells("Cast")
@@ -148,9 +151,8 @@ def reduction(speller: TorchSpeller, node: Node, *, keepdim: bool = True) -> Exp
     dim = from_end(axes[0], value.rank) if len(axes) == 1 else axes
     keywords: dict[str, object] = {"keepdim": True} if keepdim else {}
     if node.op == "ReduceMean" and value.dtype.kind != "f":
-        return method(
-            method(formula("{}.double()", x), "mean", dim, **keywords), "to", torch_dtype(value.dtype)
-        )
+        mean = method(method(x, "double"), "mean", dim, **keywords)
+        return method(mean, "to", torch_dtype(value.dtype))
     if node.op == "ReduceSum" and value.dtype.kind != "f" and value.dtype != INT:
         keywords["dtype"] = torch_dtype(value.dtype)
     if node.op.startswith("Arg") and value.dtype == BOOL:

@@ -90,11 +90,9 @@ class _Loop:
         is_only_written = all(
             facts.is_private(value) and value not in facts.measured for value in (rows, written)
         )
-        return (
-            ops.squeeze(found["row"], 0)
-            if is_by_step and is_filled and is_replaced and is_only_written
-            else None
-        )
+        if is_by_step and is_filled and is_replaced and is_only_written:
+            return ops.squeeze(found["row"], 0)
+        return None
 
     def statement(self) -> Control:
         speller, node = self._speller, self._node

@@ -66,9 +66,8 @@ def embedding(speller: TorchSpeller, gather: Node) -> Expression | None:
     if not speller.facts.is_private(table):
         return call("F.embedding", ids, speller.tensor(table))
     constructor = call("nn.Embedding", width("count", table.shape[0]), width("out_features", table.shape[1]))
-    return call(
-        formula("{}", Member("embedding", constructor, {"weight": table.data}, names.weight_path(table))), ids
-    )
+    member = Member("embedding", constructor, {"weight": table.data}, names.weight_path(table))
+    return call(formula("{}", member), ids)
 
 
 def _are_ids(indices: Value) -> bool:

@@ -17,19 +17,16 @@ from nbconvert_kit.codegen.statements import (
 )
 
 NETWORK = "Net"
+_USUAL_CAPITALS = {"Relu": "ReLU", "Silu": "SiLU", "Bn": "BN"}
 
 
 def class_name(program: Program, block: Block) -> str:
     if block is program.network:
         return NETWORK
-    return (
-        program.titles[block]
-        .title()
-        .replace("_", "")
-        .replace("Relu", "ReLU")
-        .replace("Silu", "SiLU")
-        .replace("Bn", "BN")
-    )
+    name = program.titles[block].title().replace("_", "")
+    for word, usual in _USUAL_CAPITALS.items():
+        name = name.replace(word, usual)
+    return name
 
 
 class ModulePrinter(Printer):

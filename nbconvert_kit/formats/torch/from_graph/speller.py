@@ -120,9 +120,10 @@ class TorchSpeller(Speller):
         """A free size is read from the tensor `near` if that has it, which keeps a block to itself."""
         if type(size) is int:
             return width(name, size)
-        for axis, own in enumerate(near.shape if near is not None and not near.is_constant else ()):
-            if near is not None and same(size, own):
-                return formula("{}.shape[{}]", self.variable(near), axis)
+        if near is not None and not near.is_constant:
+            for axis, own in enumerate(near.shape):
+                if same(size, own):
+                    return formula("{}.shape[{}]", self.variable(near), axis)
         return self.number(size)
 
     def device(self, sizes: Sequence[Dim] = ()) -> dict[str, Expression]:
@@ -166,10 +167,11 @@ def _buffer(value: Value, data: Array) -> Member:
     dtype = dtype_keywords(value.dtype, FLOAT, INT, BOOL)
     path = names.weight_path(value)
     long_axes = [size for size in data.shape if size != 1]
+    zeros = call("torch.zeros", *_sizes(data), **dtype_keywords(value.dtype, FLOAT))
     if constants.is_short(data):
         start = constants.spelled_out("torch.tensor", data, **dtype)
     elif not data.any():
-        start = call("torch.zeros", *_sizes(data), **dtype_keywords(value.dtype, FLOAT))
+        start = zeros
     elif data.min() == data.max():
         start = call("torch.full", tuple(_sizes(data)), Setting("fill", data.flat[0]), **dtype)
     elif value.dtype == INT and len(long_axes) == 1 and np.array_equal(data.ravel(), np.arange(data.size)):
@@ -178,6 +180,5 @@ def _buffer(value: Value, data: Array) -> Member:
             start = method(start, "view", *(1 if size == 1 else -1 for size in data.shape))
         return Member("positions", start, {}, path, "buffer")
     else:
-        start = call("torch.zeros", *_sizes(data), **dtype_keywords(value.dtype, FLOAT))
-        return Member("constant", start, {"": data}, path, "stored buffer", is_constant=True)
+        return Member("constant", zeros, {"": data}, path, "stored buffer", is_constant=True)
     return Member("constant", start, {}, path, "buffer")

@@ -16,11 +16,8 @@ def _grid(
     sides = per_axis(kernel, 2)
     if any(type(size) is not int for size in (*image, *sides)):
         return None
-    are_adjacent = (per_axis(stride, 2), per_axis(dilation, 2), per_axis(padding, 2)) == (
-        sides,
-        [1, 1],
-        [0, 0],
-    )
+    is_plain = per_axis(dilation, 2) == [1, 1] and per_axis(padding, 2) == [0, 0]
+    are_adjacent = is_plain and per_axis(stride, 2) == sides
     if not are_adjacent or image[0] % sides[0] or image[1] % sides[1]:
         return None
     return image[0] // sides[0], sides[0], image[1] // sides[1], sides[1]

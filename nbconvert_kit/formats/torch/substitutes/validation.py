@@ -35,11 +35,14 @@ def _passing_answers(source: str) -> dict[int, bool]:
     starts = Counter(statement.lineno for statement in statements)
     answers = {}
     for node in nodes:
-        only_raises = isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)
-        if not isinstance(node, ast.Assert | ast.If) or (isinstance(node, ast.If) and not only_raises):
+        if not isinstance(node, ast.Assert | ast.If):
+            continue
+        raises_if_true = isinstance(node, ast.If)
+        if isinstance(node, ast.If) and not isinstance(node.body[0], ast.Raise):
             continue
         is_negated = isinstance(node.test, ast.UnaryOp) and isinstance(node.test.op, ast.Not)
         for line in range(node.lineno, (node.test.end_lineno or node.lineno) + 1):
-            if starts[line] == int(line == node.lineno):
-                answers[line] = is_negated == only_raises
+            own_starts = 1 if line == node.lineno else 0
+            if starts[line] == own_starts:  # no other statement shares the line
+                answers[line] = is_negated == raises_if_true
     return answers

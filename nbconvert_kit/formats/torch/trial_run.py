@@ -1,7 +1,7 @@
 """Runs a module before it is exported, to learn its outputs and whether it keeps state."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,18 +12,12 @@ from nbconvert_kit.core.specs import Results, TensorSpec
 from nbconvert_kit.core.text import counted, listed
 from nbconvert_kit.formats.torch import calling
 from nbconvert_kit.formats.torch.call import Call
-from nbconvert_kit.formats.torch.isolation import (
-    Attributes,
-    attributes_of,
-    isolated,
-    marks_of,
-    private_copy,
-    widened,
-)
+from nbconvert_kit.formats.torch.changes import attributes_of, marks_of, overwritten_weights
+from nbconvert_kit.formats.torch.isolation import isolated, private_copy
 from nbconvert_kit.hub.builder import Names
 
 
-def rehearsed(module: torch.nn.Module, calls: Sequence[Call], outputs: Sequence[str]) -> Call:
+def first_that_runs(module: torch.nn.Module, calls: Sequence[Call], outputs: Sequence[str]) -> Call:
     """The first of these calls that the module takes, with its state and its outputs filled in."""
     failures: list[ModelError] = []
     for call in calls:
@@ -63,27 +57,13 @@ def _first_call(module: torch.nn.Module, call: Call) -> tuple[Results, list[str]
         now = attributes_of(copy)
     if isinstance(module, torch.jit.ScriptModule):
         return results, changed, {}
-    changed += [name for name in _overwritten_weights(module, held) if name not in changed]
+    changed += [name for name in overwritten_weights(module, held) if name not in changed]
     steady = [name for name in changed if shapes.get(name) and shapes[name] == _type_of(now[name])]
     if not steady:
         return results, changed, {}
     with isolated(module):
         first = attributes_of(module)
         return results, changed, {name: first[name].numpy(force=True) for name in steady}
-
-
-def _overwritten_weights(module: torch.nn.Module, copies: Attributes) -> Iterator[str]:
-    """Those whose copy has other values now, which a write through `.data` shows in no other way."""
-    for name, weight in module.named_parameters():
-        is_comparable = type(weight) is torch.nn.Parameter and weight.layout == torch.strided
-        if not is_comparable or copies[name] is weight:
-            continue
-        if not _are_same(widened(weight.detach()), copies[name].detach()):
-            yield name
-
-
-def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(first, second) or torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
 def _type_of(value: object) -> tuple[torch.dtype, torch.Size] | None:
