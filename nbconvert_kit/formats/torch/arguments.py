@@ -62,7 +62,7 @@ def are_shapes(inputs: Nested) -> bool:
 
 def typed_like(shapes: Mapping[str, Nested], example: Mapping[str, Nested]) -> dict[str, Nested]:
     """Each shape with the type that it has in the model's own example, and that example's flags."""
-    inputs = {name: value for name, value in example.items() if isinstance(value, bool)}
+    inputs: dict[str, Nested] = {name: flag for name, flag in example.items() if isinstance(flag, bool)}
     for name, shape in shapes.items():
         own = example.get(name)
         dtype = _array(name, own).dtype if own is not None and _is_array(own) else np.dtype("float32")
