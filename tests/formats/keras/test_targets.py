@@ -140,6 +140,27 @@ def test_a_deep_graph_with_a_shared_weight_opens_in_plain_keras():
     assert_close(converted.native(x), source.run({"x": x})["y"])
 
 
+def test_skip_connections_pass_by_the_parts_of_a_deep_graph():
+    def body(graph, x, late, unused):
+        y, skips = x, []
+        for _ in range(10):
+            y = graph.add("Sin", y)
+            skips.append(y)
+        for _ in range(1210):
+            y = graph.add("Sin", y)
+        return [graph.add("Sum", y, late, *skips), skips[0]]
+
+    inputs = [spec(name, (2, 3)) for name in ("x", "late", "unused")]
+    source = model_of(body, inputs, [spec(name, (2, 3)) for name in ("y", "early")])
+    converted = source.convert("keras", check=False)
+    parts = [layer for layer in converted.native.layers if isinstance(layer, keras.Model)]
+    assert [(len(part.inputs), len(part.outputs)) for part in parts] == [(1, 11), (1, 1), (12, 1)]
+    feeds = {spec.name: normal(2, 3) + index for index, spec in enumerate(inputs)}
+    results = converted.native(list(feeds.values()))
+    for actual, expected in zip(results, source.run(feeds).values(), strict=True):
+        assert_close(actual, expected)
+
+
 def test_layers_of_one_class_keep_their_own_weights_in_any_order():
     """A file finds a layer's weights by its place in Keras's order, which is not the order of making."""
 

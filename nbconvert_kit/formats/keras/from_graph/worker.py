@@ -59,7 +59,7 @@ class _Builder:
     def __init__(self, graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self.origins: dict[str, Origin] = {}
         self._graph = graph
-        self._input_names = inputs
+        self._input_names = dict(zip(graph.inputs, inputs, strict=True))
         self._output_names = outputs
         self._planner = planning.Planner()
         self._trained = trained_constants(graph)
@@ -70,14 +70,15 @@ class _Builder:
             if name := layer_name(node):
                 self._layer_names[node] = self._names.claim(name)
         self._parts: list[_Part] = []
-        self._start(graph.inputs, inputs)
+        self._start()
 
-    def _start(self, values: Iterable[Value], names: Iterable[str]) -> None:
+    def _start(self) -> None:
         """Begin the model, or its next part."""
-        self._fed = dict(zip(values, map(_input, values, names), strict=True))
-        self._tensors: dict[Value, Tensor] = dict(self._fed)
-        # By `id`, since tensors overload `==`. Their operations keep them alive.
-        self._depths: dict[int, int] = {id(tensor): 0 for tensor in self._fed.values()}
+        self._fed: dict[Value, Tensor] = {}
+        """Its inputs. A part has only those that it reads, so that a skip connection passes it by."""
+        self._tensors: dict[Value, Tensor] = {}
+        self._depths: dict[int, int] = {}
+        """By the `id` of a tensor, since tensors overload `==`. Their operations keep them alive."""
         self._results: list[Value] = []
         self._zero: Tensor = None
         self._layers_by_weight: dict[tuple[object, ...], list[tuple[Layer, Planned]]] = defaultdict(list)
@@ -91,36 +92,35 @@ class _Builder:
 
         for index, node in enumerate(progress.each(graph.nodes)):
             depth = self._add(node)
-            if depth > MAX_DEPTH or len(self._results) > MAX_PART_NODES:
-                self._close_part(value for value in self._tensors if last_use.get(value, -1) > index)
-        if self._parts:
-            self._close_part(dict.fromkeys(graph.outputs))
-            self._join_parts()
-        else:
-            self._connect([value for value in graph.inputs if value not in last_use])
+            is_full = depth > MAX_DEPTH or len(self._results) > MAX_PART_NODES
+            ends_last_part = bool(self._parts) and node is graph.nodes[-1]
+            if is_full or ends_last_part:
+                self._close_part([value for value in self._results if last_use.get(value, -1) > index])
+        self._join_parts()
+        self._connect([value for value in graph.inputs if value not in last_use])
         self._note_origins("")
 
         outputs = []
         for value, name in zip(graph.outputs, self._output_names, strict=True):
             tensor = self._registered(self._symbolic(value), name)
             outputs.append(self._planner.layer(layers.identity(value), name)(tensor))
-        return planning.functional(_unwrapped(list(self._fed.values())), _unwrapped(outputs), "model")
+        inputs = [self._symbolic(value) for value in graph.inputs]
+        return planning.functional(_unwrapped(inputs), _unwrapped(outputs), "model")
 
-    def _close_part(self, needed_later: Iterable[Value]) -> None:
-        live = [value for value in needed_later if value.data is None]
+    def _close_part(self, needed_later: list[Value]) -> None:
         name = self._names.claim(f"part_{len(self._parts) + 1}")
-        outputs = [self._planner.layer(layers.identity(value))(self._tensors[value]) for value in live]
-        for tensor in outputs:
-            self._registered(tensor, name)
+        outputs = []
+        for value in needed_later:
+            output = self._planner.layer(layers.identity(value))(self._tensors[value])
+            outputs.append(self._registered(output, name))
         model = planning.nested(list(self._fed.values()), outputs, name)
-        self._parts.append(_Part(model, list(self._fed), live))
+        self._parts.append(_Part(model, list(self._fed), needed_later))
         self._note_origins(name)
-        self._start(live, [self._names.fresh(name) for _ in live])
+        self._start()
 
     def _join_parts(self) -> None:
-        self._start(self._graph.inputs, self._input_names)
         for part in self._parts:
-            results = as_list(part.model([self._tensors[value] for value in part.inputs]))
+            results = as_list(part.model([self._symbolic(value) for value in part.inputs]))
             self._tensors.update(zip(part.outputs, results, strict=True))
             self._depths.update({id(result): 1 for result in results})
 
@@ -168,7 +168,7 @@ class _Builder:
 
     def _call(self, node: Node, layer: Planned) -> Nest:
         if node.op in layers.MERGES:
-            return layer([self._tensors[value] for value in node.inputs])
+            return layer([self._symbolic(value) for value in node.inputs])
         data = operators.with_known_channels(node, self._symbolic(node.inputs[0]))
         if node.op != "Recurrent":
             return layer(data)
@@ -209,19 +209,32 @@ class _Builder:
     def _connect(self, unused: Iterable[Value]) -> None:
         output = self._graph.outputs[0]
         for value in unused:
-            result = operators.connected(self._symbolic(output), self._tensors[value])
+            result = operators.connected(self._symbolic(output), self._symbolic(value))
             self._tensors[output] = self._registered(result, "connected")
 
     def _symbolic(self, value: Value) -> Tensor:
-        if value not in self._tensors:
-            self._tensors[value] = self._registered(self._constant(value), holder_name(value.weight))
-        return self._tensors[value]
+        if value in self._tensors:
+            return self._tensors[value]
+        if value.data is None:
+            tensor = self._input(value)
+        else:
+            tensor = self._registered(self._constant(value), holder_name(value.weight))
+        self._tensors[value] = tensor
+        return tensor
+
+    def _input(self, value: Value) -> Tensor:
+        """For an input of the graph, or a result of an earlier part."""
+        name = self._input_names.get(value) or self._names.claim("part_input")
+        tensor = keras.Input(batch_shape=value.known_shape, dtype=value.dtype.name, name=name)
+        self._fed[value] = tensor
+        self._depths[id(tensor)] = 0
+        return tensor
 
     def _constant(self, value: Value) -> Tensor:
         """Every tensor must come from an input, and only an Embedding is nothing but a weight."""
         if self._zero is None:
             # Only its shape is read, so a later conversion sees a constant.
-            first_input = next(iter(self._fed.values()))
+            first_input = self._symbolic(self._graph.inputs[0])
             scalar = ops.any(ops.ravel(first_input)[:0,])
             self._zero = self._registered(ops.zeros_like(scalar, "int32"), "zero")
         data = np.asarray(value.data)
@@ -237,10 +250,6 @@ class _Builder:
         if data.dtype.name in PLAIN_NUMBER_TYPES:
             return add(zero, data.item())
         return ops.squeeze(add(zero, data.reshape(1)), 0)
-
-
-def _input(value: Value, name: str) -> Tensor:
-    return keras.Input(batch_shape=value.known_shape, dtype=value.dtype.name, name=name)
 
 
 def _unwrapped(tensors: list[Tensor]) -> Nest:
