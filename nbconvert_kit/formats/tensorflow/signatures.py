@@ -10,6 +10,7 @@ from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tensorflow.inlining import inline_calls
 from nbconvert_kit.formats.tensorflow.parsing import graph_from
+from nbconvert_kit.formats.tensorflow.repair.variables import written_inputs
 from nbconvert_kit.hub.tensorflow.attributes import read_shape
 from nbconvert_kit.hub.tensorflow.dtypes import DTYPES, plain
 from nbconvert_kit.hub.tensorflow.graph import VARIABLES, Graph, Op, tensor_name
@@ -76,7 +77,7 @@ def other_signatures(meta: Message, shard: Shard, loaded: str) -> dict[str, Sign
     def computation(name: str, numbering: _Numbering) -> Hashable:
         inputs, outputs = definitions[name].inputs, definitions[name].outputs
         sources = {tensor_name(inputs[key].name): place for place, key in enumerate(sorted(inputs))}
-        results = [tensor_name(info.name) for info in outputs.values()]
+        results = [tensor_name(outputs[key].name) for key in sorted(outputs)]
         return numbering.of(inline_calls(graph_from(meta.graph_def, shard, results)), sources, results)
 
     return _distinct(interfaces, loaded, computation)
@@ -139,22 +140,30 @@ class _Numbering:
         self._numbers: dict[Hashable, int] = {}
 
     def of(self, graph: Graph, sources: Mapping[str, Hashable], results: Iterable[str]) -> Hashable:
-        """The numbers of the results. `sources` labels the placeholders that stand for the same thing."""
+        """The numbers of the results, and of the updates to variables.
+
+        `sources` labels the placeholders that stand for the same thing.
+        """
         numbers: dict[str, int] = {}
+        # For each operator, the updates that have run once it has. A read depends on them, through no input.
+        updates: dict[str, frozenset[int]] = {}
 
         def number(tensor: str) -> tuple[int, int]:
             name, index = graph.locate(graph.behind(tensor, {"Identity"}))
             return numbers.get(name, -1), index
 
         for op in graph.order:
+            before = (*graph.parents(op), *op.controls)
+            awaited = frozenset[int]().union(*(updates.get(name, ()) for name in before))
             if op.name in sources:
                 description: Hashable = ("source", sources[op.name])
             elif op.kind in VARIABLES or op.kind == "Placeholder":
                 description = (op.kind, op.name)
             else:
-                description = (op.kind, _settings(op), tuple(map(number, op.inputs)))
+                description = (op.kind, _settings(op), tuple(map(number, op.inputs)), awaited)
             numbers[op.name] = self._numbers.setdefault(description, len(self._numbers))
-        return tuple(sorted(map(number, results)))
+            updates[op.name] = awaited | {numbers[op.name]} if written_inputs(graph, op) else awaited
+        return tuple(map(number, results)), frozenset[int]().union(*updates.values())
 
 
 def _settings(op: Op) -> Hashable:

@@ -131,6 +131,31 @@ def test_other_signatures_are_listed_once_and_outlast_a_patch(dense, tmp_path):
     assert_close(chosen.run({"x": X})["scores"], -X @ W)
 
 
+def test_signatures_that_differ_only_in_their_updates_or_keys_are_no_aliases(tmp_path):
+    total = tf.Variable([1.0], name="total")
+
+    def peek(x):
+        return {"sum": x + total, "negated": -x}
+
+    def add_after(x):
+        results = peek(x)
+        total.assign_add(x)
+        return results
+
+    def add_before(x):
+        total.assign_add(x)
+        return peek(x)
+
+    def swapped(x):
+        return {"sum": -x, "negated": x + total}
+
+    functions = {"serving_default": peek, "after": add_after, "before": add_before, "swapped": swapped}
+    signatures = {name: traced(function, x=[1]) for name, function in functions.items()}
+    saved(tmp_path, signatures | {"after_again": signatures["after"]}, total=total)
+    for source in (tmp_path, tf.saved_model.load(str(tmp_path))):
+        assert set(nk.load(source).signatures) == set(functions)
+
+
 def test_a_keras_3_model_that_tensorflow_saved_has_its_weights(tmp_path):
     net = keras.Sequential([keras.Input((3,), name="x"), keras.layers.Dense(2, bias_initializer="ones")])
     tf.saved_model.save(net, str(tmp_path))
