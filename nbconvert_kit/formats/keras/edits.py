@@ -1,8 +1,9 @@
 """Carries out `nk.fixes` on a Keras model. What a config can't express is done to the traced graph."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -52,23 +53,40 @@ def _cut(file: KerasFile, inputs: InputChoice, outputs: Sequence[str]) -> ModelF
     lookups = findings.lookup_layers(file.architecture.calls)
     traced = trace(file, allow_tables=True) if lookups else plain_trace(file)
     in_graph = {name: _name_in_graph(file, traced, name) for name in (*inputs, *outputs)}
+    needed = _needed(file, outputs, inputs)
     shapes = {}
     for name, shape in inputs.items():
+        _refuse_if_passed_on(file, traced, name, needed | inputs.keys())
         known = file.outline.tensors.get(name)  # the graph may not show what Keras knows
         shapes[in_graph[name]] = known.shape if shape is None and known else shape
     graph = tensorflow.edits.select(traced.graph, shapes, [in_graph[name] for name in outputs])
-    if remaining := _lookups_before(file, outputs, inputs):
+    remaining = [name for name in lookups if name in needed]
+    if remaining:
         raise ModelError(f"The cut model would still look up values. {findings.cut_advice(remaining)}")
-    for name, graph_name in in_graph.items():
-        if name != graph_name:
-            graph = tensorflow.edits.rename(graph, graph_name, name)
-    return graph
+
+    input_names = {in_graph[name]: name for name in inputs}
+    for tensor, name in input_names.items():
+        graph = tensorflow.edits.rename(graph, tensor, name)
+    results = {name: input_names.get(in_graph[name], in_graph[name]) for name in outputs}
+    return tensorflow.edits.with_outputs(graph, results)
+
+
+def _refuse_if_passed_on(file: KerasFile, traced: Trace, name: str, in_use: Collection[str]) -> None:
+    """A layer such as Dropout returns its very input, so the graph can't feed its readers alone."""
+    tensors = {spec.name: spec.name for spec in file.inputs} | traced.names
+    for earlier in takewhile(lambda layer: layer != name, tensors):
+        if earlier in in_use and tensors[earlier] == tensors.get(name):
+            raise ModelError(
+                f"{name!r} passes {earlier!r} on unchanged, and the cut model needs {earlier!r} as well. "
+                f"Give only {earlier!r} in `inputs=`, which feeds both."
+            )
 
 
 def _name_in_graph(file: KerasFile, traced: Trace, name: str) -> str:
     """Besides layers, the graph's own tensors can be named, since refusals of its operators name them."""
-    if name in traced.names and name not in file.architecture.outputs:
-        return traced.names[name]
+    result = file.architecture.outputs.get(name, name)
+    if result in traced.names:
+        return traced.names[result]
     layers = [*(spec.name for spec in file.inputs), *file.outline.producers]
     if name in layers:
         return name
@@ -79,17 +97,17 @@ def _name_in_graph(file: KerasFile, traced: Trace, name: str) -> str:
     return name if name in traced.graph.outline.tensors else resolve(name, layers, "layer")
 
 
-def _lookups_before(file: KerasFile, outputs: Sequence[str], inputs: InputChoice) -> list[str]:
-    """The lookup layers that these outputs depend on, once `inputs` are fed."""
+def _needed(file: KerasFile, outputs: Sequence[str], inputs: InputChoice) -> set[str]:
+    """The other tensors that these outputs depend on, once `inputs` are fed."""
     producers = file.outline.producers
     needed = set()
     pending = list(outputs)
     while pending:
         tensor = pending.pop()
-        if tensor not in needed and tensor not in inputs and tensor in producers:
+        if tensor not in needed and tensor not in inputs:
             needed.add(tensor)
-            pending += producers[tensor].inputs
-    return [name for name in findings.lookup_layers(file.architecture.calls) if name in needed]
+            pending += producers[tensor].inputs if tensor in producers else ()
+    return needed
 
 
 def use_learned_statistics(file: KerasFile) -> ModelFile:

@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.errors import ExhaustedError, ModelError
-from nbconvert_kit.core.garbage_collection import defer_full_gc
 from nbconvert_kit.core.profiling import median_seconds
 from nbconvert_kit.core.specs import Array, Results, Size, TensorSpec
 from nbconvert_kit.formats.keras import encoding_tracing, fused_layer_tracing, watching
@@ -23,20 +22,27 @@ from nbconvert_kit.formats.keras.aliases import KerasModel
 from nbconvert_kit.formats.keras.defaults import without_unset_keys
 from nbconvert_kit.formats.keras.opening import Recipe, open_model
 from nbconvert_kit.formats.keras.watching import Traced
+from nbconvert_kit.hub.tensorflow.tracing import arguments_of
+from nbconvert_kit.hub.tensorflow.variable_labels import one_variable_label
 
 KEPT_BYTES = 500_000_000
 """A larger model is opened anew for each call, so that other runtimes have the memory in between."""
 
 Names = tuple[str, ...]
 
-_cached_model = lru_cache(maxsize=2)(open_model)
+
+@lru_cache(maxsize=2)
+def _cached_model(recipe: Recipe) -> KerasModel:
+    # Keras 2 saves its weights under these labels, and custom code's state is listed by them.
+    needs_labels = recipe.generation == 2 or recipe.has_code
+    with nullcontext() if needs_labels else one_variable_label():
+        return open_model(recipe)
 
 
 @contextmanager
 def _opened(recipe: Recipe) -> Iterator[KerasModel]:
     try:
-        with defer_full_gc():
-            yield _cached_model(recipe)
+        yield _cached_model(recipe)
     except tf.errors.ResourceExhaustedError as error:
         raise ExhaustedError("Keras ran out of memory. Try smaller inputs, or a larger machine.") from error
     except tf.errors.OpError as error:
@@ -159,7 +165,9 @@ def write_trace(
         with watching.replaced_calls(replacements):
             traced = trace(recipe, watching.placeholders(inputs), outputs, outputs)
         watching.write_trace(model, traced, folder, inputs, allow_tables=allow_tables)
-        return traced.names
+    # A layer may pass an input on, whose placeholder the trace names after that input.
+    input_names = dict(zip(arguments_of(traced.function), (spec.name for spec in inputs), strict=True))
+    return {layer: input_names.get(tensor, tensor) for layer, tensor in traced.names.items()}
 
 
 def save_as(recipe: Recipe, path: Path) -> None:

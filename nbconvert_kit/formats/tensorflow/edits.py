@@ -1,6 +1,6 @@
 """Carries out each of `nk.fixes` on a TensorFlow model, under the fix's own name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,7 +33,7 @@ from nbconvert_kit.hub.tensorflow.graph import (
     identity,
     placeholder,
 )
-from nbconvert_kit.hub.tensorflow.op_signatures import attribute_names, dtype_of, is_known
+from nbconvert_kit.hub.tensorflow.op_signatures import attribute_names, dtype_of, is_known, output_types
 from nbconvert_kit.hub.tensorflow.proto import GraphDef, Message
 
 Model = TensorFlowGraph
@@ -208,6 +208,11 @@ def rename(model: Model, old: str, new: str) -> Model:
     return model.edited(graph, inputs, outputs)
 
 
+def with_outputs(model: Model, outputs: Mapping[str, str]) -> Model:
+    """`outputs` gives the tensor for each name. One tensor may have several."""
+    return model.edited(named(model.graph, inputs={}, outputs=outputs), outputs=list(outputs))
+
+
 def reorder(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> Model:
     return model.edited(model.graph, inputs, outputs)
 
@@ -265,7 +270,8 @@ def _with_op(model: Model, name: str, change: Callable[[Graph, Op], Op]) -> Mode
 def remove_node(model: Model, node: str) -> Model:
     def bypass(graph: Graph, op: Op) -> Op:
         computed = [tensor for tensor in op.inputs if graph.source(graph.behind(tensor)).weight is None]
-        if not op.inputs or any(op.output(index) in graph.readers for index in (1, 2)):
+        further_outputs = map(op.output, range(1, len(output_types(op))))
+        if not op.inputs or any(tensor in graph.readers for tensor in further_outputs):
             raise ModelError(
                 f"{node} has no input to stand in for each of its outputs, so it can't be removed."
             )

@@ -131,6 +131,32 @@ def test_pins_and_cuts():
         nk.load(model, inputs={"features": [2, 5]})
 
 
+def test_cuts_at_layers_that_pass_their_input_on():
+    x, layers = keras.Input((4,), name="features"), keras.layers
+    hidden = layers.Dense(4, name="hidden")(layers.Dropout(0.5, name="first")(x))
+    branch = layers.Dense(4, name="branch")(layers.Dropout(0.5, name="drop")(hidden))
+    model = seeded(keras.Model(x, layers.Add(name="out")([hidden, branch])))
+    values = model.get_layer("hidden")(FEATURES).numpy()
+
+    results = nk.load(model, outputs=["first", "hidden", "drop"]).run([FEATURES])
+    assert list(results) == ["first", "hidden", "drop"]
+    assert_close(list(results.values()), [FEATURES, values, values])
+    results = nk.load(model, inputs=["hidden"], outputs=["drop", "out"]).run({"hidden": values})
+    assert_close([results["drop"], results["out"]], [values, model(FEATURES)])
+    results = nk.load(model, inputs=["drop"], outputs=["branch"]).run({"drop": values})
+    assert_close(results["branch"], model.get_layer("branch")(values))
+    assert_close(nk.load(model, inputs=["first"]).run({"first": FEATURES})["out"], model(FEATURES))
+    with pytest.raises(nk.ModelError, match="Give only 'hidden'"):
+        nk.load(model, inputs=["drop"])
+
+
+def test_an_output_can_be_the_input_of_a_cut():
+    model = convnet(keras)
+    scores, pooled = map(np.asarray, model(IMAGES))
+    head = nk.load(model, inputs=["pooled"], outputs=["scores"])
+    assert_close(head.run({"pooled": pooled})["scores"], scores)
+
+
 def doubling(api):
     class Double(api.layers.Layer):
         def call(self, x):
