@@ -99,14 +99,13 @@ def writing(folder: Path) -> list[object]:
     source = nk.load(path, inputs=shapes)
     graph, _ = write.lower(source.file)
     inputs, outputs = ([spec.name for spec in specs] for specs in (source.inputs, source.outputs))
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, defer_full_gc():
         work = Path(name)
         source.convert("keras", check=False).file.save(work / "model.keras")
         start = time.process_time()
         write_model(graph, inputs, outputs, work / "weights.h5")
         written = time.process_time()
-        with defer_full_gc():
-            keras.saving.load_model(work / "model.keras").save(work / "resaved.keras")
+        keras.saving.load_model(work / "model.keras").save(work / "resaved.keras")
         return [folder.name, f"{written - start:.2f} s", f"{time.process_time() - written:.2f} s"]
 
 

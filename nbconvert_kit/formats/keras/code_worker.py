@@ -8,7 +8,6 @@ import numpy as np
 
 from nbconvert_kit.codegen.running import Script
 from nbconvert_kit.core import progress
-from nbconvert_kit.core.garbage_collection import defer_full_gc
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.formats.keras.aliases import KerasModel
 
@@ -19,7 +18,6 @@ def _loaded(script: Script) -> KerasModel:
     return script.load()
 
 
-@defer_full_gc()
 def run(script: Script, calls: Sequence[Feeds]) -> list[Results]:
     model = _loaded(script)
     rows = []

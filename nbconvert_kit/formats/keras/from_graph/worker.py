@@ -13,7 +13,6 @@ from keras import ops
 
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.findings import BlockedError, Finding
-from nbconvert_kit.core.garbage_collection import defer_full_gc
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.formats.keras import internals
@@ -37,7 +36,6 @@ INLINE_ELEMENTS = 256
 """Float constants up to this size are written into the config, and larger ones are frozen weights."""
 
 
-@defer_full_gc()
 def write_model(
     graph: Graph, inputs: Sequence[str], outputs: Sequence[str], weights_file: Path
 ) -> tuple[str, str, dict[str, TensorSpec], dict[str, Origin]]:

@@ -6,13 +6,12 @@ from pathlib import Path
 import tensorflow as tf
 
 from nbconvert_kit.core import progress
-from nbconvert_kit.core.garbage_collection import defer_full_gc
 from nbconvert_kit.core.runtime import Call, Result
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.formats.tensorflow.worker.python_package import as_array, explained
+from nbconvert_kit.hub.tensorflow.variable_labels import one_variable_label
 
 
-@defer_full_gc()
 def call(
     folder: Path,
     tags: Sequence[str],
@@ -38,7 +37,7 @@ def drive(folder: Path, tags: Sequence[str], signature: str, driver: Callable[[C
 
 def _loaded(folder: Path, tags: Sequence[str], signature: str, *, optimizes: bool) -> Call:
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not optimizes})
-    with explained(is_loading=True):
+    with explained(is_loading=True), one_variable_label():
         loaded = tf.saved_model.load(str(folder), tags=tags)
 
     def run(feeds: Feeds) -> Results:
