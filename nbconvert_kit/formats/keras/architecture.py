@@ -7,7 +7,7 @@ call of a shared layer, and `backbone/dense` inside a nested model.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -43,6 +43,11 @@ def tensor_name(call: str, output: int) -> str:
 
 def state_name(layer: str, index: int) -> str:
     return f"{layer}_state_{index}"
+
+
+def one_or_list(ends: Sequence[Nest]) -> Nest:
+    """A model with one input or output takes or gives it as it is, and not in a list."""
+    return ends[0] if len(ends) == 1 else list(ends)
 
 
 def unique(names: Iterable[str]) -> list[str]:
@@ -203,8 +208,8 @@ class _Level:
         )
         if is_model(layer):
             results = tuple(_Level(self._architecture, replace(call, config=layer)).flatten().values())
-            call = replace(call, kind="Model", config={}, inputs=results)
-            call = replace(call, outputs=_output_names(name, len(results)))
+            outputs = _output_names(name, len(results))
+            call = replace(call, kind="Model", config={}, inputs=results, outputs=outputs)
         self._architecture.calls.append(call)
 
     def _read(self, reference: _Reference) -> str:

@@ -10,6 +10,7 @@ from nbconvert_kit.codegen.running import Script
 from nbconvert_kit.core import progress
 from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.formats.keras.aliases import KerasModel
+from nbconvert_kit.formats.keras.architecture import one_or_list
 
 
 @lru_cache(maxsize=2)
@@ -23,6 +24,6 @@ def run(script: Script, calls: Sequence[Feeds]) -> list[Results]:
     rows = []
     for feeds in progress.each(calls):
         arrays = [feeds[name] for name in script.inputs]
-        results = keras.tree.flatten(model.predict_on_batch(arrays if len(arrays) > 1 else arrays[0]))
+        results = keras.tree.flatten(model.predict_on_batch(one_or_list(arrays)))
         rows.append(dict(zip(script.outputs, map(np.asarray, results), strict=True)))
     return rows

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nbconvert_kit.formats.tensorflow.input_ranks import with_input_ranks
 from nbconvert_kit.formats.tensorflow.interface import inputs_for, ranked_outputs
 from nbconvert_kit.formats.tensorflow.model import Source, TensorFlowGraph
-from nbconvert_kit.formats.tensorflow.surgery import named
+from nbconvert_kit.formats.tensorflow.rewiring import named
 from nbconvert_kit.hub.tensorflow.graph import Graph
 from nbconvert_kit.hub.tensorflow.statistics import with_learned_statistics_noted
 

@@ -17,7 +17,7 @@ from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.formats.tensorflow import saving
 from nbconvert_kit.formats.tensorflow.from_graph.objects import Module, Serving, Variable, write_folder
 from nbconvert_kit.formats.tensorflow.repair.variables import freezable, frozen
-from nbconvert_kit.formats.tensorflow.surgery import table_fillers, trimmed
+from nbconvert_kit.formats.tensorflow.rewiring import table_fillers, trimmed
 from nbconvert_kit.hub.builder import Names
 from nbconvert_kit.hub.tensorflow.dtypes import RESOURCE
 from nbconvert_kit.hub.tensorflow.graph import (
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 def write_combined(files: Mapping[str, TensorFlowGraph], folder: Path) -> list[str]:
     """Returns the names of the variables that are state."""
     graphs = {name: _as_function_body(name, file) for name, file in files.items()}
-    state = {_identity(graphs[name].ops[spec.name]) for name in files for spec in files[name].state}
+    state = {_variable_key(graphs[name].ops[spec.name]) for name in files for spec in files[name].state}
     combination = _Combination(state)
     signatures = {name: combination.serving(file, graphs[name]) for name, file in files.items()}
     write_folder(Module(signatures, combination.functions, combination.variables, combination.names), folder)
@@ -67,7 +67,7 @@ def _as_function_body(name: str, file: TensorFlowGraph) -> Graph:
     return saving.with_large_constants_as_variables(frozen(graph, old_style))
 
 
-def _identity(variable: Op) -> Hashable:
+def _variable_key(variable: Op) -> Hashable:
     """The same for one variable of a file, through whichever signature it is reached."""
     if SHARED_STATE in variable.attrs:
         return str(variable.attrs[SHARED_STATE])
@@ -111,7 +111,7 @@ class _Combination:
         uses = Counter[int]()
         for op in handles:
             value = np.asarray(op.weight)
-            kind = (value.dtype, value.shape, _identity(op) if _identity(op) in self._state else None)
+            kind = (value.dtype, value.shape, _variable_key(op) if _variable_key(op) in self._state else None)
             store = partial(self._add_variable, op, op.name in trainable)
             place = first = self._places.place_of(value, kind, store)
             if uses[first]:
@@ -122,7 +122,7 @@ class _Combination:
 
     def _add_variable(self, op: Op, is_trainable: bool) -> int:
         self.variables.append(Variable(self.names.claim(op.name), op.weight, is_trainable))
-        if _identity(op) in self._state:
+        if _variable_key(op) in self._state:
             self.state_names.append(self.variables[-1].name)
         return len(self.variables) - 1
 

@@ -17,8 +17,8 @@ from nbconvert_kit.formats.tensorflow.inlining import inline_calls
 from nbconvert_kit.formats.tensorflow.interface import inputs_for, ranked_outputs
 from nbconvert_kit.formats.tensorflow.model import SIZE_NAMES, TensorFlowGraph
 from nbconvert_kit.formats.tensorflow.repair import exposing, flags, pruning, variables
+from nbconvert_kit.formats.tensorflow.rewiring import detached, named, redirected, replacing, trimmed
 from nbconvert_kit.formats.tensorflow.saving import valued_variables
-from nbconvert_kit.formats.tensorflow.surgery import detached, named, redirected, replacing, trimmed
 from nbconvert_kit.hub.tensorflow import augmentation, dropout, folding, statistics
 from nbconvert_kit.hub.tensorflow.analysis.infer import infer
 from nbconvert_kit.hub.tensorflow.dtypes import CODES, DType
@@ -36,10 +36,8 @@ from nbconvert_kit.hub.tensorflow.graph import (
 from nbconvert_kit.hub.tensorflow.op_signatures import attribute_names, dtype_of, is_known, output_types
 from nbconvert_kit.hub.tensorflow.proto import GraphDef, Message
 
-Model = TensorFlowGraph
 
-
-def select(model: Model, inputs: InputChoice, outputs: Sequence[str] | None) -> Model:
+def select(model: TensorFlowGraph, inputs: InputChoice, outputs: Sequence[str] | None) -> TensorFlowGraph:
     tensors = model.outline.tensors
     shapes = {resolve(name, tensors, "tensor"): shape for name, shape in inputs.items()}
     chosen = [resolve(name, tensors, "tensor") for name in outputs or ()]
@@ -70,18 +68,17 @@ def select(model: Model, inputs: InputChoice, outputs: Sequence[str] | None) -> 
     return selected
 
 
-def _with_inputs(model: Model, shapes: InputChoice, new_inputs: Sequence[str]) -> Graph:
+def _with_inputs(model: TensorFlowGraph, shapes: InputChoice, new_inputs: Sequence[str]) -> Graph:
     graph = model.graph
     if new_inputs:  # an assert must not keep the part that is cut off
         graph = pruning.without_waiting(graph)
     pinned = [name for name, shape in shapes.items() if shape is not None]
-    graph = replacing(
-        graph, [_input(model, name, shapes[name]) for name in dict.fromkeys([*pinned, *new_inputs])]
-    )
+    placeholders = [_input(model, name, shapes[name]) for name in dict.fromkeys([*pinned, *new_inputs])]
+    graph = replacing(graph, placeholders)
     return graph.everywhere(_without_recorded_shapes) if pinned else graph
 
 
-def _input(model: Model, name: str, shape: tuple[Size, ...] | None) -> Op:
+def _input(model: TensorFlowGraph, name: str, shape: tuple[Size, ...] | None) -> Op:
     known = (model.outline if name in model.input_names else model.detailed_outline).tensors[name]
     if shape is None:
         return placeholder(name, dtype_of(model.graph, name), known.shape)
@@ -92,7 +89,7 @@ def _input(model: Model, name: str, shape: tuple[Size, ...] | None) -> Op:
     return op.with_attrs(**{SIZE_NAMES: size_names}) if any(size_names) else op
 
 
-def _only_pins(model: Model, selected: Model) -> bool:
+def _only_pins(model: TensorFlowGraph, selected: TensorFlowGraph) -> bool:
     """Whether `model` takes every call that `selected` does, and gives the same outputs."""
     if {*selected.input_names} != {*model.input_names} or {*selected.output_names} != {*model.output_names}:
         return False
@@ -109,36 +106,36 @@ def _without_recorded_shapes(graph: Graph) -> Graph:
     return graph.changed(op.with_attrs(_output_shapes=None, output_shapes=None) for op in recorded)
 
 
-def bind(model: Model, name: str, value: Array) -> Model:
+def bind(model: TensorFlowGraph, name: str, value: Array) -> TensorFlowGraph:
     graph = flags.bound(model.graph, name, value, model.ends)
     return model.edited(graph, [other for other in model.input_names if other != name])
 
 
-def fold_branches(model: Model) -> Model:
+def fold_branches(model: TensorFlowGraph) -> TensorFlowGraph:
     return model.edited(flags.settled(model.graph, model.ends))
 
 
-def cut_input_pipeline(model: Model) -> Model:
+def cut_input_pipeline(model: TensorFlowGraph) -> TensorFlowGraph:
     return model.edited(model.fed)
 
 
-def drop_training_nodes(model: Model) -> Model:
+def drop_training_nodes(model: TensorFlowGraph) -> TensorFlowGraph:
     return _pruned(model, model.fed)
 
 
-def _pruned(model: Model, graph: Graph) -> Model:
+def _pruned(model: TensorFlowGraph, graph: Graph) -> TensorFlowGraph:
     """A model of just what inference needs of `graph`."""
     graph = pruning.for_inference(graph, model.input_names, model.output_names)
     return model.edited(pruning.without_copies(graph, model.ends))
 
 
-def freeze_variables(model: Model) -> Model:
+def freeze_variables(model: TensorFlowGraph) -> TensorFlowGraph:
     graph = trimmed(model.fed, model.ends)
     graph = variables.frozen(graph, variables.freezable(graph, model.output_names))
     return _pruned(model, flags.settled(graph, model.ends))
 
 
-def fold_batch_norm(model: Model) -> Model:
+def fold_batch_norm(model: TensorFlowGraph) -> TensorFlowGraph:
     model = freeze_variables(model)
     model.graph.verify_weights()
     facts = infer(model.graph)
@@ -146,59 +143,56 @@ def fold_batch_norm(model: Model) -> Model:
     return _pruned(model, folding.folded(model.graph, facts, chains))
 
 
-def expose_state(model: Model) -> Model:
+def expose_state(model: TensorFlowGraph) -> TensorFlowGraph:
     graph = trimmed(model.fed, model.ends)
     try:
         graph, next_values = exposing.exposed(graph, [graph.ops[spec.name] for spec in model.state])
     except UnsupportedError as obstacle:
-        raise ModelError(
-            state_finding([spec.name for spec in model.state], (), str(obstacle)).message
-        ) from None
-    model = model.edited(
-        graph, [*model.input_names, *next_values], [*model.output_names, *next_values.values()]
-    )
-    return _pruned(model, graph)
+        finding = state_finding([spec.name for spec in model.state], (), str(obstacle))
+        raise ModelError(finding.message) from None
+    inputs = [*model.input_names, *next_values]
+    outputs = [*model.output_names, *next_values.values()]
+    return _pruned(model.edited(graph, inputs, outputs), graph)
 
 
-def reset_state(model: Model) -> Model:
+def reset_state(model: TensorFlowGraph) -> TensorFlowGraph:
     graph = expose_state(model).graph
     graph = graph.changed(constant(name, value) for name, value in model.initial_state.items())
     return _pruned(model, graph)
 
 
-def use_learned_statistics(model: Model) -> Model:
+def use_learned_statistics(model: TensorFlowGraph) -> TensorFlowGraph:
     def rewrite(graph: Graph) -> Graph:
-        return statistics.using_learned(
-            pruning.without_moving_averages(graph), statistics.batch_statistics(graph)
-        )
+        norms = statistics.batch_statistics(graph)
+        return statistics.using_learned(pruning.without_moving_averages(graph), norms)
 
     return _pruned(model, model.fed.everywhere(rewrite))
 
 
-def remove_dropout(model: Model) -> Model:
+def remove_dropout(model: TensorFlowGraph) -> TensorFlowGraph:
     return _pruned(model, model.fed.everywhere(lambda graph: dropout.without(graph, dropout.dropouts(graph))))
 
 
-def remove_augmentation(model: Model) -> Model:
+def remove_augmentation(model: TensorFlowGraph) -> TensorFlowGraph:
     return _pruned(model, model.fed.changed(augmentation.bypasses(model.inference.computing)))
 
 
-def keep_batch_statistics(model: Model) -> Model:
+def keep_batch_statistics(model: TensorFlowGraph) -> TensorFlowGraph:
     return _marked(model, statistics.batch_statistics)
 
 
-def keep_dropout(model: Model) -> Model:
+def keep_dropout(model: TensorFlowGraph) -> TensorFlowGraph:
     return _marked(model, lambda graph: [found.result for found in dropout.dropouts(graph)])
 
 
-def _marked(model: Model, find: Callable[[Graph], list[Op]]) -> Model:
+def _marked(model: TensorFlowGraph, find: Callable[[Graph], list[Op]]) -> TensorFlowGraph:
     def mark(graph: Graph) -> Graph:
         return graph.changed(op.with_attrs(**{dropout.KEPT: True}) for op in find(graph))
 
     return model.edited(model.graph.everywhere(mark))
 
 
-def rename(model: Model, old: str, new: str) -> Model:
+def rename(model: TensorFlowGraph, old: str, new: str) -> TensorFlowGraph:
     if old in model.input_names:
         graph = named(model.graph, inputs={new: old}, outputs={})
     else:
@@ -208,16 +202,16 @@ def rename(model: Model, old: str, new: str) -> Model:
     return model.edited(graph, inputs, outputs)
 
 
-def with_outputs(model: Model, outputs: Mapping[str, str]) -> Model:
+def with_outputs(model: TensorFlowGraph, outputs: Mapping[str, str]) -> TensorFlowGraph:
     """`outputs` gives the tensor for each name. One tensor may have several."""
     return model.edited(named(model.graph, inputs={}, outputs=outputs), outputs=list(outputs))
 
 
-def reorder(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> Model:
+def reorder(model: TensorFlowGraph, inputs: Sequence[str], outputs: Sequence[str]) -> TensorFlowGraph:
     return model.edited(model.graph, inputs, outputs)
 
 
-def set_dtype(model: Model, name: str, dtype: DType) -> Model:
+def set_dtype(model: TensorFlowGraph, name: str, dtype: DType) -> TensorFlowGraph:
     if name in model.input_names:
         return preprocess(model, name, dtype, np.array(0), np.array(1), None)
     graph, inner = detached(model.graph, name)
@@ -231,8 +225,8 @@ def _cast(name: str, tensor: str, source: DType | None, target: DType | None) ->
 
 
 def preprocess(
-    model: Model, name: str, dtype: DType, mean: Array, scale: Array, reverse_axis: int | None
-) -> Model:
+    model: TensorFlowGraph, name: str, dtype: DType, mean: Array, scale: Array, reverse_axis: int | None
+) -> TensorFlowGraph:
     graph = model.fed
     inner_dtype = graph.ops[name].attrs["dtype"]
     ops = [graph.ops[name].with_attrs(dtype=dtype)]
@@ -254,7 +248,7 @@ def preprocess(
     return model.edited(graph.changed([*readers, *ops]))
 
 
-def _with_op(model: Model, name: str, change: Callable[[Graph, Op], Op]) -> Model:
+def _with_op(model: TensorFlowGraph, name: str, change: Callable[[Graph, Op], Op]) -> TensorFlowGraph:
     """With one operator changed, in the main graph or in a function."""
     graph = model.graph
     function, op = outline.find_op(graph, name)
@@ -267,7 +261,7 @@ def _with_op(model: Model, name: str, change: Callable[[Graph, Op], Op]) -> Mode
     return model.edited(graph.everywhere(_without_recorded_shapes))
 
 
-def remove_node(model: Model, node: str) -> Model:
+def remove_node(model: TensorFlowGraph, node: str) -> TensorFlowGraph:
     def bypass(graph: Graph, op: Op) -> Op:
         computed = [tensor for tensor in op.inputs if graph.source(graph.behind(tensor)).weight is None]
         further_outputs = map(op.output, range(1, len(output_types(op))))
@@ -281,7 +275,7 @@ def remove_node(model: Model, node: str) -> Model:
     return _with_op(model, node, bypass)
 
 
-def replace_node(model: Model, node: str, kind: str, attributes: Attributes) -> Model:
+def replace_node(model: TensorFlowGraph, node: str, kind: str, attributes: Attributes) -> TensorFlowGraph:
     if not is_known(kind):
         raise ModelError(f"TensorFlow has no operator {kind!r}. Use a name from tf.raw_ops, such as 'Relu'.")
 
@@ -292,7 +286,7 @@ def replace_node(model: Model, node: str, kind: str, attributes: Attributes) -> 
     return _with_op(model, node, change)
 
 
-def set_attribute(model: Model, node: str, name: str, value: object) -> Model:
+def set_attribute(model: TensorFlowGraph, node: str, name: str, value: object) -> TensorFlowGraph:
     return _with_op(model, node, lambda _, op: _with_attributes(op, {name: value}))
 
 
@@ -334,14 +328,14 @@ def _as_dtype(value: str | type | DType) -> DType:
         raise ModelError(f"{value!r} is no type of NumPy's. Give one such as 'float32'.") from None
 
 
-def set_weight(model: Model, name: str, value: Array) -> Model:
+def set_weight(model: TensorFlowGraph, name: str, value: Array) -> TensorFlowGraph:
     def change(_: Graph, op: Op) -> Op:
         return op.with_attrs(**{"value" if op.kind == "Const" else SAVED_VALUE: value})
 
     return _with_op(model, name, change)
 
 
-def apply(model: Model, function: Callable[[Message], object]) -> Model:
+def apply(model: TensorFlowGraph, function: Callable[[Message], object]) -> TensorFlowGraph:
     graph_def = model.native()
     returned = function(graph_def)
     edited = graph_def if returned is None else returned

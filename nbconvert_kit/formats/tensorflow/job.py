@@ -10,8 +10,8 @@ from nbconvert_kit.core.specs import Feeds, Results
 from nbconvert_kit.formats.tensorflow import saver
 from nbconvert_kit.formats.tensorflow.plan import MappedWeight, Plan, Setup
 from nbconvert_kit.formats.tensorflow.repair.variables import has_writers, reading_values
+from nbconvert_kit.formats.tensorflow.rewiring import fresh_scope, table_fillers
 from nbconvert_kit.formats.tensorflow.serializing import Spelling, serialized, stored_bytes
-from nbconvert_kit.formats.tensorflow.surgery import fresh_scope, table_fillers
 from nbconvert_kit.formats.tensorflow.workers import SESSION_WORKER
 from nbconvert_kit.hub.tensorflow.attributes import is_large
 from nbconvert_kit.hub.tensorflow.graph import VARIABLES, Graph, Op, constant, identity, placeholder

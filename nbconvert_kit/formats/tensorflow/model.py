@@ -19,8 +19,8 @@ from nbconvert_kit.core.specs import Array, Feeds, Size, TensorSpec
 from nbconvert_kit.formats.tensorflow import outline, saving
 from nbconvert_kit.formats.tensorflow.inference import Inference
 from nbconvert_kit.formats.tensorflow.repair.variables import state_variables
+from nbconvert_kit.formats.tensorflow.rewiring import replacing
 from nbconvert_kit.formats.tensorflow.serializing import graph_def, stored_bytes
-from nbconvert_kit.formats.tensorflow.surgery import replacing
 from nbconvert_kit.hub.tensorflow.analysis.facts import Fact
 from nbconvert_kit.hub.tensorflow.analysis.infer import infer
 from nbconvert_kit.hub.tensorflow.dropout import is_random
@@ -115,8 +115,9 @@ class TensorFlowGraph(ModelFile):
         """A model of another graph, with the same inputs and outputs unless they are given."""
         other_outputs = self.source.other_outputs if outputs is None else ()
         other_outputs = tuple(name for name in other_outputs if graph.has(name))
-        source = replace(self.source, size=None, saved_signature=None, whole=None, needs="")
-        source = replace(source, other_outputs=other_outputs)
+        source = replace(
+            self.source, size=None, saved_signature=None, whole=None, other_outputs=other_outputs, needs=""
+        )
         inputs = self.input_names if inputs is None else inputs
         return TensorFlowGraph(graph, tuple(inputs), tuple(outputs or self.output_names), source)
 

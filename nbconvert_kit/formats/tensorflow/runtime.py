@@ -16,11 +16,11 @@ from nbconvert_kit.formats.tensorflow.job import Job
 from nbconvert_kit.formats.tensorflow.model import SavedSignature, SignatureEnd, TensorFlowGraph
 from nbconvert_kit.formats.tensorflow.plan import NotLoadedError, Plan, Setup
 from nbconvert_kit.formats.tensorflow.repair.variables import has_writers
+from nbconvert_kit.formats.tensorflow.rewiring import table_fillers, trimmed
 from nbconvert_kit.formats.tensorflow.saved_model import ops_run_by_loader
 from nbconvert_kit.formats.tensorflow.saved_model_writer import CHECKPOINT, TAGS
 from nbconvert_kit.formats.tensorflow.saver import path_array
 from nbconvert_kit.formats.tensorflow.serializing import Spelling, fits_in_proto
-from nbconvert_kit.formats.tensorflow.surgery import table_fillers, trimmed
 from nbconvert_kit.formats.tensorflow.workers import PACKAGE_WORKER, SESSION_WORKER
 from nbconvert_kit.hub.tensorflow.graph import Graph
 

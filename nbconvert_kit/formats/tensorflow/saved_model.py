@@ -18,8 +18,8 @@ from nbconvert_kit.formats.tensorflow.model import (
     TensorFlowGraph,
 )
 from nbconvert_kit.formats.tensorflow.parsing import functions_from, graph_from, parse
+from nbconvert_kit.formats.tensorflow.rewiring import trimmed
 from nbconvert_kit.formats.tensorflow.saved_model_writer import CHECKPOINT, TAGS
-from nbconvert_kit.formats.tensorflow.surgery import trimmed
 from nbconvert_kit.hub.tensorflow import proto
 from nbconvert_kit.hub.tensorflow.graph import VARIABLES, Graph, Op, tensor_name
 from nbconvert_kit.hub.tensorflow.proto import Message
@@ -124,9 +124,11 @@ def _graphs(meta: Message, shard: Shard, ends: Sequence[str]) -> tuple[Graph, Gr
         graph = inline_calls(graph_from(meta.graph_def, shard))
         return graph, graph
     # In TensorFlow 2 the main graph only calls functions: one for each signature, to save, and to restore.
-    graph = inline_calls(graph_from(meta.graph_def, shard, [*ends, *_setup_nodes(meta)]))
-    restoring = inline_calls(graph_from(meta.graph_def, shard, [meta.saver_def.restore_op_name]))
-    return trimmed(graph, ends), restoring
+    serving_roots = [*ends, *_setup_nodes(meta)]
+    restoring_roots = [meta.saver_def.restore_op_name]
+    main = graph_from(meta.graph_def, shard, serving_roots + restoring_roots)
+    serving = inline_calls(main.pruned(serving_roots))
+    return trimmed(serving, ends), inline_calls(main.pruned(restoring_roots))
 
 
 def _setup_nodes(meta: Message) -> list[str]:

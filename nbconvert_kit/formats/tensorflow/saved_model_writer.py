@@ -6,9 +6,9 @@ from pathlib import Path
 
 from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.formats.tensorflow.job import write_checkpoint
+from nbconvert_kit.formats.tensorflow.rewiring import fresh_scope, table_fillers
 from nbconvert_kit.formats.tensorflow.saver import Saver, saver_for
 from nbconvert_kit.formats.tensorflow.serializing import Spelling, graph_def
-from nbconvert_kit.formats.tensorflow.surgery import fresh_scope, table_fillers
 from nbconvert_kit.hub.tensorflow.attributes import write_shape
 from nbconvert_kit.hub.tensorflow.dtypes import CODES
 from nbconvert_kit.hub.tensorflow.graph import VARIABLES, Graph, Op, Shape, fresh

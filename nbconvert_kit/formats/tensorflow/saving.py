@@ -9,8 +9,8 @@ from nbconvert_kit.core.specs import TensorSpec
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.tensorflow import serializing
 from nbconvert_kit.formats.tensorflow.repair.variables import freezable, frozen
+from nbconvert_kit.formats.tensorflow.rewiring import fresh_scope, trimmed
 from nbconvert_kit.formats.tensorflow.saved_model_writer import write_saved_model
-from nbconvert_kit.formats.tensorflow.surgery import fresh_scope, trimmed
 from nbconvert_kit.hub.tensorflow.attributes import is_large
 from nbconvert_kit.hub.tensorflow.graph import VARIABLES, Graph, Op, variable
 

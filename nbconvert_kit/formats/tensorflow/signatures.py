@@ -120,17 +120,21 @@ def _distinct(
     interfaces: Mapping[str, Signature], loaded: str, computation: Callable[[str, "_Numbering"], Hashable]
 ) -> dict[str, Signature]:
     """Only signatures of the same types and shapes can be aliases, so only their graphs are read."""
-    types = {
-        name: (tuple(x.type_text for x in one.inputs), tuple(sorted(y.type_text for y in one.outputs)))
-        for name, one in interfaces.items()
-    }
+    types = {name: _types(interface) for name, interface in interfaces.items()}
     all_types = list(types.values())
     numbering = _Numbering()
     first_names: dict[Hashable, str] = {}
     for name in dict.fromkeys([loaded, *interfaces]):
         has_rival = all_types.count(types[name]) > 1
-        first_names.setdefault((types[name], computation(name, numbering) if has_rival else None), name)
+        computed = computation(name, numbering) if has_rival else None
+        first_names.setdefault((types[name], computed), name)
     return {name: interfaces[name] for name in first_names.values() if name != loaded}
+
+
+def _types(interface: Signature) -> Hashable:
+    inputs = tuple(spec.type_text for spec in interface.inputs)
+    outputs = tuple(spec.type_text for spec in interface.outputs)
+    return inputs, outputs
 
 
 class _Numbering:

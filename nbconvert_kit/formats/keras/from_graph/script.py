@@ -10,92 +10,23 @@ from nbconvert_kit.codegen.formatting import INDENT, lines_of
 from nbconvert_kit.codegen.printing import Printer, Program, signature
 from nbconvert_kit.codegen.statements import Assignment, Block, Call, Child, Repeat
 from nbconvert_kit.core.specs import Array, TensorSpec
-from nbconvert_kit.formats.keras.from_graph import layers, operators
+from nbconvert_kit.formats.keras.architecture import one_or_list
+from nbconvert_kit.formats.keras.from_graph import layers, operators, snippets
 from nbconvert_kit.formats.keras.from_graph.speller import LAYER_NAME, KerasSpeller, constructor_of
 from nbconvert_kit.lowering.graph import FLOAT, Graph, Value
 
 _GLOBALS = {
-    "keras",
-    "layers",
-    "ops",
-    "np",
-    "sys",
-    "float",
-    "range",
-    "enumerate",
-    "name",
-    "index",
-    "row",
-    "settings",
-    "max",
-    "Weight",
-    "RepeatForBatch",
+    *("keras", "layers", "ops", "np", "sys", "Weight", "RepeatForBatch"),
+    *("float", "range", "enumerate", "max", "name", "index", "row", "settings"),
 }
 """What the functions may use, so that no variable has these names."""
 _UNSPELLED_KINDS = (
-    "add",
-    "subtract",
-    "multiply",
-    "divide",
-    "truedivide",
-    "matmul",
-    "negative",
-    "getitem",
-    "absolute",
+    *("add", "subtract", "multiply", "divide", "truedivide"),
+    *("matmul", "negative", "getitem", "absolute"),
 )
 """Keras's names for the operations that the code writes as symbols, or by another name."""
 _DEEPEST = 300
 """Keras recurses once for each operation on a path, and a node may become several."""
-
-_REPEAT_FOR_BATCH = '''
-@keras.saving.register_keras_serializable()
-class RepeatForBatch(layers.Layer):
-    """Repeats `x`, which holds one sample, as often as `batch` has samples."""
-
-    def compute_output_spec(self, x, batch):
-        return keras.KerasTensor((None, *x.shape[1:]), x.dtype)
-
-    def call(self, x, batch):
-        return ops.broadcast_to(x, (ops.shape(batch)[0], *x.shape[1:]))
-'''
-_WEIGHT = '''
-@keras.saving.register_keras_serializable()
-class Weight(layers.Layer):
-    """A weight of its own. Its input only gives it a place in the graph."""
-
-    def __init__(self, shape, initializer="zeros", value_type="float32", **kwargs):
-        super().__init__(**kwargs)
-        self.value = self.add_weight(
-            shape, initializer, value_type, trainable=self.trainable, autocast=False
-        )
-
-    def compute_output_spec(self, _):
-        return keras.KerasTensor(self.value.shape, self.value.dtype)
-
-    def call(self, _):
-        return ops.convert_to_tensor(self.value)
-'''
-_RESTORE = """
-def restore(chosen_layers, path=None):
-    with np.load(path or Path(__file__).with_suffix(".npz")) as saved:
-        for layer in chosen_layers:
-            for index, weight in enumerate(layer.weights):
-                weight.assign(saved[f"{layer.name}/{index}"])
-"""
-_BUILD_WITH_CONSTANTS = '''
-def build(path=None):
-    """The network with fresh weights. Only its constants are read from the file."""
-    model = network()
-    restore([layer for layer in model.layers if not layer.trainable], path)
-    return model
-'''
-_LOAD = '''
-def load(path=None):
-    """The network with its saved weights."""
-    model = {}()
-    restore(model.layers, path)
-    return model
-'''
 
 
 class _FunctionPrinter(Printer):
@@ -136,7 +67,10 @@ class _FunctionPrinter(Printer):
     def may_join(self, line: Assignment) -> bool:
         """In the functional API, each layer has a line of its own."""
         text = self.text(line.expression)
-        return len(re.findall(r"\b(layers\.|Weight\(|RepeatForBatch\()", text)) + (line.op == "Call") < 2
+        layer_count = len(re.findall(r"\b(layers\.|Weight\(|RepeatForBatch\()", text))
+        if line.op == "Call":
+            layer_count += 1
+        return layer_count < 2
 
 
 def draft(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Draft:
@@ -150,8 +84,9 @@ def draft(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSp
     weights: dict[str, Array] = {}
     has_constants = False
     for path, member in program.members():
-        layer_names.add("_".join(path))
-        weights |= {f"{'_'.join(path)}/{index}": array for index, array in member.weights.items()}
+        layer_name = "_".join(path)
+        layer_names.add(layer_name)
+        weights |= {f"{layer_name}/{index}": array for index, array in member.weights.items()}
         has_constants |= member.is_constant
 
     blocks = [block for block in program.definitions if block is not program.network]
@@ -162,10 +97,13 @@ def draft(graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSp
     if taken:
         first_input = f"\n{INDENT}{input_names[0]} = "
         sections[-1] = sections[-1].replace(first_input, f"\n{_skipping(taken)}{first_input}", 1)
-    for name, helper in (("RepeatForBatch", _REPEAT_FOR_BATCH), ("Weight", _WEIGHT)):
+    for name, helper in (("RepeatForBatch", snippets.REPEAT_FOR_BATCH), ("Weight", snippets.WEIGHT)):
         if any(re.search(rf"\b{name}\(", section) for section in sections):
             sections.insert(0, helper)
-    sections += [_RESTORE, *([_BUILD_WITH_CONSTANTS] if has_constants else []), _LOAD.format(function)]
+    sections.append(snippets.RESTORE)
+    if has_constants:
+        sections.append(snippets.BUILD_WITH_CONSTANTS)
+    sections.append(snippets.LOAD.format(function))
 
     body = "\n\n\n".join(section.strip("\n") for section in sections)
     docstring = interface.docstring("Keras 3", inputs, input_names, outputs, output_names)
@@ -233,12 +171,9 @@ def _network_function(
     for value, spec, name in zip(graph.inputs, inputs, input_names, strict=True):
         lines += lines_of(1, f"{name} = ", _input(value, spec.name))
     network = program.network
-    ends = (
-        variables[0] if len(variables) == 1 else list(variables)
-        for variables in (network.inputs, network.outputs)
-    )
+    model = expressions.call("keras.Model", one_or_list(network.inputs), one_or_list(network.outputs))
     printer = _FunctionPrinter(program, network, reserved, input_names)
-    return "\n".join([*lines, *printer.body(1, expressions.call("keras.Model", *ends))])
+    return "\n".join([*lines, *printer.body(1, model)])
 
 
 def _input(value: Value, name: str) -> str:
@@ -252,9 +187,8 @@ def _input(value: Value, name: str) -> str:
 def _depth(graph: Graph) -> int:
     depths: dict[Value, int] = {}
     for node in graph.nodes:
-        depths |= dict.fromkeys(
-            node.outputs, 1 + max((depths.get(value, 0) for value in node.reads()), default=0)
-        )
+        deepest_input = max((depths.get(value, 0) for value in node.reads()), default=0)
+        depths |= dict.fromkeys(node.outputs, deepest_input + 1)
     return max(depths.values(), default=0)
 
 

@@ -29,14 +29,8 @@ LAYER_NAME = "__layer_name__"
 """Stands in a constructor for the name that the printer gives the layer."""
 
 _POSITIONAL = (
-    "filters",
-    "units",
-    "input_dim",
-    "output_dim",
-    "kernel_size",
-    "pool_size",
-    "dims",
-    "target_shape",
+    *("filters", "units", "input_dim", "output_dim"),
+    *("kernel_size", "pool_size", "dims", "target_shape"),
 )
 _DEFAULTS = {
     **dict.fromkeys(("use_bias", "trainable", "scale", "center"), True),
@@ -54,14 +48,8 @@ _WIDTHS = ("filters", "units", "input_dim", "output_dim", "groups")
 _PER_AXIS = ("kernel_size", "strides", "dilation_rate", "pool_size", "size")
 _KINDS = {"Dense": "linear", "BatchNormalization": "bn", "LayerNormalization": "norm", "SimpleRNN": "rnn"}
 _KEEPING_DTYPE = {
-    "Cast",
-    "Reshape",
-    "ReshapeSamples",
-    "MoveUnitAxes",
-    "Transpose",
-    "Slice",
-    "Gather",
-    "Expand",
+    *("Cast", "Reshape", "ReshapeSamples", "MoveUnitAxes"),
+    *("Transpose", "Slice", "Gather", "Expand"),
 }
 """After any other operation, Keras may have chosen another type than the graph's, unless that is float32."""
 _TO_BATCH = op("Gather", "x", op("Min", op("Positions", "batch", name="positions"), "last"))
@@ -91,9 +79,9 @@ class KerasSpeller(Speller):
         return result if is_certain else call("ops.cast", self.assigned(result), node.output.dtype.name)
 
     def _applied(self, node: Node) -> Expression:
-        return operators.applied(
-            node, partial(self.tensor, reader=node), partial(self._operand, reader=node)
-        ).code
+        tensor = partial(self.tensor, reader=node)
+        operand = partial(self._operand, reader=node)
+        return operators.applied(node, tensor, operand).code
 
     def tensor(self, value: Value, reader: Node | None = None, role: str | None = None) -> Term:
         variable = self._weight(value, reader) if value.is_constant else self.variable(value, role)
@@ -126,11 +114,11 @@ class KerasSpeller(Speller):
         member = Member(
             kind, constructor, {"0": value.data}, names.weight_path(value), is_constant=not is_trained
         )
-        beside = [
-            other for other in (reader.inputs if reader else ()) if other is not None and other.data is None
-        ]
+        operands = reader.inputs if reader else ()
+        computed = (other for other in operands if other is not None and other.data is None)
+        anchor = next(computed, self._first_input)
         layer = self.member(value, member, is_shared=len(readers) > 1)
-        return self.assigned(call(layer, self.variable((*beside, self._first_input)[0])), "Weight")
+        return self.assigned(call(layer, self.variable(anchor)), "Weight")
 
     def _called(self, node: Node, layer: Layer) -> Expression:
         if node.op == "Concat":
@@ -205,14 +193,10 @@ class KerasSpeller(Speller):
     def _pooled(self, node: Node) -> Spelled | None:
         """A global pool that drops its axes by itself."""
         pool = node.inputs[0].node if node.op == "Reshape" else None
-        if (
-            pool is None
-            or pool.op not in ("ReduceMean", "ReduceMax")
-            or not self.facts.is_private(pool.output)
-        ):
+        if pool is None or pool.op not in ("ReduceMean", "ReduceMax"):
             return None
         layer = layers.layer_for(pool)
-        if layer is None or patterns.dropped_axes(node) != (1, 2):
+        if layer is None or not self.facts.is_private(pool.output) or patterns.dropped_axes(node) != (1, 2):
             return None
         return Spelled(self._called(pool, Layer(layer.kind, {})), pool.op)
 

@@ -17,7 +17,7 @@ from nbconvert_kit.core.specs import Array, TensorSpec
 from nbconvert_kit.core.translation import Origin
 from nbconvert_kit.formats.keras import internals
 from nbconvert_kit.formats.keras.aliases import Config, Nest, Tensor
-from nbconvert_kit.formats.keras.architecture import call_name, tensor_name
+from nbconvert_kit.formats.keras.architecture import call_name, one_or_list, tensor_name
 from nbconvert_kit.formats.keras.from_graph import layers, operators, planning
 from nbconvert_kit.formats.keras.from_graph.layers import Layer
 from nbconvert_kit.formats.keras.from_graph.operators import PLAIN_NUMBER_TYPES
@@ -103,7 +103,7 @@ class _Builder:
             tensor = self._registered(self._symbolic(value), name)
             outputs.append(self._planner.layer(layers.identity(value), name)(tensor))
         inputs = [self._symbolic(value) for value in graph.inputs]
-        return planning.functional(_unwrapped(inputs), _unwrapped(outputs), "model")
+        return planning.functional(one_or_list(inputs), one_or_list(outputs), "model")
 
     def _close_part(self, needed_later: list[Value]) -> None:
         name = self._names.claim(f"part_{len(self._parts) + 1}")
@@ -248,8 +248,3 @@ class _Builder:
         if data.dtype.name in PLAIN_NUMBER_TYPES:
             return add(zero, data.item())
         return ops.squeeze(add(zero, data.reshape(1)), 0)
-
-
-def _unwrapped(tensors: list[Tensor]) -> Nest:
-    """A model with one input or output takes or gives it as it is, and not in a list."""
-    return tensors if len(tensors) > 1 else tensors[0]

@@ -32,7 +32,8 @@ class FunctionBuilder:
     """The node that is being written."""
 
     def __init__(self, names: Names, functions: dict[str, Function]) -> None:
-        self.names, self.functions = names, functions
+        self.names = names
+        self.functions = functions
         self.scope = "model"
         self._ops: dict[str, Op] = {}
         self._params: list[str] = []
@@ -54,10 +55,8 @@ class FunctionBuilder:
         if "T" in attribute_names(kind) and isinstance(inputs[0], Output):
             attrs.setdefault("T", inputs[0].dtype)
         dtype = attrs.get("T")
-        operands = [
-            x if isinstance(x, Output) else self.constant(x, dtype if isinstance(dtype, np.dtype) else None)
-            for x in inputs
-        ]
+        constant_dtype = dtype if isinstance(dtype, np.dtype) else None
+        operands = [x if isinstance(x, Output) else self.constant(x, constant_dtype) for x in inputs]
         op = Op(self.names.claim(f"{self.scope}/{kind}"), kind, tuple(x.name for x in operands), attrs)
         self._ops[op.name] = op
         return [Output(op.output(index), np.dtype(dtype)) for index, dtype in enumerate(output_types(op))]

@@ -206,9 +206,8 @@ def _conv_transpose(
         spread = builder.add("Mul", builder.add("Shape", x), [1, *strides, 0])
         shape = builder.add("AddV2", spread, [0, *np.subtract(spans, strides), result.shape[-1]])
     kind = "Conv2DBackpropInput" if len(strides) == 2 else "Conv3DBackpropInputV2"
-    return _biased(
-        builder, builder.add(kind, shape, kernel, x, T=x.dtype, **_window(strides, same=False)), bias
-    )
+    y = builder.add(kind, shape, kernel, x, T=x.dtype, **_window(strides, same=False))
+    return _biased(builder, y, bias)
 
 
 ARITHMETIC: dict[str, Writer] = {

@@ -67,6 +67,10 @@ def _parameters(builder: FunctionBuilder, values: Sequence[Value]) -> list[Outpu
     return [builder.parameter(value.dtype, value.known_shape) for value in values]
 
 
+def _is_variable(constant: Value) -> bool:
+    return is_learned(constant) or np.asarray(constant.data).nbytes >= VARIABLE_BYTES
+
+
 class _Weights:
     """The constants of a model, with its kernels rearranged."""
 
@@ -82,9 +86,7 @@ class _Weights:
 
     def variables_in(self, *graphs: Graph) -> list[Value]:
         found = dict.fromkeys(value for graph in graphs for value in self._constants(graph))
-        return [
-            value for value in found if is_learned(value) or np.asarray(value.data).nbytes >= VARIABLE_BYTES
-        ]
+        return list(filter(_is_variable, found))
 
     def _constants(self, graph: Graph) -> Iterator[Value]:
         for node in graph.walk():
@@ -97,7 +99,8 @@ class _Walk:
     """Writes one graph into one function."""
 
     def __init__(self, builder: FunctionBuilder, weights: _Weights) -> None:
-        self.builder, self._weights = builder, weights
+        self.builder = builder
+        self._weights = weights
         self.constants: dict[Value, Output] = {}
         self.origins: dict[str, Origin] = {}
 
@@ -131,10 +134,9 @@ class _Walk:
         else:
             written = TABLE[node.op](builder, *inputs, **attributes)
 
+        outputs = written if isinstance(written, list) else [written]
         results = []
-        for output, value in zip(
-            written if isinstance(written, list) else [written], node.outputs, strict=True
-        ):
+        for output, value in zip(outputs, node.outputs, strict=True):
             results.append(builder.cast(output, value.dtype))
             if value.origin:
                 self.origins[results[-1].name] = value.origin

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nbconvert_kit.formats.tensorflow.inlining import expand
-from nbconvert_kit.formats.tensorflow.surgery import redirected
+from nbconvert_kit.formats.tensorflow.rewiring import redirected
 from nbconvert_kit.hub.tensorflow.analysis.facts import UNKNOWN
 from nbconvert_kit.hub.tensorflow.analysis.infer import constants, infer
 from nbconvert_kit.hub.tensorflow.graph import IFS, MERGES, SWITCHES, Graph, Op, constant, identity

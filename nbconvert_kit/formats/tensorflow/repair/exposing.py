@@ -15,8 +15,8 @@ import numpy as np
 from nbconvert_kit.core.refusals import UnsupportedError
 from nbconvert_kit.formats.tensorflow.repair.variables import (
     ARITHMETIC,
-    arguments_of,
     as_arithmetic,
+    passed_inputs,
     reading_values,
     variable_of,
     written_inputs,
@@ -113,7 +113,7 @@ class _Threading:
 
     def _calling(self, op: Op, reader: Op, updated: Sequence[str]) -> Op:
         """A loop carries each variable in its own place. A branch gives them after its other results."""
-        handles = [self._handle(tensor) for tensor in arguments_of(op)]
+        handles = [self._handle(tensor) for tensor in passed_inputs(op)]
         places = {handles.index(name): self._variables[name] for name in updated}
         types_key = "Tin" if op.kind in IFS else "T"
         dtypes = list(op.attrs[types_key])

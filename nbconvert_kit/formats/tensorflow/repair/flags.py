@@ -8,7 +8,7 @@ import numpy as np
 
 from nbconvert_kit.core.specs import Array
 from nbconvert_kit.formats.tensorflow.repair.branches import BRANCHING, fold_branches, predicate
-from nbconvert_kit.formats.tensorflow.surgery import replacing
+from nbconvert_kit.formats.tensorflow.rewiring import replacing
 from nbconvert_kit.hub.tensorflow import dropout, statistics
 from nbconvert_kit.hub.tensorflow.graph import Graph, Op, constant
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbconvert_kit.formats.tensorflow.repair.variables import state_updates, writes
-from nbconvert_kit.formats.tensorflow.surgery import redirected, trimmed
+from nbconvert_kit.formats.tensorflow.rewiring import redirected, trimmed
 from nbconvert_kit.hub.tensorflow.flow import Contexts
 from nbconvert_kit.hub.tensorflow.graph import Graph, Op, identity
 from nbconvert_kit.hub.tensorflow.statistics import averaged
@@ -44,9 +44,8 @@ def for_inference(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -
     if state_updates(graph, outputs):
         return graph
     if graph.functions:
-        graph = replace(
-            graph, functions={name: replace(function, targets=()) for name, function in graph.called.items()}
-        )
+        functions = {name: replace(function, targets=()) for name, function in graph.called.items()}
+        graph = replace(graph, functions=functions)
     return trimmed(graph.everywhere(without_waiting), ends)
 
 

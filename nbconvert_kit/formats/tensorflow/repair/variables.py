@@ -53,7 +53,7 @@ def variable_of(graph: Graph, tensor: str) -> Op:
     return graph.source(graph.behind(tensor, HANDING_ON))
 
 
-def arguments_of(op: Op) -> tuple[str, ...]:
+def passed_inputs(op: Op) -> tuple[str, ...]:
     """The inputs that a branch or a loop hands to its functions."""
     return op.inputs[1:] if op.kind in IFS else op.inputs
 
@@ -67,7 +67,7 @@ def written_inputs(graph: Graph, op: Op) -> list[str]:
         function = graph.functions.get(name)
         changed = _changed_inside(graph.body(function)) if function else set()
         if function and op.kind in IFS | WHILES and changed <= set(function.params):
-            pairs = zip(arguments_of(op), function.params, strict=False)
+            pairs = zip(passed_inputs(op), function.params, strict=False)
             written += [argument for argument, param in pairs if param in changed]
         elif changed:  # it could be any that it is handed
             written += op.inputs
@@ -185,7 +185,7 @@ def _retyped(graph: Graph, op: Op, plain: dict[str, DType], functions: dict[str,
     types_key = "Tin" if op.kind in IFS else "T"
     dtypes = list(op.attrs[types_key])
     changed = {}
-    for index, tensor in enumerate(arguments_of(op)):
+    for index, tensor in enumerate(passed_inputs(op)):
         if tensor in plain and dtypes[index] == RESOURCE:
             changed[index] = dtypes[index] = plain[tensor]
     if not changed:

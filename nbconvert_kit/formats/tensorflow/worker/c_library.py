@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ _STRING_BYTES = 24
 _POINTER = c_void_p
 _TENSOR_LIST = (_POINTER, _POINTER, c_int)
 # From tensorflow/c/c_api.h: each function's result, and then its arguments.
-_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+_PROTOTYPES: dict[str, tuple[type | None, ...]] = {
     "TF_NewStatus": (_POINTER,),
     "TF_DeleteStatus": (None, _POINTER),
     "TF_GetCode": (c_int, _POINTER),
@@ -43,15 +42,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "TF_DeleteSessionOptions": (None, _POINTER),
     "TF_SetConfig": (None, _POINTER, c_char_p, c_size_t, _POINTER),
     "TF_NewSession": (_POINTER, _POINTER, _POINTER, _POINTER),
-    "TF_LoadSessionFromSavedModel": (
-        _POINTER,
-        _POINTER,
-        _POINTER,
-        c_char_p,
-        _POINTER,
-        c_int,
-        *[_POINTER] * 3,
-    ),
+    "TF_LoadSessionFromSavedModel": (*[_POINTER] * 3, c_char_p, _POINTER, c_int, *[_POINTER] * 3),
     "TF_DeleteSession": (None, _POINTER, _POINTER),
     "TF_SessionRun": (None, _POINTER, _POINTER, *_TENSOR_LIST * 2, _POINTER, c_int, _POINTER, _POINTER),
     "TF_AllocateTensor": (_POINTER, c_int, POINTER(c_int64), c_int, c_size_t),
