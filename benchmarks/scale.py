@@ -1,17 +1,19 @@
 """Memory on a 3 GB model, and how time grows from 5,000 to 50,000 nodes.
 
 python benchmarks/scale.py memory [WORK ...] [--source KIND]
-python benchmarks/scale.py nodes [WORK ...] [--source KIND] [--runs 3]
+python benchmarks/scale.py nodes [WORK ...] [--source KIND] [--runs 3] [--branches]
 """
 
 import argparse
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import scale_models
 from measure import Cost, cold_python, table
 
 NODE_COUNTS = (5_000, 50_000)
+TINY_NODE_COUNT = 24
 
 # A warm time counts from after a tiny model has taken the same path, so it holds no imports.
 PROGRAM = """
@@ -35,12 +37,19 @@ for path in paths:
 """
 
 
-def measured(work: str, *paths: Path) -> tuple[Cost, float, str]:
-    """The cost of the whole process, and the last model's seconds and outcome."""
+class Run(NamedTuple):
+    """`cost` is the whole process's. The others are the last model's."""
+
+    cost: Cost
+    seconds: float
+    outcome: str
+
+
+def measured(work: str, *paths: Path) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         cost = cold_python(PROGRAM, work, folder, *paths)
     seconds, outcome = cost.output.splitlines()[-1].split("|", 1)
-    return cost, float(seconds), outcome
+    return Run(cost, float(seconds), outcome)
 
 
 def memory(folder: Path, source: str, works: list[str]) -> str:
@@ -52,17 +61,19 @@ def memory(folder: Path, source: str, works: list[str]) -> str:
     return table((f"{size:,.0f} MB, {source}", "peak MB", "times its size", "seconds", "outcome"), rows)
 
 
-def nodes(folder: Path, source: str, works: list[str], runs: int) -> str:
+def nodes(folder: Path, source: str, works: list[str], runs: int, branches: bool) -> str:
     """Each time is the shortest of `runs`."""
-    tiny, *paths = (scale_models.long(folder, source, count) for count in (24, *NODE_COUNTS))
+    counts = (TINY_NODE_COUNT, *NODE_COUNTS)
+    tiny, *paths = (scale_models.long(folder, source, count, branches=branches) for count in counts)
     rows = []
     for work in works:
         few, many = ([measured(work, tiny, path) for _ in range(runs)] for path in paths)
-        cold = [min(cost.seconds for cost, _, _ in tries) for tries in (few, many)]
-        warm = [min(seconds for _, seconds, _ in tries) for tries in (few, many)]
+        cold = [min(run.cost.seconds for run in tries) for tries in (few, many)]
+        warm = [min(run.seconds for run in tries) for tries in (few, many)]
         ratios = (f"{long / short:.1f}" for short, long in (cold, warm))
-        rows.append((work, *ratios, f"{warm[1]:.1f}", many[0][2]))
-    return table((source, "cold ratio", "warm ratio", "warm seconds at 50,000", "outcome"), rows)
+        rows.append((work, *ratios, *(f"{seconds:.1f}" for seconds in warm), many[0].outcome))
+    times = (f"warm seconds at {count:,}" for count in NODE_COUNTS)
+    return table((source, "cold ratio", "warm ratio", *times, "outcome"), rows)
 
 
 if __name__ == "__main__":
@@ -71,7 +82,8 @@ if __name__ == "__main__":
     parser.add_argument("works", nargs="*", metavar="WORK", help='a target, "summary" or "repair"')
     parser.add_argument("--source", choices=scale_models.NODES_PER_BLOCK, default="onnx")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--branches", action="store_true", help="gates and long skips in place of a chain")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         job = Path(scratch), options.source, options.works or ["summary", "onnx"]
-        print(memory(*job) if options.what == "memory" else nodes(*job, options.runs))
+        print(memory(*job) if options.what == "memory" else nodes(*job, options.runs, options.branches))
