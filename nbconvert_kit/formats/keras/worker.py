@@ -22,11 +22,8 @@ from nbconvert_kit.formats.keras.aliases import KerasModel
 from nbconvert_kit.formats.keras.defaults import without_unset_keys
 from nbconvert_kit.formats.keras.opening import Recipe, open_model
 from nbconvert_kit.formats.keras.watching import Traced
+from nbconvert_kit.hub.tensorflow.loading import KEPT_MODEL_BYTES, one_variable_label
 from nbconvert_kit.hub.tensorflow.tracing import arguments_of
-from nbconvert_kit.hub.tensorflow.variable_labels import one_variable_label
-
-KEPT_BYTES = 500_000_000
-"""A larger model is opened anew for each call, so that other runtimes have the memory in between."""
 
 Names = tuple[str, ...]
 
@@ -49,7 +46,7 @@ def _opened(recipe: Recipe) -> Iterator[KerasModel]:
         reason = error.message.strip().rpartition("\n\n")[2]  # before that stands a whole traceback
         raise ModelError(f"Keras failed on this model: {' '.join(reason.split())}") from error
     finally:
-        if recipe.path.stat().st_size > KEPT_BYTES:
+        if recipe.path.stat().st_size > KEPT_MODEL_BYTES:
             _cached_model.cache_clear()
             _cached_trace.cache_clear()
             gc.collect()

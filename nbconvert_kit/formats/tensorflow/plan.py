@@ -1,15 +1,18 @@
-"""What the session worker is told to open."""
+"""What the workers are told to open."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from nbconvert_kit.core.errors import ModelError
 from nbconvert_kit.core.specs import Array, Feeds
 from nbconvert_kit.hub.tensorflow.dtypes import DType
+
+Lifetime = Literal["one call", "these calls", "kept"]
+"""How long `tf.saved_model.load`'s result serves. Loading again is the way to reset state."""
 
 
 class NotLoadedError(ModelError):

@@ -14,7 +14,7 @@ from nbconvert_kit.formats.tensorflow import safety, saving
 from nbconvert_kit.formats.tensorflow.findings import defects
 from nbconvert_kit.formats.tensorflow.job import Job
 from nbconvert_kit.formats.tensorflow.model import SavedSignature, SignatureEnd, TensorFlowGraph
-from nbconvert_kit.formats.tensorflow.plan import NotLoadedError, Plan, Setup
+from nbconvert_kit.formats.tensorflow.plan import Lifetime, NotLoadedError, Plan, Setup
 from nbconvert_kit.formats.tensorflow.repair.variables import has_writers
 from nbconvert_kit.formats.tensorflow.rewiring import table_fillers, trimmed
 from nbconvert_kit.formats.tensorflow.saved_model import ops_run_by_loader
@@ -23,6 +23,7 @@ from nbconvert_kit.formats.tensorflow.saver import path_array
 from nbconvert_kit.formats.tensorflow.serializing import Spelling, fits_in_proto
 from nbconvert_kit.formats.tensorflow.workers import PACKAGE_WORKER, SESSION_WORKER
 from nbconvert_kit.hub.tensorflow.graph import Graph
+from nbconvert_kit.hub.tensorflow.loading import KEPT_MODEL_BYTES
 
 if TYPE_CHECKING:
     from nbconvert_kit.formats.tensorflow.worker import sessions, signatures
@@ -199,10 +200,18 @@ def _call_signature(
         saved.name,
         keyed_calls,
         optimizes=optimizes,
-        reloads=resets and has_writers(file.graph),
+        lifetime=_lifetime(file, resets=resets),
     )
     names = {end.key: name for name, end in saved.outputs.items()}
     return [_renamed(result, names) for result in results]
+
+
+def _lifetime(file: TensorFlowGraph, *, resets: bool) -> Lifetime:
+    if has_writers(file.graph):
+        return "one call" if resets else "these calls"
+    # Other files may hold state that is no variable, such as a table or a seeded generator.
+    is_converted = bool(file.source.needs)
+    return "kept" if is_converted and file.size <= KEPT_MODEL_BYTES else "these calls"
 
 
 def _renamed(arrays: Mapping[str, Array], names: Mapping[str, str]) -> dict[str, Array]:

@@ -16,6 +16,7 @@ from nbconvert_kit.formats import registry
 from nbconvert_kit.formats.tensorflow import job, runtime
 from nbconvert_kit.formats.tensorflow.plan import Plan
 from nbconvert_kit.formats.tensorflow.worker import c_library, sessions
+from nbconvert_kit.formats.tensorflow.worker import signatures as signature_worker
 from nbconvert_kit.formats.tensorflow.worker.python_package import PackageSession
 from nbconvert_kit.hub.tensorflow.proto import SavedModel
 
@@ -173,6 +174,19 @@ def test_a_converted_model_has_its_file_s_names_and_says_what_opens_it(tmp_path)
     assert [results[spec.name].numpy().tolist() for spec in model.outputs] == [[1, 0], [-1, 1], [1, -1]]
     assert [spec.name for spec in model.outputs[:2]] == ["out:0", "out:1"]
     assert model.summary().facts["needs"] in model.history[-1].notes[-1]
+
+
+def test_a_converted_model_stays_open_between_batches(monkeypatch):
+    source = from_onnx("""g (float[1, 2] x) => (float[1, 2] y) <float[2, 2] mixing = {1, 2, 3, 4}> {
+        y = MatMul(x, mixing) }""")
+    converted = source.convert("tensorflow", check=False)
+    opened, load = [], tf.saved_model.load
+    monkeypatch.setattr(runtime, "signatures", signature_worker)  # in this process
+    monkeypatch.setattr(tf.saved_model, "load", lambda *args, **kwargs: opened.append(args) or load(*args))
+    runner = registry.runtime(converted.file)
+    for x, expected in (([1, 0], [1, 2]), ([0, 1], [3, 4])):
+        assert_close(runner.run_saved([{"x": np.float32([x])}])[0]["y"], np.float32([expected]))
+    assert len(opened) == 1
 
 
 def test_what_a_loader_would_run_needs_trust_too(tmp_path):
