@@ -1,7 +1,7 @@
-"""Memory on a 3 GB model, and how time grows from 5,000 to 50,000 nodes.
+"""Memory on a 3 GB model, and how time grows on ten times the nodes.
 
 python benchmarks/scale.py memory [WORK ...] [--source KIND]
-python benchmarks/scale.py nodes [WORK ...] [--source KIND] [--runs 3] [--branches]
+python benchmarks/scale.py nodes [WORK ...] [--source KIND] [--runs 3] [--nodes 5000] [--branches]
 """
 
 import argparse
@@ -12,7 +12,6 @@ from typing import NamedTuple
 import scale_models
 from measure import Cost, cold_python, table
 
-NODE_COUNTS = (5_000, 50_000)
 TINY_NODE_COUNT = 24
 
 # A warm time counts from after a tiny model has taken the same path, so it holds no imports.
@@ -61,10 +60,11 @@ def memory(folder: Path, source: str, works: list[str]) -> str:
     return table((f"{size:,.0f} MB, {source}", "peak MB", "times its size", "seconds", "outcome"), rows)
 
 
-def nodes(folder: Path, source: str, works: list[str], runs: int, branches: bool) -> str:
+def nodes(folder: Path, source: str, works: list[str], runs: int, count: int, branches: bool) -> str:
     """Each time is the shortest of `runs`."""
-    counts = (TINY_NODE_COUNT, *NODE_COUNTS)
-    tiny, *paths = (scale_models.long(folder, source, count, branches=branches) for count in counts)
+    counts = (count, 10 * count)
+    tiny = scale_models.long(folder, source, TINY_NODE_COUNT, branches=branches)
+    paths = [scale_models.long(folder, source, count, branches=branches) for count in counts]
     rows = []
     for work in works:
         few, many = ([measured(work, tiny, path) for _ in range(runs)] for path in paths)
@@ -72,7 +72,7 @@ def nodes(folder: Path, source: str, works: list[str], runs: int, branches: bool
         warm = [min(run.seconds for run in tries) for tries in (few, many)]
         ratios = (f"{long / short:.1f}" for short, long in (cold, warm))
         rows.append((work, *ratios, *(f"{seconds:.1f}" for seconds in warm), many[0].outcome))
-    times = (f"warm seconds at {count:,}" for count in NODE_COUNTS)
+    times = (f"warm seconds at {count:,}" for count in counts)
     return table((source, "cold ratio", "warm ratio", *times, "outcome"), rows)
 
 
@@ -82,8 +82,13 @@ if __name__ == "__main__":
     parser.add_argument("works", nargs="*", metavar="WORK", help='a target, "summary" or "repair"')
     parser.add_argument("--source", choices=scale_models.NODES_PER_BLOCK, default="onnx")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--nodes", type=int, default=5_000, help="in the smaller of the two models")
     parser.add_argument("--branches", action="store_true", help="gates and long skips in place of a chain")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         job = Path(scratch), options.source, options.works or ["summary", "onnx"]
-        print(memory(*job) if options.what == "memory" else nodes(*job, options.runs, options.branches))
+        print(
+            memory(*job)
+            if options.what == "memory"
+            else nodes(*job, options.runs, options.nodes, options.branches)
+        )
