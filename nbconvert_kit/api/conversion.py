@@ -110,7 +110,7 @@ class Conversion:
 
     def _observed_in_float32(self, written: Translation[ModelFile]) -> Observations:
         """Raises if it differs: a fault of the converter must not pass as rounding."""
-        if self._kept and self._kept.on_generated_samples and self._has_only_generated_samples:
+        if self._kept and self._kept.on_generated_samples and self._has_the_usual_samples:
             return self._kept.on_generated_samples
         written = self._finish(written)
         comparison = self._compare(written, Terms(), briefly=True)
@@ -119,12 +119,14 @@ class Conversion:
         return comparison.observations
 
     def _keep(self, in_float32: Comparison) -> None:
-        if self._kept and self._has_only_generated_samples and in_float32.verdict == "agrees":
+        if self._kept and self._has_the_usual_samples and in_float32.verdict == "agrees":
             self._kept.on_generated_samples = in_float32.observations
 
     @property
-    def _has_only_generated_samples(self) -> bool:
-        return self._options.samples is None and self._options.reference is None
+    def _has_the_usual_samples(self) -> bool:
+        """Only generated ones, and not the greater number that a budget gets."""
+        options = self._options
+        return options.samples is None and options.reference is None and not options.has_budget
 
     @property
     def _runs_the_source(self) -> bool:

@@ -54,3 +54,10 @@ def test_a_fault_in_the_earlier_float32_file_is_found_again(monkeypatch):
         model.convert("tflite")
     with pytest.raises(nk.MismatchError, match="already in float32"):
         model.convert("tflite", precision="int8-weights")
+
+
+def test_a_budget_checks_float32_on_its_own_greater_number_of_samples():
+    used = dense()
+    used.convert("tflite")
+    later, fresh = (model.convert("tflite", max_error=0.1).comparison for model in (used, dense()))
+    assert later.observations.in_float32.samples == fresh.observations.in_float32.samples

@@ -2,9 +2,10 @@ import gc
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from nbconvert_kit.core.blobs import Blob, sealing
+from nbconvert_kit.core.blobs import Blob, contiguous, sealing
 
 
 def test_writing_to_a_copy_leaves_the_original():
@@ -12,6 +13,12 @@ def test_writing_to_a_copy_leaves_the_original():
     copy = Blob.copy_of(original.path)
     copy.path.write_bytes(b"changed")
     assert original.view() == b"weights"
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (301, 299), (37, 20, 100)])
+def test_a_transposed_array_keeps_its_values(shape):
+    transposed = np.arange(np.prod(shape), dtype=np.float32).reshape(shape).T
+    assert bytes(contiguous(transposed).data) == transposed.tobytes()
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs modes")

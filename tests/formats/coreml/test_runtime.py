@@ -151,8 +151,8 @@ def test_the_check_feeds_listed_shapes_only_in_their_pairs(two_inputs):
 
 
 def test_the_check_runs_the_saved_bytes(monkeypatch):
-    def write_other_weights(path, specification, weight_files):
-        write(path, specification, weight_files)
+    def write_other_weights(path, specification, weight_files, *, link):
+        write(path, specification, weight_files)  # a copy, so that the model's own weights stay right
         (weights,) = Path(path).rglob("weight.bin")
         weights.write_bytes(weights.read_bytes()[:-4] + np.float32(9).tobytes())
 
