@@ -11,7 +11,8 @@ CACHE = Path(os.environ.get("NBCONVERT_KIT_BENCHMARKS", Path(__file__).with_name
 REQUIREMENTS = {
     "ai-edge-quantizer": ["ai-edge-quantizer==0.10.0", "scikit-image"],
     "corpus": ["torch", "transformers", "onnx", "onnxscript", "onnxruntime", "scikit-image", "pip"],
-    "litert-torch": ["litert-torch==0.10.0", "transformers==5.17.*", "tensorflow"],
+    # With a later JAX, its converter fails on every exact GELU.
+    "litert-torch": ["litert-torch==0.10.0", "transformers==5.17.*", "tensorflow", "jax==0.10.2"],
     "onnx2coreml": ["onnx2coreml"],
     "onnx2tf": ["onnx2tf==2.6.9"],
     "onnx2torch": ["onnx2torch==1.5.15"],
