@@ -11,8 +11,11 @@ CACHE = Path(os.environ.get("NBCONVERT_KIT_BENCHMARKS", Path(__file__).with_name
 REQUIREMENTS = {
     "ai-edge-quantizer": ["ai-edge-quantizer==0.10.0", "scikit-image"],
     "corpus": ["torch", "transformers", "onnx", "onnxscript", "onnxruntime", "scikit-image", "pip"],
-    # With a later JAX, its converter fails on every exact GELU.
-    "litert-torch": ["litert-torch==0.10.0", "transformers==5.17.*", "tensorflow", "jax==0.10.2"],
+    # It gets our PyTorch, which is half the memory of either. With a later JAX, it fails on an exact GELU.
+    "litert-torch": [
+        *("litert-torch==0.10.0", "torch==2.13.0", "jax==0.10.2"),
+        *("transformers==5.17.*", "tensorflow"),
+    ],
     "onnx2coreml": ["onnx2coreml"],
     "onnx2tf": ["onnx2tf==2.6.9"],
     "onnx2torch": ["onnx2torch==1.5.15"],
