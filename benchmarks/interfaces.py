@@ -46,7 +46,7 @@ OLDER_FORMATS = {
 }
 """The last one goes on to the devices."""
 UNCHECKED = 3
-"""The command's exit status for MXNet, which has no runtime here, and for int4 without samples."""
+"""The exit status of a conversion that is saved but unchecked, as from MXNet, which has no runtime."""
 
 Result = TypeVar("Result")
 Features = Iterator[str]

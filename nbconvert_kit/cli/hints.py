@@ -64,7 +64,7 @@ def options_for(message: str, usage: str, typed: Collection[str]) -> str:
         if words and words[0] in flags:
             lines.append("  " + " ".join(map(_quoted, words)))
             known.update(words)
-            untranslated = untranslated.replace(call, "")
+            untranslated = untranslated.replace(call, "...")
 
     rows = []
     for python, option in _OPTIONS.items():

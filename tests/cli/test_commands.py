@@ -143,7 +143,8 @@ def test_patch_saves_in_the_same_format(command):
 
 def test_state_is_exposed_on_request(command):
     lstm_file(Path("lstm.tflite"))
-    assert "--fix expose_state" in command("convert lstm.tflite lstm.onnx", status=1)
+    refusal = command("convert lstm.tflite lstm.onnx", status=1)
+    assert refusal.endswith("  --fix expose_state\n  --fix reset_state\n")
     command("convert lstm.tflite lstm.onnx --expose-state")
     assert "lstm_state_0_next" in [output.name for output in onnx.load("lstm.onnx").graph.output]
 
