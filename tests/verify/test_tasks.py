@@ -236,7 +236,8 @@ def test_changed_samples_are_shown_only_when_asked_for(tmp_path):
     assert "<img" not in comparison._repr_html_() and "The answer changed" not in report
     assert not any("0.4375" in text for text in (report, comparison._repr_html_(), repr(comparison)))
     drawn = comparison.changed.plot().axes[0].images[0].get_array()
-    assert np.corrcoef(drawn.ravel(), images[first.index].ravel())[0, 1] > 0.999
+    in_grey = np.repeat(images[first.index].ravel(), 3)
+    assert np.corrcoef(drawn.ravel(), in_grey)[0, 1] > 0.999
 
 
 def test_a_devices_own_tolerance_is_the_limit_that_is_named():
