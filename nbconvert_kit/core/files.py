@@ -27,9 +27,9 @@ def inside(folder: Path, relative: str, *, also: Path | None = None) -> Path:
     )
 
 
-def first_bytes(path: Path, count: int) -> bytes:
-    """The start of a file, by which to recognise it. Empty for a folder, or a file that can't be read."""
-    if not path.is_file() or not os.access(path, os.R_OK):
+def first_bytes(path: Path, count: int = 1 << 16) -> bytes:
+    """The start of a file, by which to recognise it. Empty for a folder."""
+    if not path.is_file():
         return b""
     with path.open("rb") as file:
         return file.read(count)

@@ -15,6 +15,7 @@ from typing import IO, cast
 from nbconvert_kit.core import limits
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.files import first_bytes
 from nbconvert_kit.sources.intake import Intake
 from nbconvert_kit.sources.parts import is_litter
 from nbconvert_kit.sources.unsupported_files import MODEL_SUFFIXES
@@ -45,8 +46,7 @@ def unpack(path: Path, label: str) -> Blob | None:
 
 
 def _members(path: Path, label: str) -> Members | None:
-    with path.open("rb") as file:
-        head = file.read(8)
+    head = first_bytes(path, 8)
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _zipped(path, label)
     if tarfile.is_tarfile(path):

@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.files import first_bytes
 from nbconvert_kit.core.text import byte_size
 from nbconvert_kit.formats import registry
 
@@ -79,7 +80,7 @@ ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".tbz2", ".xz", ".txz
 
 def refuse_placeholder(path: Path, label: str) -> None:
     """Refuse what a failed download leaves in a model's place."""
-    head = _head(path)
+    head = first_bytes(path, HEAD_BYTES)
     if not head:
         raise ModelError(f"{label} is empty (0 bytes). Download or export it again.")
     refuse_pointer(path, label)
@@ -92,7 +93,7 @@ def refuse_placeholder(path: Path, label: str) -> None:
 
 
 def refuse_pointer(path: Path, label: str) -> None:
-    pointer = _LFS_POINTER.match(_head(path))
+    pointer = _LFS_POINTER.match(first_bytes(path, HEAD_BYTES))
     if pointer:
         size = f" of {byte_size(int(pointer[1]))}" if pointer[1] else ""
         raise ModelError(
@@ -102,7 +103,7 @@ def refuse_pointer(path: Path, label: str) -> None:
 
 
 def refuse_known(path: Path, label: str) -> None:
-    head = _head(path)
+    head = first_bytes(path, HEAD_BYTES)
     causes = (cause for pattern, cause in _BY_HEAD.items() if re.match(pattern, head, re.DOTALL))
     cause = next(causes, None) or _cause_in_zip(path) or _BY_SUFFIX.get(path.suffix.lower())
     if cause:
@@ -120,7 +121,7 @@ def unknown(path: Path, label: str) -> ModelError:
 
 
 def _cause_in_zip(path: Path) -> str | None:
-    if not _head(path).startswith(b"PK") or not zipfile.is_zipfile(path):
+    if not first_bytes(path, HEAD_BYTES).startswith(b"PK") or not zipfile.is_zipfile(path):
         return None
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
@@ -129,8 +130,3 @@ def _cause_in_zip(path: Path) -> str | None:
     if names and all(name.endswith(".npy") for name in names):
         return f"is a NumPy archive, which at most {_WEIGHTS}"
     return None
-
-
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(HEAD_BYTES)

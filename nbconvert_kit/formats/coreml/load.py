@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.core.files import inside
+from nbconvert_kit.core.files import LFS_POINTER, first_bytes, inside
 from nbconvert_kit.formats.coreml import storage
 from nbconvert_kit.formats.coreml.package import AUTHOR, DATA, MANIFEST, MODEL_FILE, relative_path
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 PACKAGE_DEPTH = 4
 """How far below the package's folder its deepest file lies."""
-LFS_MARK = b"version https://git-lfs"
 COMPILED_MARK = "coremldata.bin"
 VERSION_TAG, DESCRIPTION_TAG = 0x08, 0x12
 FIRST_INPUT_TAG, FIRST_FUNCTION_TAG = 0x0A, 0xA2
@@ -41,8 +40,7 @@ def recognises(source: object) -> bool:
     path = main_file(source)
     if path.is_dir():
         return _is_package(path) or (path / COMPILED_MARK).is_file()
-    with path.open("rb") as file:
-        return _starts_specification(file.read(12))
+    return _starts_specification(first_bytes(path, 12))
 
 
 def _starts_specification(head: bytes) -> bool:
@@ -99,7 +97,7 @@ def _parsed(content: bytes) -> Message:
     except DecodeError:
         model = Model()
     if model.WhichOneof("Type") is None:
-        cause = "a Git LFS pointer" if content.startswith(LFS_MARK) else "cut short or damaged"
+        cause = "a Git LFS pointer" if content.startswith(LFS_POINTER) else "cut short or damaged"
         raise ModelError(f"This Core ML model's specification is {cause}. Fetch the whole model again.")
     return model
 
@@ -162,7 +160,7 @@ def _weight_file(name: str, constants: list[Message], find_file: FileFinder | No
         )
     blob = Blob.copy_of(path)
     with blob.path.open("rb") as file:  # read, not mapped, so that no weights enter memory
-        is_pointer = file.read(len(LFS_MARK)) == LFS_MARK
+        is_pointer = file.read(len(LFS_POINTER)) == LFS_POINTER
         for constant in constants:
             fault = storage.fault(file, constant.blobFileValue.offset, values.stored_length(constant))
             if fault:

@@ -11,6 +11,7 @@ from typing import Literal
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.files import first_bytes
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.text import listed, printable
 from nbconvert_kit.formats.keras import storage
@@ -135,8 +136,7 @@ def _is_weights(path: Path) -> bool:
 
 
 def _kind(path: Path) -> Literal["hdf5", "architecture", "archive"] | None:
-    with path.open("rb") as file:
-        head = file.read(2048)
+    head = first_bytes(path, 2048)
     if head.startswith(_HDF5):
         return "hdf5"
     if _JSON_OBJECT.match(head) and _CONFIG_KEY.search(head) and _holds_config(path):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nbconvert_kit.core.blobs import Blob
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.files import first_bytes
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.core.text import listed
 from nbconvert_kit.formats.mxnet import params
@@ -80,7 +81,5 @@ def _is_params(path: Path) -> bool:
 
 
 def _head(path: Path) -> bytes:
-    if not path.is_file() or not os.access(path, os.R_OK):
-        return b""
-    with path.open("rb") as file:
-        return file.read(2048)
+    """An unreadable file beside the model is no part of it."""
+    return first_bytes(path, 2048) if os.access(path, os.R_OK) else b""

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from nbconvert_kit.core import limits, wire
 from nbconvert_kit.core.blobs import Blob, mapped
 from nbconvert_kit.core.errors import ModelError
-from nbconvert_kit.core.files import inside
+from nbconvert_kit.core.files import LFS_POINTER, first_bytes, inside
 from nbconvert_kit.core.text import byte_size
 from nbconvert_kit.hub.model import OnnxFile
 from nbconvert_kit.hub.proto import GraphProto, ModelProto, TensorProto
@@ -25,7 +25,6 @@ HEAD_BYTES = 1 << 18
 _NUMBER_TAGS = {field << 3 | wire.VARINT for field in (1, 5)}
 _TEXT_TAGS = {field << 3 | wire.LENGTH_DELIMITED for field in (2, 3, 4, 6, 8, 14)}
 _GRAPH_TAG = 7 << 3 | wire.LENGTH_DELIMITED
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def recognises(source: object) -> bool:
@@ -34,8 +33,7 @@ def recognises(source: object) -> bool:
         return isinstance(source, ModelProto) or (ir is not None and isinstance(source, ir.Model))
     if not source.is_file():
         return False
-    with source.open("rb") as file:
-        head = memoryview(file.read(HEAD_BYTES))
+    head = memoryview(first_bytes(source, HEAD_BYTES))
     tag, position = wire.varint(head, 0)
     if tag not in _NUMBER_TAGS:
         return False
@@ -122,7 +120,7 @@ def _take_data_files(model: ModelProto, own: Blob, source: Path) -> list[Blob]:
     blobs = {name: Blob.copy_of(path) for name, path in paths.items()}
     for name, tensors in by_file.items():
         view = blobs[name].view()
-        if view[: len(_LFS_POINTER)] == _LFS_POINTER:
+        if view[: len(LFS_POINTER)] == LFS_POINTER:
             raise ModelError(f"The external data file {name!r} is a Git LFS pointer. Run `git lfs pull`.")
         for tensor in tensors:
             _attach(tensor, blobs[name], view, name)

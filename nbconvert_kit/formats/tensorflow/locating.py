@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.files import first_bytes
 
 Kind = Literal["GraphDef", "MetaGraphDef", "SavedModel", "state", "index", "shard"]
 """A checkpoint is an index and its shards. The state, the text file `checkpoint`, names the latest."""
@@ -33,18 +34,13 @@ _ENDING = re.compile(r"\.(meta|index|data-\d+-of-\d+)$", re.IGNORECASE)
 _HEAD_BYTES = 8192
 
 
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
-
-
 def _kind_of_text(head: bytes) -> Kind | None:
     field = _FIRST_FIELD.match(head)
     return _TEXT_FIELDS.get(field[1]) if field else None
 
 
 def is_text(path: Path) -> bool:
-    return _kind_of_text(_head(path)) is not None
+    return _kind_of_text(first_bytes(path, _HEAD_BYTES)) is not None
 
 
 def is_table(path: Path) -> bool:
@@ -57,7 +53,7 @@ def kind_of(path: Path) -> Kind | None:
     ending = path.name.removeprefix(prefix_of(path)).lower()
     if ending.startswith(".data"):
         return "shard"
-    head = _head(path)
+    head = first_bytes(path, _HEAD_BYTES)
     text_kind = _kind_of_text(head)
     if text_kind:
         return text_kind

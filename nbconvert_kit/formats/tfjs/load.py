@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.files import first_bytes
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.formats.tfjs import manifest
 from nbconvert_kit.hub.json_types import typed
@@ -65,8 +66,6 @@ def _shards(model: Path) -> list[str]:
 
 
 def _is_model(path: Path) -> bool:
-    if not path.is_file() or not os.access(path, os.R_OK):
+    if not os.access(path, os.R_OK):
         return False
-    with path.open("rb") as file:
-        head = file.read(256)
-        return bool(_JSON_OBJECT.match(head) and _KEY.search(head + file.read(SEARCHED_BYTES)))
+    return bool(_JSON_OBJECT.match(first_bytes(path, 256)) and _KEY.search(first_bytes(path, SEARCHED_BYTES)))

@@ -3,15 +3,13 @@
 from pathlib import Path
 
 from nbconvert_kit.core.blobs import Blob
+from nbconvert_kit.core.files import first_bytes
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.formats.tflite.ports import IDENTIFIER
 
 
 def recognises(source: object) -> bool:
-    if not isinstance(source, Path) or not source.is_file():
-        return False
-    with source.open("rb") as file:
-        return file.read(8)[4:] == IDENTIFIER
+    return isinstance(source, Path) and first_bytes(source, 8)[4:] == IDENTIFIER
 
 
 def read(source: Path, *, signature: str | None = None) -> ModelFile:

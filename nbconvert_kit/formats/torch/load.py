@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbconvert_kit.core.errors import ModelError, UnavailableError, as_model_errors
+from nbconvert_kit.core.files import first_bytes
 from nbconvert_kit.core.lazy import lazy_modules
 from nbconvert_kit.core.model_file import ModelFile
 from nbconvert_kit.formats.torch import repositories
@@ -69,11 +70,8 @@ def read(
 
 def _parts(path: Path) -> set[str]:
     """The files in a zip archive's one top folder, as PyTorch writes them."""
-    if not path.is_file():
+    if first_bytes(path, 2) != b"PK":
         return set()
-    with path.open("rb") as file:
-        if file.read(2) != b"PK":
-            return set()
     try:
         with zipfile.ZipFile(path) as archive:
             return {name.split("/", 1)[-1] for name in archive.namelist()}

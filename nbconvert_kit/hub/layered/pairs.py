@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbconvert_kit.core.errors import ModelError
+from nbconvert_kit.core.files import LFS_POINTER, first_bytes
 from nbconvert_kit.core.text import listed, printable
-
-HEAD_BYTES = 1 << 16
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -24,23 +22,23 @@ class FilePair:
     def recognises(self, source: object) -> bool:
         if not isinstance(source, Path) or not source.is_file():
             return False
-        head = _head(source)
+        head = first_bytes(source)
         return self.is_description(head) or self.is_weights(head)
 
     def main_file(self, path: Path) -> Path:
         """The weights file, since several descriptions may share one."""
-        found = self._weights_beside(path) if self.is_description(_head(path)) else []
+        found = self._weights_beside(path) if self._describes(path) else []
         return found[0] if len(found) == 1 else path
 
     def companions(self, path: Path) -> list[str]:
-        is_description = self.is_description(_head(path))
+        is_description = self._describes(path)
         found = self._weights_beside(path) if is_description else self._descriptions_beside(path)
         return [other.name for other in found]
 
     def both(self, source: Path, weights: str | os.PathLike[str] | None) -> tuple[Path, Path]:
         """The description and the weights file, given either, or the description and `weights`."""
         example = f'nk.load("net{self.description_suffix}", weights="net{self.weights_suffix}")'
-        if not self.is_description(_head(source)):
+        if not self._describes(source):
             if weights is not None:
                 raise ModelError(f"{printable(source.name)} holds weights too. Write {example}.")
             found = self._descriptions_beside(source)
@@ -50,18 +48,21 @@ class FilePair:
         path = Path(weights).expanduser()
         if not path.is_file():
             raise ModelError(f"weights={str(path)!r} is no file. Check the path.")
-        if _head(path).startswith(_LFS_POINTER):
+        if first_bytes(path).startswith(LFS_POINTER):
             raise ModelError(f"{printable(path.name)} is a Git LFS pointer. Run `git lfs pull`.")
         return source, path
 
     def _weights_beside(self, description: Path) -> list[Path]:
         def holds_weights(path: Path) -> bool:
-            return path.suffix.lower() == self.weights_suffix or self.is_weights(_head(path))
+            return path.suffix.lower() == self.weights_suffix or self.is_weights(first_bytes(path))
 
         return _partners(description, self.weights_suffix, holds_weights)
 
+    def _describes(self, path: Path) -> bool:
+        return self.is_description(first_bytes(path))
+
     def _descriptions_beside(self, weights: Path) -> list[Path]:
-        found = _partners(weights, self.description_suffix, lambda path: self.is_description(_head(path)))
+        found = _partners(weights, self.description_suffix, self._describes)
         return [path for path in found if "deploy" in path.name.lower()] or found
 
 
@@ -85,8 +86,3 @@ def _only(found: list[Path], source: Path, wanted: str, example: str) -> Path:
         f"{printable(source.name)} is half of a model. It needs a file with the {wanted}, and {beside}. "
         f"Name both files, as in {example}."
     )
-
-
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(HEAD_BYTES)
