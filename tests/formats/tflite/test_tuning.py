@@ -34,26 +34,26 @@ def windows(draw, *, dilated=True):
 
 
 @settings(max_examples=40)
-@given(pairs(1, 13), windows(), st.integers(1, 3), st.sampled_from(["2,3,27,26", "n,3,27,26"]), st.booleans())
+@given(pairs(1, 13), windows(), st.integers(1, 2), st.sampled_from(["2,9,27,26", "n,9,27,26"]), st.booleans())
 def test_depthwise_layers_get_one_small_filter_for_each_channel(kernel, window, filters, sizes, bias):
     model = parsed(
-        f"""g (float[{sizes}] x) => (y) {{ y = Conv <group = 3, {window}> (x, w{", b" * bias}) }}""",
-        w=normal(3 * filters, 1, *kernel),
-        b=normal(3 * filters),
+        f"""g (float[{sizes}] x) => (y) {{ y = Conv <group = 9, {window}> (x, w{", b" * bias}) }}""",
+        w=normal(9 * filters, 1, *kernel),
+        b=normal(9 * filters),
     )
-    shapes = kernels(converted(model, {"x": normal(2, 3, 27, 26)}), "DEPTHWISE_CONV_2D")
+    shapes = kernels(converted(model, {"x": normal(2, 9, 27, 26)}), "DEPTHWISE_CONV_2D")
     assert shapes
-    assert all(height * width <= 25 and channels == 3 for _, height, width, channels in shapes)
+    assert all(height * width <= 25 and channels == 9 for _, height, width, channels in shapes)
 
 
 @pytest.mark.parametrize("pads", [[15, 15], [30, 0], [0, 30]], ids=["centred", "causal", "ahead"])
 def test_a_long_depthwise_kernel_is_split_for_any_length(pads):
     model = parsed(
-        f"g (float[1,4,n] x) => (y) {{ h = Conv <group = 4, pads = {pads}> (x, w)  y = Add(h, x) }}",
-        w=normal(4, 1, 31),
+        f"g (float[1,8,n] x) => (y) {{ h = Conv <group = 8, pads = {pads}> (x, w)  y = Add(h, x) }}",
+        w=normal(8, 1, 31),
     )
-    result = converted(model, *({"x": normal(1, 4, length)} for length in (1, 2, 40)))
-    assert sorted(kernels(result, "DEPTHWISE_CONV_2D")) == [(1, 1, 15, 4), (1, 1, 16, 4)]
+    result = converted(model, *({"x": normal(1, 8, length)} for length in (1, 2, 40)))
+    assert sorted(kernels(result, "DEPTHWISE_CONV_2D")) == [(1, 1, 15, 8), (1, 1, 16, 8)]
 
 
 @settings(max_examples=25)

@@ -15,8 +15,10 @@ from nbconvert_kit.lowering.graph import Node, Value, are_fixed
 from nbconvert_kit.lowering.rebuild import build
 
 _MOST_TAPS = 25
-_MOST_FILTERS = 4
-"""With more filters for each channel, the small convolutions fill the processor's vectors well enough."""
+_FEWEST_CHANNELS = 8
+"""The kernel's vectors run along the channels, so it gains nothing on a few."""
+_MOST_FILTERS = 2
+"""With more for each channel, interleaving the results takes as long as is saved."""
 _MOST_PARTS = 64
 
 
@@ -24,7 +26,7 @@ def in_parts(layer: Node) -> Value | None:
     """For a stored two-dimensional kernel."""
     outputs, inputs = layer.inputs[1].shape[:2]
     filters = outputs // layer["group"]
-    if inputs != 1:
+    if inputs != 1 or layer["group"] < _FEWEST_CHANNELS:
         return None
     if filters == 1:
         return _by_taps(layer)

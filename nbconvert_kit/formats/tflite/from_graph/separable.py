@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nbconvert_kit.lowering import ops
-from nbconvert_kit.lowering.graph import FLOAT, Attribute, Node, Value, are_fixed, constant
+from nbconvert_kit.lowering.graph import FLOAT, Attribute, Node, Value, constant
 from nbconvert_kit.lowering.rebuild import build
 
 OUTPUTS_AT_ONCE = 8
@@ -20,10 +20,10 @@ _NEUTRAL = {"kernel": 1, "strides": 1, "dilations": 1, "before": 0, "after": 0}
 def pool(layer: Node) -> Value | None:
     """Before: Pool(5, 5)    After: Pool(1, 5) -> Pool(5, 1)"""
     (x,) = layer.inputs
+    if not x.is_static:
+        return None
     height, width = layer["kernel"]
     input_rows, output_rows = x.shape[2], layer.output.shape[2]
-    if not are_fixed(input_rows, output_rows):
-        return None
     reads_in_two_steps = input_rows * width + output_rows * height
     if 2 * reads_in_two_steps > output_rows * height * width:
         return None
