@@ -89,6 +89,20 @@ def test_an_lstm_stops_at_each_sequences_own_length():
     converted(model, {"x": normal(6, 3, 2), "lengths": np.int32([6, 2, 4])})
 
 
+def test_a_loop_over_what_is_found_may_take_no_step():
+    model = parsed(
+        """g (float[4] x) => (float[?,4] y) <float zero = {0}> {
+            is_found = Greater(x, zero)  found = Compress(x, is_found)  count = Size(found)
+            y = Loop(count, "") <
+                body = b (int64 i, bool on) => (bool again, float[4] row) {
+                    again = Identity(on)  factor = Gather(found, i)  row = Mul(x, factor)
+                }
+            >
+        }"""
+    )
+    converted(model, {"x": np.float32([1, -2, 3, -4])}, {"x": np.float32([-1, -2, -3, -4])})
+
+
 def test_a_sequence_built_in_a_loop():
     model = parsed(
         """g (float[2] x) => (float[40,2] y) <int64 count = {40}> {

@@ -4,8 +4,8 @@ import numpy as np
 
 from nbconvert_kit.formats.tflite.from_graph.signs import is_positive
 from nbconvert_kit.lowering import ops
-from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value, constant
-from nbconvert_kit.lowering.rebuild import Rewriter
+from nbconvert_kit.lowering.graph import FLOAT, Graph, Node, Value, are_fixed, constant
+from nbconvert_kit.lowering.rebuild import Built, Rewriter, build
 from nbconvert_kit.lowering.target import Target
 
 _FLOAT32 = np.finfo(FLOAT)
@@ -15,18 +15,38 @@ _FAR_AWAY = 1e30
 
 
 def correct_edge_values(graph: Graph, target: Target) -> Graph:
-    if not any(node.op in ("Log", "NonMaxSuppression") for node in graph.walk()):
+    if not any(node.op in ("Log", "NonMaxSuppression", "While") for node in graph.walk()):
         return graph
     return Rewriter(_rule)(graph)
 
 
-def _rule(node: Node) -> Value | None:
+def _rule(node: Node) -> Built | None:
     match node.op:
         case "Log":
             return _logarithm(*node.inputs)
         case "NonMaxSuppression":
             return _suppression(*node.inputs)
+        case "While":
+            return _with_spare_rows(node)
     return None
+
+
+def _with_spare_rows(loop: Node) -> list[Value] | None:
+    """LiteRT checks that a step's row fits into its buffer, even if the loop is to take no step."""
+    body = loop["body"]
+    readers = body.readers()
+    buffers = [
+        index
+        for index, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=False))
+        if after.operands("Scatter")[:1] == (before,)
+        and len(readers[before]) == len(readers[after]) == 1
+        and not are_fixed(before.shape[0])
+    ]
+    if not buffers:
+        return None
+    inputs = [ops.pad_axis(x, 0, 0, 1) if index in buffers else x for index, x in enumerate(loop.inputs)]
+    results = build(loop, inputs)
+    return [ops.slice_axis(y, 0, 0, -1) if index in buffers else y for index, y in enumerate(results)]
 
 
 def _logarithm(x: Value) -> Value:
