@@ -7,6 +7,7 @@ corrected by the mean of what it leaves over.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from nbconvert_kit.core.errors import attempt
 from nbconvert_kit.core.model_file import cached
@@ -28,7 +29,7 @@ def shifts(model: Runner, sample: Feeds, tensors: Sequence[str] | None) -> Resul
     with attempt():
         to_onnx = with_onnx_form(model)
         plain = to_onnx.candidate
-        precise_file = _with_precise_means(plain.file)
+        precise_file = _with_precise_means(cast(OnnxFile, plain.file))
         precise = replace(plain, file=precise_file, interface=precise_file)
         [before] = plain.run_once([to_onnx.feeds(sample)], tensors)
         [after] = precise.run_once([to_onnx.feeds(sample)], tensors)
