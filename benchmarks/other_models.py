@@ -1,6 +1,6 @@
-"""Ten architectures that are not in the corpus, from transformers' configurations with seeded weights.
+"""Twenty architectures that are not in the corpus, from transformers' configurations with seeded weights.
 
-    python benchmarks/other_models.py OUT_DIR    # as ONNX, in the layout of the corpus
+    python benchmarks/other_models.py OUT_DIR [NAME...]    # as ONNX, in the layout of the corpus
 
 Speed depends on the architecture, and not on what the weights have learned.
 """
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import transformers
 
-CONFIGURATIONS = {
+FOR_TUNING = {
     "albert": ("albert", {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}),
     "deit_small": ("vit", {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}),
     "distilbert": ("distilbert", {}),
@@ -28,6 +28,32 @@ CONFIGURATIONS = {
     "resnet18": ("resnet", {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}),
     "segformer_b0": ("segformer", {}),
 }
+HELD_OUT = {
+    "bit_s": ("bit", {"depths": [1, 1, 2, 1]}),
+    "convbert_small": (
+        "convbert",
+        {"hidden_size": 256, "embedding_size": 128, "intermediate_size": 1024, "num_attention_heads": 4},
+    ),
+    "convnextv2_atto": ("convnextv2", {"hidden_sizes": [40, 80, 160, 320], "depths": [2, 2, 6, 2]}),
+    "cvt_13": ("cvt", {}),
+    "focalnet_tiny": ("focalnet", {"hidden_sizes": [192, 384, 768, 768]}),
+    "levit_128s": ("levit", {}),
+    "mobilevitv2": ("mobilevitv2", {}),
+    "roformer_small": (
+        "roformer",
+        {
+            "hidden_size": 384,
+            "embedding_size": 384,
+            "intermediate_size": 1536,
+            "num_attention_heads": 6,
+            "num_hidden_layers": 6,
+            "vocab_size": 12000,
+        },
+    ),
+    "swiftformer_xs": ("swiftformer", {}),
+    "textnet_tiny": ("textnet", {}),
+}
+"""The default. They are only measured, so that the figures say what another model can expect."""
 
 
 class FirstOutput(torch.nn.Module):
@@ -42,7 +68,7 @@ class FirstOutput(torch.nn.Module):
 def build(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
     """The module in eval mode, and an input."""
     torch.manual_seed(0)
-    kind, settings = CONFIGURATIONS[name]
+    kind, settings = (FOR_TUNING | HELD_OUT)[name]
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings))
     is_text = model.main_input_name == "input_ids"
     example = torch.randint(1000, 2000, (1, 64)) if is_text else torch.rand(1, 3, 224, 224)
@@ -69,5 +95,5 @@ def write_case(name: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for model_name in CONFIGURATIONS:
+    for model_name in sys.argv[2:] or HELD_OUT:
         write_case(model_name, Path(sys.argv[1], model_name))

@@ -100,4 +100,4 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(other_models.CONFIGURATIONS))
+    main(sys.argv[1:] or list(other_models.HELD_OUT))
