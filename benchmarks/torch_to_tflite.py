@@ -18,14 +18,15 @@ from measure import cold, ratio_text, table
 from to_tflite import TOLERANCE, median_milliseconds
 
 PROGRAM = """
-import resource, sys, time
+import sys, time
 folder, who, name, out = sys.argv[1:]
 sys.path.append(folder)
 import numpy, other_models, torch
 module, example = other_models.build(name)
 with torch.no_grad():
     expected = module(example)
-floor = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+status = open("/proc/self/status").read()  # getrusage would give the parent's peak if that is higher
+floor = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 numpy.savez(out, example=example, expected=expected, floor=floor)
 start = time.perf_counter()
 if who == "peer":
