@@ -1,4 +1,4 @@
-"""Twenty architectures that are not in the corpus, from transformers' configurations with seeded weights.
+"""Architectures that are not in the corpus, from transformers' configurations with seeded weights.
 
     python benchmarks/other_models.py OUT_DIR [NAME...]    # as ONNX, in the layout of the corpus
 
@@ -15,6 +15,10 @@ import transformers
 
 FOR_TUNING = {
     "albert": ("albert", {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}),
+    "convbert_small": (
+        "convbert",
+        {"hidden_size": 256, "embedding_size": 128, "intermediate_size": 1024, "num_attention_heads": 4},
+    ),
     "deit_small": ("vit", {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}),
     "distilbert": ("distilbert", {}),
     "electra_small": ("electra", {}),
@@ -30,15 +34,12 @@ FOR_TUNING = {
 }
 HELD_OUT = {
     "bit_s": ("bit", {"depths": [1, 1, 2, 1]}),
-    "convbert_small": (
-        "convbert",
-        {"hidden_size": 256, "embedding_size": 128, "intermediate_size": 1024, "num_attention_heads": 4},
-    ),
     "convnextv2_atto": ("convnextv2", {"hidden_sizes": [40, 80, 160, 320], "depths": [2, 2, 6, 2]}),
     "cvt_13": ("cvt", {}),
     "focalnet_tiny": ("focalnet", {"hidden_sizes": [192, 384, 768, 768]}),
     "levit_128s": ("levit", {}),
     "mobilevitv2": ("mobilevitv2", {}),
+    "mpnet_small": ("mpnet", {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}),
     "roformer_small": (
         "roformer",
         {

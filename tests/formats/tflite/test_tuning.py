@@ -106,6 +106,15 @@ def test_mirrored_edges_are_slices(amounts):
     assert "MIRROR_PAD" not in written(converted(model))
 
 
+@settings(max_examples=20)
+@given(st.lists(st.integers(-9, 5), min_size=1, max_size=7), st.integers(2, 4), st.integers(-1, 1))
+def test_shifted_copies_are_slices(starts, length, axis):
+    positions = [list(range(start, start + length)) for start in starts]
+    model = parsed(f"g (float[9,9,9] x) => (y) {{ y = Gather <axis = {axis}> (x, at) }}", at=positions)
+    found = written(converted(model))
+    assert min(starts) < 0 or "GATHER" not in found
+
+
 def test_windows_are_gathered_with_their_channels_last():
     model = parsed(
         """g (float[1,6,8] x) => (y) {

@@ -23,7 +23,7 @@ _CACHED_SCORES = 2**21
 """Attention scores up to this many stay in the cache between the two products."""
 _JOINED_PARTS = 5
 """XNNPACK leaves a concatenation of more to LiteRT's own kernel, which splits its partition."""
-_MOST_MIRRORED_ROWS = 4
+_MOST_MIRRORED_ROWS, _MOST_SHIFTED_COPIES = 4, 16
 """Each takes an operator of its own."""
 _SCORING = ("MatMul", "Mul", "Add")
 _ATTENTION_DEPTH = 4
@@ -73,8 +73,20 @@ class Tuning:
             case "Pad" if node["mode"] == "reflect" and node.output.dtype == FLOAT:
                 return _mirrored_by_slices(node)
             case "Gather" if node.inputs[1].is_constant and node.inputs[1].rank > 1 and node.output.is_static:
-                return with_flat_positions(node)  # which works in any layout, so its channels can stay last
+                return _windows(node)
         return None
+
+
+def _windows(gather: Node) -> Value:
+    """A few shifted copies, as in `unfold`, are slices. LiteRT's gather would copy a value at a time."""
+    x, indices = gather.inputs
+    axis, positions = gather["axis"], indices.data
+    are_few = positions.ndim == 2 and 0 < len(positions) <= _MOST_SHIFTED_COPIES
+    are_ranges = positions.shape[-1] > 1 and (positions >= 0).all() and (np.diff(positions) == 1).all()
+    if not (are_few and are_ranges and x.dtype == FLOAT and x.is_static):
+        return with_flat_positions(gather)  # which works in any layout, so its channels can stay last
+    slices = [ops.slice_axis(x, axis, int(row[0]), int(row[-1]) + 1) for row in positions]
+    return ops.reshape(_joined(slices, axis), gather.output.shape)
 
 
 def _mirrored_by_slices(pad: Node) -> Value | None:
