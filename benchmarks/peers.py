@@ -14,14 +14,14 @@ REQUIREMENTS = {
     # It gets our PyTorch, which is half the memory of either. With a later JAX, it fails on an exact GELU.
     "litert-torch": [
         *("litert-torch==0.10.0", "torch==2.13.0", "jax==0.10.2"),
-        *("transformers==5.17.*", "tensorflow"),
+        *("transformers==5.17.*", "tensorflow", "numpy<2.6"),
     ],
     "onnx2coreml": ["onnx2coreml"],
     "onnx2tf": ["onnx2tf==2.6.9"],
     "onnx2torch": ["onnx2torch==1.5.15"],
     "onnx2tf-keras": ["onnx2tf[tensorflow]==2.6.9"],
     "polygraphy": ["polygraphy", "onnx", "onnxruntime"],
-    "tf2onnx": ["tf2onnx", "tensorflow", "coremltools"],
+    "tf2onnx": ["tf2onnx", "tensorflow", "coremltools", "numpy<2.6"],
 }
 
 

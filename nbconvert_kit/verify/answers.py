@@ -271,7 +271,7 @@ def with_answers_added(counts: Answers, task: Task, expected: Array, actual: Arr
 def _without_a_winner(task: Task, expected: Array) -> int:
     """Counts the lists whose largest value doesn't stand out, as a trained classifier's does."""
     scores = task.scores(expected)
-    if scores.shape[-1] >= SMALLEST_VOCABULARY:  # longer than any embedding
+    if not 1 < scores.shape[-1] < SMALLEST_VOCABULARY:  # no embedding is that short, or that long
         return 0
     ascending = np.sort(scores, -1)
     best, runner_up = ascending[..., -1], ascending[..., -2]

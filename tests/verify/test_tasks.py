@@ -283,3 +283,8 @@ def test_min_agreement_needs_an_output_that_answers():
     model = nk.load(parsed("g (float[1, 16] x) => (float[1, 1] y) { y = MatMul (x, w) }", w=random(16, 1)))
     with pytest.raises(nk.ModelError, match="Use `max_error=`"):
         model.convert("onnx", samples=ROWS[:4], min_agreement=0.9)
+
+
+def test_a_list_may_have_one_value_on_a_later_sample():
+    source = nk.load(parsed("g (float[1, n] x) => (float[1, n] y) { y = Neg (x) }"))
+    assert nk.compare(source, source, [random(1, 5), random(1, 1)]).verdict == "agrees"
