@@ -72,6 +72,12 @@ class Blob:
         blob.path.write_bytes(content)
         return blob
 
+    @classmethod
+    def empty_folder(cls, *, is_scratch: bool = False) -> Blob:
+        blob = cls(is_scratch=is_scratch)
+        blob.path.mkdir()
+        return blob
+
     @property
     def path(self) -> Path:
         """All blobs lie in one folder, which differs in a forked child: keep the blob, not its path."""

@@ -83,8 +83,7 @@ def why_it_does_not_open(file: OnnxFile) -> str | None:
 
 
 def _saved_copy(file: OnnxFile) -> Blob:
-    folder = Blob()
-    folder.path.mkdir()
+    folder = Blob.empty_folder()
     file.save(folder.path / SAVED_NAME)
     return folder
 

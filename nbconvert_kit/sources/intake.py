@@ -13,8 +13,7 @@ from nbconvert_kit.core.text import byte_size
 
 class Intake:
     def __init__(self, label: str, byte_limit: float = math.inf) -> None:
-        self.folder = Blob(is_scratch=True)
-        self.folder.path.mkdir()
+        self.folder = Blob.empty_folder(is_scratch=True)
         self._label = label
         self._byte_limit = min(byte_limit, limits.MAX_UNPACKED_BYTES)
         self._bytes = self._files = 0

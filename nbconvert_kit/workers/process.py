@@ -66,8 +66,7 @@ class Worker:
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         self._log = Blob(".log", is_scratch=True)
-        self._scratch = Blob(is_scratch=True)
-        self._scratch.path.mkdir()
+        self._scratch = Blob.empty_folder(is_scratch=True)
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),

@@ -22,7 +22,7 @@ _FUSED_INTO_PRODUCER = ("add", "sum", "batchnormalization", "quantizelinear")
 
 
 def cost(file: OnnxFile, feeds: Feeds) -> Cost:
-    folder = _new_folder()
+    folder = Blob.empty_folder(is_scratch=True)
     runtime_for(file).loadable().save(folder.path / "model.onnx")
     return measuring.cost("onnxruntime", "hub.onnxruntime_worker", folder.path / "model.onnx", feeds)
 
@@ -34,7 +34,7 @@ def timings(file: OnnxFile, calls: Sequence[Feeds]) -> Timings:
     for number, node in enumerate(model.graph.node):
         node.name = f"profiled_node_{number}"
     graph = Blob.holding(model.SerializeToString(), ".onnx")
-    folder = _new_folder()
+    folder = Blob.empty_folder(is_scratch=True)
     optimized_path = folder.path / "optimized.onnx"
     with measuring.new_worker("onnxruntime", _WORKER_MODULE) as worker:
         by_call = worker.call(f"{_WORKER_MODULE}:events", graph.path, calls, optimized_path)
@@ -48,12 +48,6 @@ def timings(file: OnnxFile, calls: Sequence[Feeds]) -> Timings:
         return [Kernel(op, tensors.get(name, ()), seconds) for name, op, seconds in events]
 
     return Timings(typical([list(map(kernels, repeats)) for repeats in by_call]))
-
-
-def _new_folder() -> Blob:
-    folder = Blob(is_scratch=True)
-    folder.path.mkdir()
-    return folder
 
 
 def _tensors_by_kernel(

@@ -107,8 +107,7 @@ def _meta_graph_and_index(path: Path, chosen: Path | None) -> tuple[Path, Path |
 
 def restored(graph: Graph, index: Path) -> tuple[Graph, int]:
     """The graph with the checkpoint's values, and the checkpoint's size."""
-    folder = Blob()
-    folder.path.mkdir()
+    folder = Blob.empty_folder()
     prefix = locating.prefix_of(index)
     for file in (index, *locating.shards(index)):
         ending = file.name[len(prefix) :].lower()
@@ -120,8 +119,7 @@ def _copied_saved_model(path: Path) -> Blob:
     """Only its own parts: a saved_model.pb can lie in a folder full of other things."""
     file = locating.saved_model_file(path) if path.is_dir() else path
     assert file, "it was recognised by this file"
-    blob = Blob()
-    blob.path.mkdir()
+    blob = Blob.empty_folder()
     shutil.copyfile(file, blob.path / ("saved_model.pbtxt" if locating.is_text(file) else "saved_model.pb"))
     for name in _SAVED_MODEL_PARTS:
         part = locating.entry(file.parent, name)

@@ -97,8 +97,7 @@ class _Build(NamedTuple):
 
 @cached
 def _build_once(file: OnnxFile, ranges: tuple[tuple[str, ShapeRange], ...]) -> _Build:
-    folder, engine = Blob(is_scratch=True), Blob(".engine", is_scratch=True)
-    folder.path.mkdir()
+    folder, engine = Blob.empty_folder(is_scratch=True), Blob(".engine", is_scratch=True)
     file.save(folder.path / "model.onnx")
     return _Build(worker.build(folder.path / "model.onnx", dict(ranges), engine.path), engine)
 

@@ -42,8 +42,7 @@ def read(
         _match_tfjs(config)
     groups = _grouped(config, weights)
 
-    folder = Blob(is_scratch=True)
-    folder.path.mkdir()
+    folder = Blob.empty_folder(is_scratch=True)
     architecture, weights_file = folder.path / "model.json", folder.path / "model.h5"
     content = {"class_name": config["class_name"], "keras_version": version, "config": config["config"]}
     architecture.write_text(json.dumps(content))

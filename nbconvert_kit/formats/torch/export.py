@@ -55,8 +55,7 @@ def export_script(module: torch.jit.ScriptModule, call: Call) -> OnnxFile:
     free: dict[str, dict[int, str]] = {}
     for name, position, axis in call.free_axes():
         free.setdefault(name, {})[position] = axis
-    copy, folder = private_copy(module), Blob()
-    folder.path.mkdir()
+    copy, folder = private_copy(module), Blob.empty_folder()
     path = folder.path / "model.onnx"
     without_graph_dump = mock.patch.object(torch._C, "_jit_onnx_log", create=True)  # it prints from C++
     with isolated(copy), quietly(), without_graph_dump:
