@@ -33,9 +33,20 @@ def the_next_call_works():
 
 @pytest.mark.parametrize(("how", "words"), [(signal.SIGSEGV, "crashed"), (signal.SIGKILL, "lack of memory")])
 def test_a_dying_runtime_costs_a_message(how, words):
-    threading.Timer(0.5, WORKER.start().send_signal, [how]).start()
-    with pytest.raises(nk.ModelError, match=words):
-        run_forever()
+    has_failed = threading.Event()
+
+    def kill():
+        while not has_failed.wait(0.5):  # a worker that dies before the call is just replaced
+            WORKER.start().send_signal(how)
+
+    killer = threading.Thread(target=kill)
+    killer.start()
+    try:
+        with pytest.raises(nk.ModelError, match=words):
+            run_forever()
+    finally:
+        has_failed.set()
+        killer.join()
     assert the_next_call_works()
 
 
