@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
@@ -338,7 +339,8 @@ class Observer:
         ranks = {name: meter.tally.ranks for name, meter in meters.items() if meter.tally.ranks.any()}
         precisions = [coarsest(meter.traits.precision, meter.traits.arithmetic) for meter in meters.values()]
         notes = tuple(chain(self._notes, *(meter.notes for meter in meters.values())))
-        evidence = Evidence(self.pairing, self._worst.sample, self._worst.outputs, ranks)
+        sample = deepcopy(self._worst.sample)  # the original is kept for the reference's next check
+        evidence = Evidence(self.pairing, sample, self._worst.outputs, ranks)
         return Comparison(
             seen, figures, coarsest("float32", *precisions), simulated, notes, evidence=evidence
         )

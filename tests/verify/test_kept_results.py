@@ -49,6 +49,12 @@ def test_what_is_kept_is_beyond_the_users_reach():
     assert nk.compare(source, source, samples).verdict == "agrees"
 
 
+def test_a_generated_sample_may_be_changed_after_its_check():
+    source = unary(lambda g, x: g.add("MatMul", x, weights(64, 64)))
+    source.convert("tflite").comparison.evidence.sample["x"][...] = 7
+    assert source.convert("onnx").comparison.verdict == "agrees"
+
+
 def test_samples_are_told_apart_by_their_values():
     zeros = np.zeros(4, np.float32)
     values = [zeros, zeros.reshape(2, 2), zeros.view(np.int32), *np.array([["a"], ["b"]], object)]
